@@ -1,0 +1,1 @@
+"""Typed settings, files and overrides. Nothing here imports torch."""

@@ -1,0 +1,146 @@
+"""Defaults, then a file, then overrides, checked into one `Config`."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from burnish.config.files import parse_yaml, read_config_file
+from burnish.config.schema import Config
+from burnish.config.sections import Section
+from burnish.errors import InputError, suggest
+
+S = TypeVar("S", bound=Section)
+
+_SHORTHANDS = {"data": "path", "eval_data": "path", "reward": "source"}
+_FREE_TEXT = ("system_prompt", "chat_template")
+
+
+def load_config(
+    base: str | PathLike[str] | Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+    keys: Mapping[str, Any] | None = None,
+    *,
+    training: bool = True,
+) -> Config:
+    file = None if base is None or isinstance(base, Mapping) else Path(base)
+    values = read_config_file(file) if file else base if isinstance(base, Mapping) else {}
+    config = validate(Config, merge(values, parse_overrides(overrides), keys or {}), file)
+    if training:
+        try:
+            config.check_training()
+        except ValueError as error:
+            raise InputError(f"{error}.") from error
+    return config
+
+
+def validate(schema: type[S], values: Mapping[str, Any], file: Path | None = None) -> S:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        problems = dict.fromkeys(_explain(schema, detail) for detail in details)
+        raise InputError((f"{file}: " if file else "") + "\n".join(problems)) from None
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(f"'{override}' is not a setting. Write key=value, as in optim.lr=1e-5.")
+        # Other scalars stay text, for the schema to convert: YAML would read `stop=no` as false.
+        structured = text[:1] in ("[", "{") and key not in _FREE_TEXT
+        try:
+            parse = structured or text == "null" or key.startswith("template_kwargs.")
+            values[key] = parse_yaml(text) if parse else text
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{key}: cannot read '{text}' as YAML ({error}).") from error
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Keys may be dotted, and sections merge key by key."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, other in (("steps", "epochs"), ("epochs", "steps")):
+            if layer.get(key) is not None and other not in layer:
+                merged.pop(other, None)
+        for key, value in layer.items():
+            _assign(merged, str(key).split("."), value)
+    return merged
+
+
+def _assign(target: dict[str, Any], path: list[str], value: Any) -> None:
+    key, *rest = path
+    if not rest and (type(value) is not dict or not value):
+        target[key] = target.get(key, {}) if type(value) is dict else value
+        return
+    current = target.get(key)
+    if isinstance(current, list) and key in _SHORTHANDS and rest:
+        raise InputError(f"{'.'.join(path)}: {key} is a list; set it whole, as in {key}=[{{...}}, {{...}}].")
+    if type(current) is not dict:
+        target[key] = {_SHORTHANDS[key]: current} if key in _SHORTHANDS and rest and current is not None else {}
+    for inner_path, inner in [(rest, value)] if rest else [(str(name).split("."), v) for name, v in value.items()]:
+        _assign(target[key], inner_path, inner)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+@cache
+def known_keys(schema: type[Section]) -> tuple[str, ...]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        keys.append(name)
+        for section in _sections(field.annotation):
+            keys += [f"{name}.{key}" for key in known_keys(section)]
+    return tuple(keys)
+
+
+def _sections(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _nearest_key(key: str, known: Sequence[str]) -> str:
+    """Also finds a key that was put in the wrong section, or under another tool's name."""
+    key = key.lower().replace("-", "_").lstrip("_")
+    leaf = key.rpartition(".")[2]
+    leaf = {"learning_rate": "lr", "num_generations": "group_size", "max_steps": "steps"}.get(leaf, leaf)
+
+    def likeness(candidate: str) -> float:
+        pairs = ((key, candidate), (leaf, candidate.rpartition(".")[2]))
+        whole, last = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        return whole + 2 * last
+
+    return max(known, key=likeness)
+
+
+def _explain(schema: type[Section], detail: ErrorDetails) -> str:
+    key = ".".join(part for part in detail["loc"] if isinstance(part, str) and part != "[key]")
+    value = detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"Unknown key '{key}'. Did you mean '{_nearest_key(key, known_keys(schema))}'?"
+        case "missing":
+            return f"'{key}' is missing. Add {key}=... to the command or the config."
+        case "literal_error":
+            options = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            return f"{key}: {value!r} is not available. {suggest(str(value), options)}"
+        case "value_error":
+            return f"{key}{': ' if key else ''}{detail['ctx']['error']}."
+        case "model_type":
+            return f"{key} is a section; set its keys, as in {key}.KEY=VALUE."
+    return f"{key}: {detail['msg'].removeprefix('Input ')}, but is {str(value)[:80]!r}."

@@ -1,0 +1,199 @@
+"""The nested groups of settings. docs/configuration.md describes each key."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from burnish.config.functions import IN_MEMORY, function_name
+
+
+def as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _fspath(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor(name: str) -> str:
+    """Makes a local path absolute, so that a saved config works from any folder. Hub ids stay as they are."""
+    path = os.path.expanduser(name)  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    return os.path.abspath(path) if name and os.path.lexists(path) else name  # noqa: PTH100 - links are kept
+
+
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("expected a name or file.py:function")
+    head, colon, tail = value.rpartition(":")
+    if value.startswith("model:"):
+        return "model:" + _anchor(value.removeprefix("model:"))
+    return _anchor(head) + colon + tail if head.endswith(".py") else value
+
+
+def _rows(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return _anchor(os.fspath(value))
+    if isinstance(value, list | tuple) or hasattr(value, "column_names"):
+        return value
+    raise ValueError("expected a file, a folder, a hub id, task:NAME, a list of rows or a datasets object")
+
+
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_anchor)]
+Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(lambda name: str(Path(_anchor(name)).absolute()))]
+Function = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_function),
+    PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + function_name(value)),
+]
+Rows = Annotated[
+    Any, PlainValidator(_rows), PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + "rows")
+]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Column = Literal["prompt", "answer", "system", "tools"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    # The key that a bare value stands for, as in `data: train.jsonl`.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if cls.shorthand and (not isinstance(value, Mapping | cls) or hasattr(value, "column_names")):
+            return {cls.shorthand: value}
+        for key, item in value.items() if isinstance(value, Mapping) else ():
+            field = cls.model_fields.get(key)
+            if field and isinstance(item, bool) and field.annotation not in (bool, bool | None):
+                raise ValueError(
+                    f"'{key}' is not a switch, so it cannot be {str(item).lower()}; quote it if it is text"
+                )
+        return value
+
+
+class DataSource(Section):
+    shorthand = "path"
+
+    path: Rows
+    weight: PositiveFloat | None = None
+    split: Text | None = None
+    subset: Text | None = None
+    columns: dict[Column, Text] = {}
+    name: Text | None = None
+
+
+class RewardPart(Section):
+    shorthand = "source"
+
+    source: Function
+    weight: float = 1.0
+    name: Text | None = None
+    timeout: PositiveFloat | None = None
+    marker: Text | None = None
+
+
+RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
+
+
+class Optim(Section):
+    lr: NonNegativeFloat | None = None
+    schedule: Literal["constant", "linear", "cosine", "exponential", "noam"] = "constant"
+    warmup: NonNegativeFloat = 0
+    decay_steps: PositiveInt | None = None
+    min_lr: NonNegativeFloat = 0
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0
+    clip: NonNegativeFloat = 1.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.warmup >= 1 and self.warmup % 1:
+            raise ValueError("warmup is a fraction below 1 or a whole number of steps")
+        if self.decay_steps and self.schedule not in ("linear", "cosine"):
+            raise ValueError("decay_steps needs schedule linear or cosine")
+        return self
+
+
+class Rollout(Section):
+    group_size: PositiveInt = 8
+    max_new_tokens: PositiveInt = 256
+    min_new_tokens: NonNegativeInt = 0
+    temperature: NonNegativeFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    repetition_penalty: PositiveFloat = 1.0
+    stop: Annotated[list[Text], BeforeValidator(as_list)] = []
+    eos_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = []
+    cache_tokens: PositiveInt | None = None
+    steps_per_round: PositiveInt = 1
+    passes: PositiveInt = 1
+    engine: Literal["builtin"] = "builtin"
+    workers: NonNegativeInt = 0
+    max_staleness: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens")
+        if self.workers or self.max_staleness:
+            raise ValueError("this version samples in the training process; set workers and max_staleness to 0")
+        return self
+
+
+class Rl(Section):
+    baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
+    scale: bool = True
+    average: Literal["token", "sequence", "constant"] = "token"
+    clip: PositiveFloat = 0.2
+    clip_high: PositiveFloat | None = None
+    truncated: Literal["train", "mask"] = "train"
+
+
+class Eval(Section):
+    every: NonNegativeInt = 0
+    limit: PositiveInt | None = None
+    samples: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt = 50
+    keep: PositiveInt = 2
+
+
+class Log(Section):
+    samples: bool = True
+
+
+class Parallel(Section):
+    data: PositiveInt = 1
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    shard: Literal["none", "optimizer", "gradients", "full"] = "none"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.data, self.tensor, self.pipeline, self.shard) != (1, 1, 1, "none"):
+            raise ValueError("this version trains on one device; remove the parallel settings")
+        return self

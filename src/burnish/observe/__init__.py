@@ -1,0 +1,1 @@
+"""Notes, logs, progress and traces."""

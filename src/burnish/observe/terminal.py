@@ -1,0 +1,49 @@
+"""What a person sees: notes and progress on stderr."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Data and models must not be able to send commands to the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
+
+
+@contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function to call with each step's metrics. Draws a bar on a terminal, else a line per step."""
+    seconds: list[float] = []
+
+    def describe(metrics: Mapping[str, Any]) -> str:
+        seconds.append(metrics["seconds"])
+        recent = seconds[-20:]
+        left = timedelta(seconds=round(sum(recent) / len(recent) * (total - metrics["step"])))
+        tokens = metrics.get("completion_tokens", metrics["tokens"])
+        shown = format_metrics({name: metrics.get(name) for name in ("reward", "loss", "accuracy")})
+        return f"{shown}  {tokens / metrics['seconds']:,.0f} tokens/s  {left} left"
+
+    if not sys.stderr.isatty():
+        yield lambda metrics: note(f"step {metrics['step']}/{total}  {describe(metrics)}")
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", completed=done, total=total)
+        yield lambda metrics: bar.update(task, completed=metrics["step"], description=describe(metrics))
