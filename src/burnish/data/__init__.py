@@ -1,0 +1,1 @@
+"""Readers, layouts, templates, batch order and tree packing."""

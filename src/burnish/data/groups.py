@@ -1,0 +1,43 @@
+"""What every method trains on: token sequences, in groups that are compared."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+Ids = NDArray[np.int32]
+
+
+@dataclass(eq=False)
+class TokenSequence:
+    ids: Ids
+    trained: NDArray[np.bool_]  # per token: whether it is a target. The first never is.
+    score: float = 0.0  # a reward or a rank; higher is better
+    attached: dict[str, torch.Tensor] = field(default_factory=dict)  # such as advantages or reference log-probs
+
+    @classmethod
+    def from_parts(cls, prompt: ArrayLike, answer: ArrayLike, score: float = 0.0) -> Self:
+        head, tail = np.asarray(prompt, np.int32), np.asarray(answer, np.int32)
+        return cls(np.concatenate([head, tail]), np.arange(len(head) + len(tail)) >= max(1, len(head)), score)
+
+    @property
+    def num_trained(self) -> int:
+        return int(self.trained.sum())
+
+    @property
+    def context(self) -> Ids:
+        """The tokens that some target is predicted from. The rest need no forward pass for log-probs."""
+        return self.ids[: np.flatnonzero(self.trained)[-1]]
+
+    def state(self) -> dict[str, Any]:
+        ids, trained = torch.tensor(self.ids), torch.tensor(self.trained)
+        return {"ids": ids, "trained": trained, "score": self.score, "attached": self.attached}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(state["ids"].numpy(), state["trained"].numpy(), state["score"], state["attached"])
+
+
+Group = list[TokenSequence]

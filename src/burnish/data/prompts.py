@@ -1,0 +1,44 @@
+"""Prompts to sample from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from burnish.data import layouts
+from burnish.data.groups import Ids
+from burnish.data.layouts import Message, Unusable
+from burnish.data.readers import Row
+from burnish.data.template import Template
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Ids
+    value: str | list[Message]  # as the row had it, for reward functions
+    columns: dict[str, Any]
+    where: str
+
+
+def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) -> Prompt:
+    """A prompt is never cut: that would lose the question or the assistant's header."""
+    fields, gold = row.fields, layouts.gold_answer(row.fields)
+    value: str | list[Message]
+    if fields.get("input_ids") is not None:
+        ids = layouts.token_ids(fields, "input_ids", vocabulary)
+        if fields.get("labels") is not None:
+            targets = np.flatnonzero(layouts.token_ids(fields, "labels", vocabulary) != -100)
+            ids = ids[: targets[0]] if len(targets) else ids
+        value = template.decode(ids)
+    else:
+        value = layouts.prompt_value(fields)
+        if isinstance(value, list) and value[-1]["role"] == "assistant":  # a worked row: its reply is the gold answer
+            gold, value = value[-1]["content"] if gold is None else gold, value[:-1]
+        if not value:
+            raise Unusable("empty prompt")
+        ids = template.prompt_ids(layouts.conversation(fields, value), layouts.tools_of(fields))
+    if not len(ids):
+        raise Unusable("empty prompt")
+    if len(ids) >= max_length:
+        raise Unusable(f"a prompt that fills max_length={max_length}")
+    return Prompt(ids, value, layouts.reward_columns(fields, gold), row.where)

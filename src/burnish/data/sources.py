@@ -1,0 +1,95 @@
+"""A `data` entry to rows: a file, a folder, a hub dataset, a built-in task or a Python object."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.config.functions import refuse_placeholder
+from burnish.config.sections import DataSource
+from burnish.data import tasks
+from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
+from burnish.data.readers import READERS, Row, column_key, file_kind, make_row, read_rows
+from burnish.errors import InputError, suggest, summarize
+
+_SPLITS = {"train": ("train",), "test": ("test", "validation", "valid", "val", "dev", "eval")}
+
+
+def source_name(source: DataSource) -> str:
+    return source.name or (Path(source.path).stem if isinstance(source.path, str) else "rows")
+
+
+def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> Iterator[Row]:
+    """`split` is the one to take where the source has several and names none."""
+    columns = {**columns, **source.columns}
+    known = KNOWN_COLUMNS | {column_key(name) for name in columns.values()}
+    return (with_standard_names(row, columns) for row in _rows(source, known, split))
+
+
+def local_files(source: DataSource, split: str) -> list[Path] | None:
+    """The files behind a source, or None if it is not plain files."""
+    if not isinstance(source.path, str) or not (path := Path(source.path)).exists():
+        return None
+    if (path / "dataset_dict.json").exists() or ((path / "dataset_info.json").exists() and any(path.glob("*.arrow"))):
+        return None
+    if source.subset or (source.split and not path.is_dir()):
+        raise InputError(f"{path} has no {'subsets' if source.subset else 'splits'}. Remove that key from its entry.")
+    if not path.is_dir():
+        return [path]
+    visible = (file for file in sorted(path.rglob("*")) if "/." not in "/" + file.relative_to(path).as_posix())
+    files = [file for file in visible if file.is_file() and file_kind(file) in READERS]
+    if not files:
+        raise InputError(f"{path} holds no data file ({', '.join(READERS)}).")
+    # A folder with train and test files must not be trained on whole.
+    words = {file: re.split(r"[^a-z]+", str(file.relative_to(path)).lower()) for file in files}
+    for name in [source.split] if source.split else _SPLITS[split]:
+        if chosen := [file for file in files if name in words[file]]:
+            return chosen
+    other = _SPLITS["test" if split == "train" else "train"]
+    if source.split or any(name in words[file] for file in files for name in other):
+        raise InputError(f"{path} has no file named for the split '{source.split or split}'. Name the file itself.")
+    return files
+
+
+def _rows(source: DataSource, known: frozenset[str], split: str) -> Iterator[Row]:
+    path = source.path
+    if files := local_files(source, split):
+        for file in files:
+            yield from read_rows(file, known)
+        return
+    if source.subset and (not isinstance(path, str) or path.startswith("task:")):
+        raise InputError("data: only a hub dataset has subsets. Remove that key.")
+    if not isinstance(path, str):
+        if source.split and not isinstance(path, Mapping):
+            raise InputError("data: these rows have no splits. Remove that key.")
+        label, items = "the data", path
+    elif path.startswith("task:"):
+        label, items = path, tasks.generate(path.removeprefix("task:"), source.split or split)
+    else:
+        label, items = path, _load_dataset(source)
+    if isinstance(items, Mapping):
+        names = [name for name in ([source.split] if source.split else _SPLITS[split]) if name in items]
+        if not names:
+            raise InputError(f"{label} has no split '{source.split or split}'. Set split. {suggest('', items)}")
+        items = items[names[0]]
+    for number, item in enumerate(items, 1):
+        yield make_row(f"{label}, row {number}", item)
+
+
+def _load_dataset(source: DataSource) -> Any:
+    name = source.path
+    refuse_placeholder(name, "data")
+    on_disk = Path(name).is_dir()
+    if not on_disk and (file_kind(Path(name)) in READERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+        raise InputError(f"There is no file or folder '{name}'. Paths start from the current folder.")
+
+    import datasets
+
+    try:
+        if on_disk:
+            return datasets.load_from_disk(name)
+        return datasets.load_dataset(name, source.subset, split=source.split)
+    except Exception as error:  # the hub's errors have no common base
+        raise InputError(
+            f"'{name}' is no local path, and loading it from the hub failed. {summarize(error)}"
+        ) from error

@@ -1,0 +1,78 @@
+"""Prefix trees: sequences laid out depth first in one row, each distinct token once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.data.groups import Ids
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Token j is token i itself or one of its ancestors exactly when `j <= i < ends[j]`."""
+
+    ids: Indices
+    positions: Indices  # depth
+    ends: Indices  # one past the token's last descendant
+    paths: list[Indices]  # for each sequence, where its tokens are in the row
+
+    @classmethod
+    def build(cls, sequences: Sequence[Ids]) -> Self:
+        ids, positions, ends = np.empty((3, sum(map(len, sequences))), np.int64)
+        paths = [ends[:0]] * len(sequences)
+        size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
+        for index in _depth_first(sequences):
+            sequence = sequences[index]
+            shared = shared_length(previous, sequence)
+            start, size = size, size + len(sequence) - shared
+            ids[start:size] = sequence[shared:]
+            positions[start:size] = np.arange(shared, len(sequence))
+            path = paths[index] = np.concatenate([path[:shared], np.arange(start, size)])
+            ends[path] = size
+            previous = sequence
+        return cls(ids[:size], positions[:size], ends[:size], paths)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def segments(self) -> list[tuple[int, int, int]]:
+        """Branch-free runs as (start, stop, end): tokens from `start` to `end` attend to those up to `stop`."""
+        bounds = [0, *(np.flatnonzero(np.diff(self.ends)) + 1).tolist(), len(self)]
+        return [(start, stop, int(self.ends[start])) for start, stop in pairwise(bounds)]
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _depth_first(sequences: Sequence[Ids]) -> list[int]:
+    # Any order of the bytes will do: sorting puts sequences with a common prefix next to each other.
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+
+
+def tree_size(sequences: Sequence[Ids]) -> int:
+    ordered = [sequences[index] for index in _depth_first(sequences)]
+    return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
+
+
+def pack(units: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
+    """Indices of units, split so that each part's tree has at most `budget` tokens. A larger unit is alone."""
+    parts: list[list[int]] = []
+    size, previous = 0, np.empty(0, np.int32)
+    for index in _depth_first([unit[0] for unit in units]):
+        own = tree_size(units[index])
+        added = own - shared_length(previous, units[index][0])
+        if not parts or (added and size + added > budget):
+            parts.append([])
+            size, added = 0, own
+        parts[-1].append(index)
+        size, previous = size + added, units[index][0]
+    return parts
