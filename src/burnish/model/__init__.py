@@ -1,0 +1,1 @@
+"""Loading, the tree forward, attention back ends and the output layer."""

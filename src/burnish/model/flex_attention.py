@@ -1,0 +1,70 @@
+"""Tree attention on CUDA, as one FlexAttention call per layer."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from burnish.data.tree import Tree
+from burnish.model.attention import Scoring
+
+BLOCK = 128
+
+
+@cache
+def _kernel() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, fullgraph=True)  # an eager fallback would hold all T x T scores
+
+
+@cache
+def _soft_cap(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
+
+
+def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
+    """Built from each block's extremes, so the cost is per pair of blocks and not per pair of tokens."""
+    size = -(-len(tree) // BLOCK) * BLOCK
+    # Filler tokens attend to themselves alone.
+    ends = torch.cat([torch.from_numpy(tree.ends), torch.arange(len(tree), size) + 1]).to(device)
+    positions = pad(torch.from_numpy(tree.positions), (0, size - len(tree))).to(device)
+    horizons = positions + (window or size)  # the first depth from which a key is out of sight
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[query] < horizons[key])
+
+    end, depth, horizon = (values.view(-1, BLOCK).aminmax(dim=1) for values in (ends, positions, horizons))
+    first = torch.arange(0, size, BLOCK, device=device)
+    some = (first <= first[:, None]) & (first[:, None] < end.max) & (depth.min[:, None] < horizon.max)
+    whole = (first < first[:, None]) & (first[:, None] + BLOCK <= end.min) & (depth.max[:, None] < horizon.min)
+    return BlockMask.from_kv_blocks(*_listed(some & ~whole), *_listed(whole), BLOCK_SIZE=BLOCK, mask_mod=visible)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries: how many blocks of keys are marked, and their indices first."""
+    marks = blocks.int()[None, None]
+    return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
+
+
+class FlexAttention:
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+        self._masks: dict[int | None, BlockMask] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.window not in self._masks:
+            self._masks[scoring.window] = block_mask(self._tree, scoring.window, self._device)
+        size = len(self._tree)
+        padded = (pad(tensor, (0, 0, 0, -size % BLOCK))[None].contiguous() for tensor in (query, key, value))
+        # Each length class, window and cap compiles once with gradients and once without.
+        with torch.autocast(self._device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=64):
+            output = _kernel()(
+                *padded,
+                score_mod=_soft_cap(scoring.cap) if scoring.cap else None,
+                block_mask=self._masks[scoring.window],
+                scale=scoring.scale,
+                enable_gqa=True,
+            )
+        return output[0, :, :size]

@@ -1,0 +1,71 @@
+"""Memory estimates, and the automatic choices that rest on them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import transformers
+
+from burnish.config.schema import Config
+from burnish.model.blueprint import Blueprint, loading
+from burnish.model.hardware import Hardware
+
+_CPU_ACTIVATIONS = 0.9 * 2**30  # larger micro-batches are no faster on a CPU
+_CPU_CACHE = 2**29
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: int
+    optimizer: int  # gradients and AdamW's two moments
+    reference: int
+    activations_per_token: int
+    cache_per_token: int
+    hardware: Hardware
+
+    @classmethod
+    def estimate(cls, blueprint: Blueprint, config: Config, hardware: Hardware, *, reference: bool) -> Self:
+        with loading(blueprint.path), torch.device("meta"):
+            skeleton = transformers.AutoModelForCausalLM.from_config(
+                blueprint.config, trust_remote_code=blueprint.trust_remote_code
+            )
+        count, text, size = skeleton.num_parameters(), blueprint.text_config, hardware.dtype.itemsize
+        layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
+        heads = getattr(text, "num_attention_heads", 1)
+        key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
+            getattr(text, "head_dim", 0) or width // heads
+        )
+        inner = getattr(text, "intermediate_size", None)
+        # Norms keep float32 inputs; attention and the feed-forward block keep theirs in the compute type.
+        per_layer = 16 * width + size * (
+            4 * width + 2 * key_width + 4 * (inner if isinstance(inner, int) else 6 * width)
+        )
+        activations = per_layer + 4 * width * layers if config.recompute else per_layer * layers
+        # Under bf16, and in the CPU's sampler, there is a second copy of the weights while they are in use.
+        weights = count * (4 + (size if size < 4 else 0))
+        return cls(weights, 12 * count, size * count * reference, activations, 2 * layers * key_width * size, hardware)
+
+    @property
+    def _free(self) -> float:
+        return 0.85 * self.hardware.memory - self.weights - self.optimizer - self.reference
+
+    def micro_tokens(self, longest: int) -> int:
+        """Room for a shared prompt and its answers, if that fits."""
+        efficient = _CPU_ACTIVATIONS / self.activations_per_token if self.hardware.device.type == "cpu" else 16384
+        wanted = max(min(efficient, 16384), 2 * longest)
+        return max(128, int(min(wanted, 0.6 * self._free / self.activations_per_token)))
+
+    def cache_tokens(self) -> int:
+        room = min(_CPU_CACHE, 0.5 * self._free) if self.hardware.device.type == "cpu" else 0.5 * self._free
+        return min(2**22, max(4096, int(room / self.cache_per_token)))
+
+    def table(self, micro_tokens: int, cache_tokens: int) -> dict[str, int]:
+        return {
+            "weights": self.weights,
+            "gradients and optimizer": self.optimizer,
+            "reference": self.reference,
+            "activations": micro_tokens * self.activations_per_token,
+            "sampler cache": cache_tokens * self.cache_per_token,
+        }

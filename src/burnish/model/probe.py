@@ -1,0 +1,129 @@
+"""Decides at load whether the tree forward gives this model's own results."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.data.groups import TokenSequence
+from burnish.data.tree import Tree
+from burnish.errors import summarize
+from burnish.model.attention import IMPLEMENTATION, Attention, Scoring, Unsupported
+from burnish.model.flex_attention import FlexAttention
+from burnish.model.forward import Backend, Model
+from burnish.model.segment_attention import SegmentAttention
+from burnish.objectives.terms import Wants
+from burnish.observe.terminal import note
+
+
+def choose_path(model: Model, longest: int) -> None:
+    """Gives the model the fastest back end that agrees with its own forward, for up to `longest` tokens."""
+    reason = _reason_in_config(model, longest)
+    if reason is None:
+        sequences = _sequences(model.blueprint.vocabulary, longest)
+        with torch.no_grad():
+            expected = _logprobs(model, sequences)
+        own = model.network.config._attn_implementation
+        model.network.config._attn_implementation = IMPLEMENTATION
+        failures: list[str] = []
+        for backend in _candidates(model.hardware.device):
+            reason = _disagreement(model, backend, sequences, expected)
+            if reason is None:
+                model.backend = backend
+                if failures:
+                    note(f"Using portable attention, because the faster kernel failed: {failures[0]}.")
+                return
+            failures.append(reason)
+        model.network.config._attn_implementation = own
+    note(f"This model takes the plain path, which is slower, because {reason}.")
+
+
+def _candidates(device: torch.device) -> list[Backend]:
+    portable = partial(SegmentAttention, flash=False)
+    faster: dict[str, list[Backend]] = {"cuda": [FlexAttention], "cpu": [SegmentAttention]}
+    return [*faster.get(device.type, []), portable]
+
+
+def _reason_in_config(model: Model, longest: int) -> str | None:
+    """What a short probe cannot see."""
+    config = model.blueprint.text_config
+    if not model.network._can_set_attn_implementation():
+        return "it has attention code of its own"
+    if type(model.network.get_output_embeddings()) is not torch.nn.Linear:
+        return "its output layer is not a plain linear one"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
+        return "its attention is chunked or sparse"
+    if model.has_balancing_loss:
+        return "it has an expert-balancing loss"
+    if any(longest > limit for limit in _rotary_limits(config)):
+        return "its rotary scaling depends on the length, and sequences may reach that far"
+    return None
+
+
+def _rotary_limits(config: Any) -> list[int]:
+    """The lengths beyond which the rotary frequencies change."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    limits = []
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return limits
+
+
+def _sequences(vocabulary: int, longest: int) -> list[TokenSequence]:
+    """Two branches and a second root: a layer that mixes neighbours in the row would show."""
+    ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, 22)
+    rows = (ids[:10], np.concatenate([ids[:4], ids[10:16]]), ids[16:])
+    return [TokenSequence.from_parts(row[:1], row[1 : max(2, longest)]) for row in rows]
+
+
+def _logprobs(model: Model, sequences: list[TokenSequence]) -> Tensor:
+    return torch.cat([result.logprobs for result in model.run(sequences, Wants())])
+
+
+def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence], expected: Tensor) -> str | None:
+    calls: list[tuple[Tensor, Tensor, Tensor, Scoring]] = []
+
+    def watched(tree: Tree, device: torch.device) -> Attention:
+        attention = backend(tree, device)
+
+        def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            if not calls:
+                _try_backward(attention, (query, key, value), scoring)
+            calls.append((query, key, value, scoring))
+            return attention(query, key, value, scoring)
+
+        return call
+
+    try:
+        with torch.no_grad():
+            actual = _logprobs(Model(model.network, model.blueprint, model.hardware, watched), sequences)
+    except Exception as error:  # model code and compilers raise anything
+        return str(error) if isinstance(error, Unsupported) else f"the tree forward raised {summarize(error)}"
+
+    config = model.blueprint.text_config
+    if len(calls) < config.num_hidden_layers:
+        return "some of its layers are not attention"
+    if _declares_window(config) and not any(scoring.window for *_, scoring in calls):
+        return "it applies its sliding window through a mask"
+    exact = model.hardware.dtype == torch.float32
+    gap = float((actual - expected).abs().max() if exact else (actual - expected).abs().mean())
+    return None if gap < (5e-4 if exact else 0.15) else f"the tree's log-probs differ from its own by {gap:.2g}"
+
+
+def _try_backward(attention: Attention, tensors: tuple[Tensor, ...], scoring: Scoring) -> None:
+    """A kernel may compile forwards and not backwards. Better to learn that now than in the first step."""
+    with torch.enable_grad():
+        query, key, value = (tensor.detach().requires_grad_() for tensor in tensors)
+        attention(query, key, value, scoring).square().sum().backward()
+
+
+def _declares_window(config: Any) -> bool:
+    layer_types = getattr(config, "layer_types", None)
+    return "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))

@@ -1,0 +1,1 @@
+"""Losses and advantages: tensors in, tensors out."""
