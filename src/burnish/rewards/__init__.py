@@ -1,0 +1,1 @@
+"""Scoring answers: rules, users' functions and weighted sums."""

@@ -1,0 +1,73 @@
+"""The built-in rules: 1 for the gold answer in the `answer` column, else 0."""
+
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+from burnish.errors import BurnishError
+from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.extraction import final_number, gold_text, whole_number
+from burnish.rewards.verifier import Verifier
+
+_NO_GOLD = "there is no gold answer. Put it in the column 'answer', or set columns.answer=NAME"
+
+
+class Rule(Scorer):
+    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+        return [self._score(answer) for answer in answers]
+
+    def _score(self, answer: Answer) -> Verdict:
+        if objection := self.objection(answer.columns):
+            return Verdict(error=objection)
+        right = self.judge(answer.text, str(gold_text(answer.columns["answer"])))
+        return Verdict(float(bool(right)), no_answer=right is None)
+
+    def objection(self, columns: Mapping[str, Any]) -> str | None:
+        return _NO_GOLD if gold_text(columns.get("answer")) is None else None
+
+    def judge(self, text: str, gold: str) -> bool | None:
+        """None if the text gives no answer."""
+        raise NotImplementedError
+
+
+class NumberRule(Rule):
+    def __init__(self, marker: str | None) -> None:
+        self._marker = marker
+
+    def objection(self, columns: Mapping[str, Any]) -> str | None:
+        gold = gold_text(columns.get("answer"))
+        if gold is not None and final_number(gold) is None:
+            return f"the gold answer {gold!r:.60} holds no number. Correct it, or use the reward boxed"
+        return super().objection(columns)
+
+    def judge(self, text: str, gold: str) -> bool | None:
+        number, expected = final_number(text, self._marker), final_number(gold)
+        return None if number is None or expected is None else _same_number(number, expected)
+
+
+class MathRule(Rule):
+    def __init__(self, extract: Callable[[str], str | None], timeout: float) -> None:
+        self._extract, self._verifier = extract, Verifier(timeout)
+        self._equivalent = lru_cache(4096)(self._verifier.equivalent)
+
+    def judge(self, text: str, gold: str) -> bool | None:
+        answer = self._extract(text)
+        if answer is None:
+            return None
+        number, expected = whole_number(answer), whole_number(gold)
+        if number is not None and expected is not None:
+            return _same_number(number, expected)
+        try:
+            return answer == gold or self._equivalent(gold, answer)
+        except RuntimeError as error:
+            raise BurnishError(f"{error}. Install it with: pip install math-verify") from error
+
+    def close(self) -> None:
+        self._verifier.close()
+
+
+def _same_number(first: Fraction, second: Fraction) -> bool:
+    """Exact, except that 0.333333 passes for a third: six significant digits of what no integer can be."""
+    fractional = first.denominator > 1 and second.denominator > 1
+    return first == second or (fractional and abs(first - second) <= min(abs(second), Fraction(1, 2)) / 500_000)

@@ -1,0 +1,107 @@
+"""Prompts to scored answers: the unit of work that an RL source asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from burnish.config.sections import Rollout
+from burnish.data.groups import Ids
+from burnish.data.prompts import Prompt
+from burnish.data.template import Template
+from burnish.model.forward import Model
+from burnish.observe.trace import Trace
+from burnish.rewards.base import Answer
+from burnish.rewards.mixture import Reward, Score
+from burnish.rollout.builtin import TreeSampler
+from burnish.rollout.plain import PlainSampler
+from burnish.rollout.samples import Rules, Sample, Sampler
+
+
+@dataclass(frozen=True)
+class Attempt:
+    prompt: Prompt
+    sample: Sample
+    text: str
+    score: Score
+
+    def record(self) -> dict[str, Any]:
+        """A line of samples.jsonl."""
+        failure = {"error": self.score.error} if self.score.total is None else {}
+        return {
+            "prompt": self.prompt.value,
+            "completion": self.text,
+            "answer": self.prompt.columns.get("answer"),
+            "reward": self.score.total,
+            "rewards": self.score.parts,
+            "tokens": len(self.sample.ids),
+            "truncated": self.sample.truncated,
+            **failure,
+        }
+
+
+class Writer:
+    """Draws answers from a model."""
+
+    def __init__(self, model: Model, template: Template, cache_tokens: int) -> None:
+        self._blueprint, self._template = model.blueprint, template
+        self._sampler: Sampler = (
+            TreeSampler(model, model.backend, cache_tokens) if model.backend else PlainSampler(model, cache_tokens)
+        )
+
+    def write(self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...]) -> list[tuple[Sample, str]]:
+        """`group_size` answers to each prompt in turn. An answer's randomness comes from `key` and its place."""
+        room = self._blueprint.max_length
+        samples = [
+            Sample(ids, min(settings.max_new_tokens, room - len(ids)), np.random.default_rng([*key, place, index]))
+            for place, ids in enumerate(prompts)
+            for index in range(settings.group_size)
+        ]
+        rules = Rules(settings, self._blueprint.eos_ids, partial(self._template.decode, special=True))
+        self._sampler(samples, rules)
+        return [(sample, self._text(sample, rules)) for sample in samples]
+
+    def _text(self, sample: Sample, rules: Rules) -> str:
+        if sample.ids[-1] in rules.eos_ids:
+            return self._template.decode(sample.ids[:-1])
+        text = self._template.decode(sample.ids)
+        return text if sample.truncated else rules.trim(text)
+
+
+@dataclass(frozen=True)
+class Producer:
+    writer: Writer
+    reward: Reward
+    trace: Trace
+
+    def produce(self, prompts: Sequence[Prompt], settings: Rollout, key: tuple[int, ...]) -> list[list[Attempt]]:
+        """One group of attempts per prompt."""
+        size = settings.group_size
+        with self.trace.span("sample"):
+            written = self.writer.write([prompt.ids for prompt in prompts], settings, key)
+        asked = [(prompts[index // size], sample, text) for index, (sample, text) in enumerate(written)]
+        with self.trace.span("score"):
+            scores = self.reward.score([Answer(p.value, text, sample.ids, p.columns) for p, sample, text in asked])
+        attempts = [Attempt(*parts, score) for parts, score in zip(asked, scores, strict=True)]
+        return [attempts[start : start + size] for start in range(0, len(attempts), size)]
+
+
+def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
+    """Lengths cover all that was generated; rewards cover what was scored."""
+
+    def mean(values: Sequence[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return sum(known) / len(known) if known else None
+
+    scores = [attempt.score for attempt in attempts]
+    return {
+        "reward": mean([score.total for score in scores]),
+        **{f"reward/{name}": mean([score.parts[name] for score in scores]) for name in scores[0].parts},
+        "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),
+        "completion_length": mean([len(attempt.sample.ids) for attempt in attempts]),
+        "truncated": mean([attempt.sample.truncated for attempt in attempts]),
+        "no_answer": mean([score.no_answer for score in scores]),
+        "failed": sum(score.total is None for score in scores),
+    }

@@ -1,0 +1,56 @@
+"""What a sampler is asked for and what it returns, whichever engine draws."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from burnish.config.sections import Rollout
+from burnish.data.groups import Ids
+
+
+@dataclass(eq=False)
+class Sample:
+    """A request, which the sampler fills in."""
+
+    prompt: Ids
+    limit: int  # new tokens
+    random: np.random.Generator  # its own stream, so the draw does not depend on the batch
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # at the temperature, over the whole vocabulary
+    finished: bool = False
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    settings: Rollout
+    eos_ids: frozenset[int]
+    decode: Callable[[list[int]], str]  # with special tokens
+
+    def append(self, sample: Sample, token: int, logprob: float) -> None:
+        sample.ids.append(token)
+        sample.logprobs.append(logprob)
+        ended = token in self.eos_ids or self._reached_stop(sample.ids)
+        sample.finished = ended or len(sample.ids) >= sample.limit
+        sample.truncated = sample.finished and not ended
+
+    def _reached_stop(self, ids: list[int]) -> bool:
+        stops = self.settings.stop
+        if not stops or len(ids) < self.settings.min_new_tokens:
+            return False
+        # A token is at least a byte. One more gives the first its context, such as a leading space.
+        tail = ids[-max(len(stop.encode()) for stop in stops) - 1 :]
+        now, before = self.decode(tail), self.decode(tail[:-1])
+        return any(now.count(stop) > before.count(stop) for stop in stops)
+
+    def trim(self, text: str) -> str:
+        """The last token may run past the stop string. The text ends with the stop string itself."""
+        ends = [text.rindex(stop) + len(stop) for stop in self.settings.stop if stop in text]
+        return text[: max(ends)] if ends else text
+
+
+class Sampler(Protocol):
+    def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
+        """Finishes every sample with the policy's current weights."""
