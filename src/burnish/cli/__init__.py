@@ -1,0 +1,1 @@
+"""Commands, and the translation of errors into messages and exit codes."""

@@ -1,0 +1,81 @@
+"""`burnish chat`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from burnish.config.loading import flatten, load_config, parse_overrides
+from burnish.config.schema import Config
+from burnish.errors import InputError, suggest
+from burnish.observe.terminal import note, printable
+from burnish.training.run_folder import RunFolder
+
+_KEYS = (
+    *("system_prompt", "chat_template", "template_kwargs", "max_length", "seed"),
+    *("device", "precision", "forward", "trust_remote_code"),
+    *(f"rollout.{key}" for key in ("max_new_tokens", "min_new_tokens", "stop", "eos_ids")),
+    *(f"rollout.{key}" for key in ("temperature", "top_p", "top_k", "repetition_penalty")),
+)
+
+
+def run_chat(name: str, settings: list[str]) -> None:
+    config = _chat_config(name, settings)
+
+    from burnish.data.layouts import Message, RowError
+    from burnish.data.template import Template
+    from burnish.model.blueprint import read_blueprint
+    from burnish.model.hardware import choose_hardware
+    from burnish.model.loading import load_model
+    from burnish.rollout.producer import Writer
+
+    blueprint = read_blueprint(config)
+    template = Template(blueprint.tokenizer, config)
+    model = load_model(
+        blueprint, config, choose_hardware(config.device, config.precision), blueprint.max_length, frozen=True
+    )
+    writer = Writer(model, template, blueprint.max_length)
+    messages: list[Message] = []
+    room = max(blueprint.max_length // 2, blueprint.max_length - config.rollout.max_new_tokens)
+    for turn, line in enumerate(_lines()):
+        history = [*messages, {"role": "user", "content": line}]
+        try:
+            while len(ids := template.prompt_ids(history)) > room and len(history) > 1:
+                note("The conversation outgrew max_length, so its oldest turn is forgotten.")
+                history = history[2:]
+            if len(ids) >= blueprint.max_length:
+                raise RowError(f"it is longer than the {blueprint.max_length} tokens that the model takes")
+        except RowError as error:
+            note(f"That message is left out: {error}.")
+            continue
+        [(_, reply)] = writer.write([ids], config.rollout, (config.seed, turn))
+        messages = [*history, {"role": "assistant", "content": reply.strip()}]
+        print(printable(reply.strip()), flush=True)
+
+
+def _chat_config(name: str, settings: list[str]) -> Config:
+    for key in flatten(parse_overrides(settings)):
+        if key not in _KEYS and not key.startswith("template_kwargs."):
+            raise InputError(f"chat takes no key '{key}'. {suggest(key, _KEYS)}")
+    values = {"model": name, "data": "none", "rollout.group_size": 1, "rollout.temperature": 0.7}
+    # A run's model is prompted as it was trained, whether the run, its model or a checkpoint is named.
+    folders = (Path(name), *Path(name).absolute().parents[:3]) if Path(name).is_dir() else ()
+    for run in (RunFolder(folder) for folder in folders):
+        inside = any(Path(name).absolute().is_relative_to(part) for part in (run.model, run.checkpoints))
+        if (run.path == Path(name) or inside) and (saved := run.saved_config()):
+            prompting = {"system_prompt": saved.system_prompt, "template_kwargs": saved.template_kwargs}
+            values |= {**prompting, "rollout.stop": saved.rollout.stop, "rollout.eos_ids": saved.rollout.eos_ids}
+            break
+    return load_config(values, settings, training=False)
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note("Type a message. Ctrl-D ends the chat.")
+    while True:
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()

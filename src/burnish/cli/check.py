@@ -1,0 +1,62 @@
+"""`burnish check`."""
+
+from contextlib import closing
+from itertools import groupby
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.data.groups import TokenSequence
+from burnish.data.template import Template
+from burnish.observe.logs import to_json
+from burnish.observe.terminal import printable
+from burnish.recipes.base import Recipe
+from burnish.recipes.jobs import build_recipe
+from burnish.training.run_folder import dump_yaml
+
+_SAMPLE_CHARACTERS = 4000
+
+
+def run_check(config: Config, *, as_json: bool) -> None:
+    with closing(build_recipe(config)) as recipe:
+        steps, counts = recipe.total_steps, _counts(recipe)
+        if as_json:
+            print(to_json({"config": config.as_dict(), "data": counts}))
+            return
+        samples = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[0])]
+        data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
+        data[2:2] = [f"  {count:,} for {reason}" for reason, count in recipe.data.dropped.items()]
+        memory = recipe.footprint.table(recipe.micro_tokens, config.rollout.cache_tokens or 0)
+        sections = {
+            "Config": dump_yaml(config.as_dict()).rstrip(),
+            "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
+            "Data": "\n".join([*data, f"longest sequence: {recipe.longest:,}", f"steps: {steps:,}"]),
+            f"Estimated memory on {recipe.hardware.device}, of {recipe.hardware.memory / 2**30:.1f} GiB": "\n".join(
+                f"{name}: {size / 2**30:.2f} GiB"
+                for name, size in {**memory, "total": sum(memory.values())}.items()
+                if size
+            ),
+        }
+        print(printable("\n\n".join(f"# {title}\n{body}" for title, body in sections.items())))
+
+
+def _counts(recipe: Recipe[Any]) -> dict[str, int]:
+    tokens = trained = 0
+    for record in recipe.data:
+        for sequence in recipe.sequences(record):
+            tokens, trained = tokens + len(sequence.ids), trained + sequence.num_trained
+    return {
+        "records": len(recipe.data),
+        "dropped": recipe.data.dropped.total(),
+        "tokens": tokens,
+        "trained_tokens": trained,
+    }
+
+
+def _marked(sequence: TokenSequence, template: Template) -> str:
+    text = ""
+    for trained, run in groupby(zip(sequence.trained, sequence.ids, strict=True), lambda token: token[0]):
+        part = template.decode([token for _, token in run], special=True)
+        if len(part) > _SAMPLE_CHARACTERS:
+            part = f"{part[: _SAMPLE_CHARACTERS // 2]} ... {part[-_SAMPLE_CHARACTERS // 2 :]}"
+        text += f"[[{part}]]" if trained else part
+    return text if sequence.trained.any() else f"{text}[[the sampled answer]]"

@@ -1,0 +1,119 @@
+"""The command line. Each command imports what it needs, so help and config errors do not wait for torch."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from burnish.errors import BurnishError
+from burnish.observe.logs import to_json
+from burnish.observe.terminal import note
+
+if TYPE_CHECKING:
+    from burnish.config.schema import Config
+
+app = typer.Typer(
+    help="Post-train language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigAndSettings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [key=value ...]", help="A YAML, TOML or JSON file, then dotted keys."),
+]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Dotted keys.")]
+
+
+def _config(arguments: list[str] | None, *, training: bool = True) -> "Config":
+    from burnish.config.loading import load_config
+
+    arguments = arguments or []
+    has_file = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))  # noqa: PTH113 - never raises
+    return load_config(arguments[0] if has_file else None, arguments[has_file:], training=training)
+
+
+@app.command()
+def demo(settings: Settings = None) -> None:
+    """Teach a small model word problems with GRPO, and show its answers before and after."""
+    from burnish.cli.demo import run_demo
+
+    run_demo(settings or [])
+
+
+@app.command()
+def train(arguments: ConfigAndSettings = None) -> None:
+    """Train, and print the result's folder. The same command again resumes."""
+    config = _config(arguments)
+    from burnish.recipes.jobs import run_training
+
+    print(run_training(config).model)
+
+
+@app.command()
+def check(
+    arguments: ConfigAndSettings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the config and the data counts as JSON.")] = False,
+) -> None:
+    """Show the config, a rendered sample, data counts and memory. Loads no weights."""
+    config = _config(arguments)
+    from burnish.cli.check import run_check
+
+    run_check(config, as_json=as_json)
+
+
+@app.command(name="eval")
+def evaluate(arguments: ConfigAndSettings = None) -> None:
+    """Evaluate `model` on `data`, and print the metrics as JSON."""
+    config = _config(arguments, training=False)
+    from burnish.recipes.jobs import run_evaluation
+
+    print(to_json(run_evaluation(config)))
+
+
+@app.command()
+def chat(
+    model: Annotated[str, typer.Argument(help="A hub id, a model folder or a run.")], settings: Settings = None
+) -> None:
+    """Talk to a model or a run's result."""
+    from burnish.cli.chat import run_chat
+
+    run_chat(model, settings or [])
+
+
+@app.command()
+def score(
+    reward: Annotated[str, typer.Argument(help="As for the key `reward`.")],
+    file: Annotated[Path, typer.Argument(help="Rows with `prompt`, `completion` and any other columns.")],
+) -> None:
+    """Print {"reward": x} for each row, or null where scoring failed."""
+    from burnish.cli.score import run_score
+
+    run_score(reward, file)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
+    target: Annotated[Path, typer.Argument(metavar="DIR")],
+) -> None:
+    """Write a plain Hugging Face folder."""
+    from burnish.training.export import export
+
+    export(source, target)
+    print(target)
+
+
+def main() -> None:
+    try:
+        app(prog_name="burnish")
+    except BurnishError as error:
+        note(f"burnish: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        note(f"burnish: {error}")
+        sys.exit(1)

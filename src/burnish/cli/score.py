@@ -1,0 +1,54 @@
+"""`burnish score`."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+
+from burnish.config.loading import merge, parse_overrides, validate
+from burnish.config.sections import RewardParts, Section
+from burnish.data import layouts
+from burnish.data.readers import Row, read_rows
+from burnish.errors import InputError
+from burnish.observe.logs import to_json
+from burnish.observe.terminal import note
+from burnish.rewards.base import Answer
+from burnish.rewards.mixture import Reward
+
+_BATCH = 256
+
+
+class _Settings(Section):
+    reward: RewardParts
+
+
+def run_score(spec: str, file: Path) -> None:
+    with closing(Reward(validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward)) as reward:
+        rows = [layouts.with_standard_names(row, {}) for row in read_rows(file, layouts.KNOWN_COLUMNS)]
+        answers = [_answer(row) for row in rows]
+        reward.check(((row.where, answer.columns) for row, answer in zip(rows, answers, strict=True)), every_row=False)
+        for start in range(0, len(rows), _BATCH):
+            for row, score in zip(rows[start:], reward.score(answers[start : start + _BATCH]), strict=False):
+                if score.total is None:
+                    note(f"{row.where}: scoring failed: {score.error}")
+                print(to_json({"reward": score.total}))
+
+
+def _answer(row: Row) -> Answer:
+    fields = dict(row.fields)
+    if "completion" not in fields:
+        raise InputError(f"{row.where}: there is no 'completion' column to score.")
+    completion = fields.pop("completion")
+    prompt: str | list[layouts.Message] = ""
+    try:
+        text = (
+            layouts.to_messages(completion)[-1]["content"]
+            if isinstance(completion, list | dict) and completion
+            else layouts.text_of(completion)
+        )
+        if layouts.first_column(fields, layouts.PROMPT_COLUMNS):
+            with suppress(layouts.Unusable):
+                prompt = layouts.prompt_value(fields)
+    except layouts.RowError as error:
+        raise InputError(f"{row.where}: {error}.") from error
+    return Answer(
+        prompt, text, fields.get("completion_ids") or [], layouts.reward_columns(fields, layouts.gold_answer(fields))
+    )

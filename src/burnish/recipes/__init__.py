@@ -1,0 +1,1 @@
+"""One file per method: it picks the source, the models and the objective."""

@@ -1,0 +1,46 @@
+"""Training and evaluation, from a checked config."""
+
+from contextlib import closing
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.errors import BurnishError
+from burnish.observe.terminal import note
+from burnish.recipes.base import Recipe
+from burnish.recipes.grpo import Grpo
+from burnish.training.loop import Outcome, train
+from burnish.training.run_folder import RunFolder
+
+RECIPES: dict[str, type[Recipe[Any]]] = {"grpo": Grpo}
+
+
+def build_recipe(config: Config, *, training: bool = True) -> Recipe[Any]:
+    return RECIPES[config.method](config, training=training)
+
+
+def run_training(config: Config) -> Outcome:
+    from safetensors import SafetensorError
+
+    folder = RunFolder(config.output)
+    saved = folder.adopt(config)
+    with closing(build_recipe(config)) as recipe:
+        if saved:
+            folder.refuse_changes(saved, config)
+        steps, hardware = recipe.total_steps, recipe.hardware
+        with folder.locked():
+            note(
+                f"{config.method}: {len(recipe.data)} records, {steps} steps, {hardware.precision} on {hardware.device}"
+            )
+            try:
+                return train(recipe, folder)
+            except (OSError, SafetensorError) as error:
+                raise BurnishError(
+                    f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole."
+                ) from error
+
+
+def run_evaluation(config: Config) -> dict[str, Any]:
+    with closing(build_recipe(config, training=False)) as recipe:
+        note("Evaluating model on data; eval_data, output and the training settings play no part.")
+        recipe.load(None)
+        return recipe.evaluate().metrics

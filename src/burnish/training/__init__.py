@@ -1,0 +1,1 @@
+"""The loop, the optimizer, schedules and checkpoints."""

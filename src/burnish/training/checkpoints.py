@@ -1,0 +1,114 @@
+"""Checkpoints: JSON and safetensors only, so that loading one runs no code."""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.config.schema import FORMAT
+from burnish.errors import InputError
+from burnish.observe.terminal import note
+from burnish.training.files import new_folder, remove_folder
+
+_MANIFEST, _TENSOR = "manifest.json", "$tensor"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return json.loads((self.path / _MANIFEST).read_text(encoding="utf-8"))
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything."""
+        try:
+            version, files = int(self.manifest["format"]), dict(self.manifest["files"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return f"{_MANIFEST} is missing or unreadable"
+        if version > FORMAT:
+            raise InputError(f"{self.path} has format {version}, newer than this version reads. Upgrade Burnish.")
+        for name, expected in files.items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if _checksum(self.path / name) != expected:
+                return f"{name} is cut short or altered"
+        return None
+
+    def state(self) -> dict[str, Any]:
+        from safetensors import safe_open
+
+        with safe_open(self.path / "state.safetensors", "pt") as tensors:
+            return json.loads(
+                (self.path / "state.json").read_text(encoding="utf-8"),
+                object_hook=lambda item: tensors.get_tensor(item[_TENSOR]).clone() if _TENSOR in item else item,
+            )
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    found = (Checkpoint(path) for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    checkpoints = list_checkpoints(folder)
+    for checkpoint in reversed(checkpoints):
+        if (damage := checkpoint.damage()) is None:
+            return checkpoint
+        note(f"Warning: skipping the damaged checkpoint {checkpoint.path}: {damage}.")
+    if checkpoints:
+        raise InputError(f"Every checkpoint in {folder} is damaged. Restore one, or choose another output.")
+    return None
+
+
+def save_checkpoint(
+    folder: Path, step: int, state: dict[str, Any], facts: dict[str, Any], save_models: Callable[[Path], None]
+) -> Checkpoint:
+    """`state` may hold tensors at any depth. `facts` go in the manifest, where they are cheap to read."""
+    from safetensors.torch import save_file
+
+    tensors: dict[str, Any] = {}
+
+    def set_aside(tensor: Any) -> dict[str, str]:
+        name = str(len(tensors))
+        # Small tensors may be views of one another, which safetensors refuses.
+        tensors[name] = tensor.cpu() if tensor._base is None and tensor.is_contiguous() else tensor.cpu().clone()
+        return {_TENSOR: name}
+
+    with new_folder(folder / f"step-{step}") as draft:
+        save_models(draft)
+        (draft / "state.json").write_text(json.dumps(state, default=set_aside), encoding="utf-8")
+        save_file(tensors, draft / "state.safetensors")
+        paths = sorted(path for path in draft.rglob("*") if path.is_file())
+        files = {path.relative_to(draft).as_posix(): _checksum(path) for path in paths}
+        (draft / _MANIFEST).write_text(json.dumps({"format": FORMAT, **facts, "files": files}, indent=1))
+    return Checkpoint(folder / f"step-{step}")
+
+
+def prune(folder: Path, step: int, keep: int) -> None:
+    """Keeps the newest up to `step`. Any later one was found damaged, and stays until its step is saved again."""
+    for checkpoint in [checkpoint for checkpoint in list_checkpoints(folder) if checkpoint.step <= step][:-keep]:
+        remove_folder(checkpoint.path)
+
+
+def copy_model(source: Path, target: Path) -> None:
+    with new_folder(target) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+
+
+def _checksum(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return f"{path.stat().st_size}:{value:08x}"

@@ -1,0 +1,54 @@
+"""What the loop needs from a method."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from burnish.config.schema import Config
+from burnish.model.forward import Model
+from burnish.observe.trace import Trace
+from burnish.training.passes import Pass
+
+
+@dataclass
+class Work:
+    """One optimizer step. The losses of its passes add up; the first pass is the policy's."""
+
+    passes: list[Pass]
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Evaluation:
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Method(Protocol):
+    config: Config
+    model: Model
+    trace: Trace
+
+    @property
+    def total_steps(self) -> int: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the training data."""
+
+    def load(self, checkpoint: Path | None) -> None:
+        """Loads the models; the trained ones from `checkpoint`, if there is one."""
+
+    def work(self, step: int) -> Work:
+        """Steps count from 1. If this raises, `state` must still describe the step before."""
+
+    def evaluate(self) -> Evaluation: ...
+
+    def save(self, checkpoint: Path) -> None:
+        """Writes the result to `checkpoint / "model"`."""
+
+    def state(self) -> dict[str, Any]:
+        """Whatever else an exact resume needs, as JSON values and tensors."""
+
+    def restore(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,116 @@
+"""The run folder: its lock, its saved config, its logs, and the rules for resuming in it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from burnish.config.files import read_config_file
+from burnish.config.loading import flatten, validate
+from burnish.config.schema import Config
+from burnish.errors import InputError
+from burnish.observe.logs import StepLog
+from burnish.training import files
+from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
+
+# These change how long, where or how visibly a run goes on, not what it computes.
+HARMLESS = (
+    *("steps", "epochs", "output", "format", "checkpoint", "log", "eval", "eval_data"),
+    *("micro_tokens", "recompute", "forward", "rollout.cache_tokens", "device", "parallel", "trust_remote_code"),
+    "data",  # compared by content instead, so that a file may move
+)
+_OURS = ("config.yaml", "model", "checkpoints", "metrics.jsonl", "eval.jsonl", "samples.jsonl", "eval_samples.jsonl")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config_file = self.path / "config.yaml"
+        self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+        self.metrics, self.evaluations = StepLog(self.path / "metrics.jsonl"), StepLog(self.path / "eval.jsonl")
+        self.samples, self.eval_samples = (
+            StepLog(self.path / "samples.jsonl"),
+            StepLog(self.path / "eval_samples.jsonl"),
+        )
+        self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples)
+
+    def saved_config(self) -> Config | None:
+        if not self.config_file.is_file() or "format" not in (values := read_config_file(self.config_file)):
+            return None
+        return validate(Config, values, self.config_file)
+
+    def adopt(self, config: Config) -> Config | None:
+        """Refuses a folder that `config` cannot continue, and fills in the automatic choices that it stored."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"output: {self.path} is a file. Choose a folder.")
+        saved = self.saved_config()
+        if saved is None:
+            if taken := [name for name in _OURS if (self.path / name).exists()]:
+                raise InputError(f"output: {self.path} holds {taken[0]} but no Burnish run. Choose another folder.")
+            return None
+        if not list_checkpoints(self.checkpoints):
+            if self.model.exists():
+                raise InputError(f"output: {self.path} has a finished model and no checkpoint. Choose another folder.")
+            if not self.metrics.read():  # it failed before its first step, so there is nothing to protect
+                return None
+        config.micro_tokens = config.micro_tokens or saved.micro_tokens
+        config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
+        config.precision = saved.precision if config.precision == "auto" else config.precision
+        config.reward = config.reward or saved.reward
+        return saved
+
+    def refuse_changes(self, saved: Config, config: Config) -> None:
+        before, now = flatten(saved.as_dict()), flatten(config.as_dict())
+        changed = [
+            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in before | now
+            if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in HARMLESS)
+        ]
+        if changed:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(changed[:5])}. "
+                "Restore them to resume, or choose another output."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise InputError(f"output: cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def resume_point(self, fingerprint: str, total_steps: int) -> Checkpoint | None:
+        checkpoint = newest_whole(self.checkpoints)
+        if checkpoint and checkpoint.manifest["data"] != fingerprint:
+            raise InputError(
+                f"data: the rows differ from those that {self.path} was trained on. Restore them to resume, "
+                f"or start a new run from it with model={checkpoint.path} and another output."
+            )
+        if checkpoint and checkpoint.step > total_steps:
+            raise InputError(f"steps: {self.path} is at step {checkpoint.step} already, beyond {total_steps}.")
+        return checkpoint
+
+    def begin(self, config: Config, step: int) -> None:
+        """Winds the folder back to just after `step`; -1 is before the first evaluation."""
+        files.remove_unfinished(self.path)
+        files.remove_unfinished(self.checkpoints)
+        files.write_text(self.config_file, dump_yaml(config.as_dict()))
+        for log in self.logs:
+            log.rewind(step)
+
+
+def dump_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,27 @@
+"""The learning rate."""
+
+import math
+
+from burnish.config.sections import Optim
+
+_EXPONENTIAL_FACTOR = 0.95  # per step
+
+
+def learning_rate(settings: Optim, done: int, total: int) -> float:
+    """The rate of the update that follows `done` earlier ones, in a run of `total`."""
+    assert settings.lr is not None
+    peak, floor = settings.lr, settings.min_lr
+    warmup = settings.warmup if settings.warmup >= 1 else math.floor(round(settings.warmup * total, 9))
+    if done < warmup:
+        return peak * done / (warmup**1.5 if settings.schedule == "noam" else warmup)
+    progress = min(1.0, (done - warmup) / max(1, (settings.decay_steps or total) - warmup))
+    match settings.schedule:
+        case "linear":
+            return floor + (peak - floor) * (1 - progress)
+        case "cosine":
+            return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+        case "exponential":
+            return max(floor, peak * _EXPONENTIAL_FACTOR ** (done - warmup))
+        case "noam":
+            return max(floor, peak / math.sqrt(max(1, done)))
+    return peak

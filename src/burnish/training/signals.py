@@ -1,0 +1,29 @@
+"""Ctrl-C and SIGTERM ask the loop to save and stop."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first signal sets the event. A second Ctrl-C stops at once; the last checkpoint stays whole."""
+    requested = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+        os.write(
+            2, b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
+        )  # print is not re-entrant
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,160 @@
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+import burnish
+from burnish import InputError, Interrupted
+from burnish.training.loop import Loop
+from burnish.training.run_folder import RunFolder
+
+
+@pytest.fixture
+def keys(grpo, questions):
+    """Two epochs of 12 shuffled rows."""
+    schedule = {"optim.schedule": "cosine", "optim.warmup": 2}
+    return grpo | schedule | {"steps": 6, "kl": 0.05, "eval_data": questions, "eval": {"every": 3, "limit": 2}}
+
+
+def assert_same_run(first, second):
+    tiny.assert_identical(Path(first, "model"), Path(second, "model"))
+    for log in ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "eval_samples.jsonl"):
+        if Path(first, log).exists():
+            assert tiny.untimed(tiny.read_jsonl(Path(first, log))) == tiny.untimed(tiny.read_jsonl(Path(second, log)))
+
+
+def interrupt(keys, step, number=signal.SIGINT):
+    """Trains until a signal arrives during `step`."""
+    real = Loop.train_step
+
+    def signalling(loop):
+        if loop.step + 1 == step:
+            os.kill(os.getpid(), number)
+        return real(loop)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match=f"after step {step}"):
+        patch.setattr(Loop, "train_step", signalling)
+        burnish.train(keys)
+
+
+@pytest.mark.parametrize("rollout", [{}, {"steps_per_round": 2, "passes": 2}])
+def test_a_signal_saves_and_the_run_resumes_exactly(keys, rollout):
+    keys["rollout"] = rollout
+    burnish.train(keys, output="unbroken")
+    for step, number in ((2, signal.SIGINT), (3, signal.SIGTERM), (4, signal.SIGINT)):
+        interrupt(keys, step, number)
+        assert Path(f"run/checkpoints/step-{step}").is_dir()
+    burnish.train("run/config.yaml")
+    assert_same_run("unbroken", "run")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def train_until_killed(keys, countdown):
+    """Sends itself SIGKILL just before its nth change to the run folder."""
+
+    def watch(event, arguments):
+        nonlocal countdown
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and keys["output"] in str(arguments[0])
+        if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.truncate"):
+            countdown -= 1
+            if countdown == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    burnish.train(keys)
+
+
+def test_sigkill_at_any_write_resumes_to_identical_weights(keys, tmp_path):
+    keys |= {"steps": 3, "checkpoint": {"every": 1, "keep": 1}, "rollout.passes": 2, "eval.every": 2}
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["pytest", "burnish.recipes.jobs", "transformers.models.llama.modeling_llama"])
+
+    def attempt(name, countdown):
+        child = processes.Process(target=train_until_killed, args=(keys | {"output": str(tmp_path / name)}, countdown))
+        child.start()
+        child.join()
+        assert child.exitcode in (0, -signal.SIGKILL)
+        return child.exitcode == 0
+
+    assert attempt("unbroken", -1)
+    stride = int(os.environ.get("KILL_STRIDE", "7"))  # 1 tries every write
+    countdown = 1
+    while not attempt(name := f"killed-{countdown}", countdown):
+        assert all(Path(step, "manifest.json").exists() for step in Path(name).glob("checkpoints/step-*"))
+        assert attempt(name, -1)
+        assert_same_run("unbroken", name)
+        assert not list(Path(name).rglob(".unfinished*"))
+        countdown += stride
+    assert countdown > 60
+
+
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing", "no manifest"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(keys, capsys, damage):
+    keys["checkpoint.every"] = 2
+    burnish.train(keys, output="unbroken")
+    interrupt(keys, 4)
+    newest = Path("run/checkpoints/step-4")
+    file = newest / "model" / "model.safetensors"
+    if damage in ("truncated", "altered"):
+        file.write_bytes(file.read_bytes()[:-4] + (b"\1\2\3\4" if damage == "altered" else b""))
+    else:
+        (newest / ("state.safetensors" if damage == "missing" else "manifest.json")).unlink()
+    with Path("run/metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "lo')
+    burnish.train(keys)
+    assert "skipping the damaged checkpoint" in capsys.readouterr().err
+    assert_same_run("unbroken", "run")
+    assert sorted(path.name for path in newest.parent.iterdir()) == ["step-4", "step-6"]
+
+
+def test_harmless_changes_resume_and_others_are_refused(keys, capsys, questions):
+    first = burnish.train(keys, steps=4, micro_tokens=77)
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    for change, message in (
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"optim.lr": 1.0}, "optim.lr"),
+        ({"steps": 2}, "at step 4"),
+    ):
+        with pytest.raises(InputError, match=message):
+            burnish.train(keys | change)
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    moved = shutil.copy(questions, "moved.jsonl")
+    longer = burnish.train(keys, data=moved, recompute=True, checkpoint={"keep": 1}, log={"samples": False})
+    assert "schedule is stretched" in capsys.readouterr().err
+    assert longer.metrics[:4] == first.metrics
+    assert [line["lr"] for line in longer.metrics[4:]] == pytest.approx([5e-4, 1.4644661e-4])
+    assert RunFolder("run").saved_config().micro_tokens == 77
+
+
+def test_other_data_is_never_resumed_silently(keys, questions):
+    burnish.train(keys, steps=2)
+    tiny.write_jsonl(Path(questions), tiny.read_jsonl(Path(questions))[::-1])
+    with pytest.raises(InputError, match="the rows differ"):
+        burnish.train(keys)
+
+
+def test_a_finished_run_is_left_as_it_is(keys, capsys):
+    assert burnish.train(keys) == burnish.train(keys)
+    assert "finished at step 6" in capsys.readouterr().err
+    assert {event["name"] for event in json.loads(Path("run/trace.json").read_text())} >= {"sample", "train", "save"}
+
+
+def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(grpo):
+    Path("theirs/model").mkdir(parents=True)
+    with pytest.raises(InputError, match="holds model but no Burnish run"):
+        burnish.train(grpo, output="theirs")
+    with RunFolder("run").locked(), pytest.raises(InputError, match="Another run is using"):
+        burnish.train(grpo)
+
+
+def test_a_run_that_failed_before_its_first_step_may_be_corrected(grpo):
+    with pytest.raises(InputError):
+        burnish.train(grpo, reward=lambda **_: None)
+    assert len(burnish.train(grpo).metrics) == 3
