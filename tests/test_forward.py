@@ -32,10 +32,10 @@ def results_and_gradients(model, sequences):
 def test_values_and_gradients_equal_the_plain_path(model_of, architecture, variant, monkeypatch):
     fast = tiny.load(model_of(architecture), recompute=variant == "recompute")
     assert fast.backend is SegmentAttention
-    if variant == "portable":  # with several tiles and chunks, of which some are kept and some computed again
+    if variant == "portable":  # with several tiles, of which some are kept and some computed again
         fast.backend = PORTABLE
         monkeypatch.setattr(segment_attention, "TILE", 4)
-        monkeypatch.setitem(output_layer.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
+        monkeypatch.setitem(output_layer.TILES, "cpu", (7, 100))
         monkeypatch.setattr(output_layer, "KEPT_LOGITS", 15 * tiny.VOCABULARY)
     sequences = tiny.branching_sequences()
     expected = results_and_gradients(tiny.load(model_of(architecture), forward="plain"), sequences)

@@ -13,7 +13,7 @@ from burnish.data.tree import Tree, pack, tree_size
 from burnish.model.attention import Attention
 from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
-from burnish.model.output_layer import OutputLayer, entropy_of
+from burnish.model.output_layer import OutputLayer
 from burnish.objectives.terms import TokenResults, Wants
 
 Backend = Callable[[Tree, torch.device], Attention]
@@ -73,7 +73,8 @@ class Model:
         balance = getattr(output, "aux_loss", None)
         if balance is not None:
             balance = balance * self.blueprint.text_config.router_aux_loss_coef
-        return TokenResults(sequence, picked, entropy_of(logprobs) if wants.entropy else picked[:0], balance)
+        entropy = -(logprobs.exp() * logprobs).sum(-1) if wants.entropy else picked[:0]
+        return TokenResults(sequence, picked, entropy, balance)
 
     def cost(self, sequences: Sequence[TokenSequence]) -> int:
         """How many tokens `run` computes."""

@@ -1,20 +1,19 @@
 """Weights in and out of Hugging Face folders."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.config.schema import Config
 from burnish.errors import InputError
+from burnish.model.allocator import settle_heap
 from burnish.model.blueprint import Blueprint, loading
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.probe import choose_path
+from burnish.model.recompute import recompute_cheap_steps, recompute_layers
 
 
 def load_model(
@@ -23,14 +22,18 @@ def load_model(
     """`longest` is the most tokens that a sequence may have."""
     network = load_network(blueprint, hardware.dtype if frozen else torch.float32)
     for weight in network.parameters():
-        # A copy, since a weight mapped from its file is unaligned, which changes how products round.
-        weight.data = weight.data.to(hardware.device, copy=True)
+        # A weight that is mapped from its file may be unaligned, which changes how products round.
+        weight.data = weight.data.to(hardware.device, copy=not weight.untyped_storage().resizable())
     network.to(hardware.device).eval().requires_grad_(not frozen)  # eval(): a model's own dropout stays off
     model = Model(network, blueprint, hardware)
     if config.forward == "auto":
         choose_path(model, longest)
     if config.recompute and not frozen:
-        _recompute_layers(network)
+        recompute_layers(network)
+    elif model.backend and not frozen:
+        recompute_cheap_steps(network)
+    if hardware.device.type == "cpu":
+        settle_heap()
     return model
 
 
@@ -50,22 +53,6 @@ def load_network(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model '{blueprint.path}' lacks weights, such as {missing[0]}. Is it a language model?")
     return network
-
-
-def _recompute_layers(network: Any) -> None:
-    """Transformers' own switch works in training mode only, which would turn dropout on."""
-    names = network._no_split_modules or ()
-    layers = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
-    if not layers:
-        raise InputError("recompute: this model does not mark its layers. Set recompute=false.")
-    for layer in layers:
-        layer.forward = partial(_recomputed, layer.forward)
-
-
-def _recomputed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
-    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
 
 
 def save_model(model: Model, folder: Path) -> None:

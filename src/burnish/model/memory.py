@@ -10,7 +10,7 @@ from burnish.config.schema import Config
 from burnish.model.blueprint import Blueprint, loading
 from burnish.model.hardware import Hardware
 
-_CPU_ACTIVATIONS = 0.9 * 2**30  # larger micro-batches are no faster on a CPU
+_CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
 
 
@@ -37,13 +37,11 @@ class Footprint:
         key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
             getattr(text, "head_dim", 0) or width // heads
         )
-        inner = getattr(text, "intermediate_size", None)
-        # Norms keep float32 inputs; attention and the feed-forward block keep theirs in the compute type.
-        per_layer = 16 * width + size * (
-            4 * width + 2 * key_width + 4 * (inner if isinstance(inner, int) else 6 * width)
-        )
+        # A gated block keeps two inner tensors. GPT-2's, whose config has another name for the size, keeps five.
+        inner = 2 * text.intermediate_size if isinstance(getattr(text, "intermediate_size", None), int) else 20 * width
+        per_layer = 8 * width + size * (4 * width + 2 * key_width + inner)  # the norms' inputs stay in float32
         activations = per_layer + 4 * width * layers if config.recompute else per_layer * layers
-        # Under bf16, and in the CPU's sampler, there is a second copy of the weights while they are in use.
+        # Under bf16 there is a second copy of the weights while they are in use.
         weights = count * (4 + (size if size < 4 else 0))
         return cls(weights, 12 * count, size * count * reference, activations, 2 * layers * key_width * size, hardware)
 

@@ -1,12 +1,14 @@
-"""Log-probs from hidden states, a chunk of tokens at a time, with no tensor of all logits."""
+"""Log-probs from hidden states, a tile at a time, with no tensor of all logits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+TILES = {"cpu": (1024, 1024), "cuda": (4096, 32768)}  # tokens by vocabulary
 KEPT_LOGITS = 2**25  # this many are kept for the backward pass; the rest are computed again
 
 
@@ -36,67 +38,81 @@ class OutputLayer:
         kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
         with torch.autocast(hidden.device.type, enabled=False):
             settings = (self, temperature, entropy, kept)
-            return _Chunked.apply(hidden.to(self.dtype), self.linear.weight, self.linear.bias, targets, settings)
+            return _Tiled.apply(hidden.to(self.dtype), self.linear.weight, self.linear.bias, targets, settings)
 
 
-def entropy_of(logprobs: Tensor) -> Tensor:
-    return -(logprobs.exp() * logprobs).sum(-1)
+def _tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
+    """Rows and vocabulary columns. Narrow tiles keep the products square and the logits in the processor's cache."""
+    height, width = TILES.get(hidden.device.type, TILES["cpu"])
+    for top, left in product(range(0, len(hidden), height), range(0, vocabulary, width)):
+        yield slice(top, top + height), slice(left, left + width)
 
 
-def _chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
-    most = max(1, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // vocabulary)
-    count = -(-len(hidden) // most)
-    return [slice(len(hidden) * index // count, len(hidden) * (index + 1) // count) for index in range(count)]
+def _logits(layer: OutputLayer, hidden: Tensor, columns: slice, temperature: float) -> Tensor:
+    weight, bias = layer.linear.weight, layer.linear.bias
+    raw = nn.functional.linear(hidden, weight[columns].to(hidden), None if bias is None else bias[columns].to(hidden))
+    return layer.finish(raw, temperature)
 
 
-def _logits(layer: OutputLayer, hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
-    return layer.finish(nn.functional.linear(hidden, weight, None if bias is None else bias.to(weight)), temperature)
+def _locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
+    """Each row's target as a column of the tile, and whether it is in this tile at all."""
+    local = targets[:, None] - columns.start
+    return local.clamp(0, width - 1), (local >= 0) & (local < width)
 
 
-class _Chunked(torch.autograd.Function):
+class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, settings: Any) -> Any:
         layer, temperature, wants_entropy, room = ctx.settings = settings
-        picked = torch.empty(len(hidden), device=hidden.device)
-        entropy = torch.empty(len(hidden) if wants_entropy else 0, device=hidden.device)
-        ctx.kept, cast = {}, weight.to(hidden.dtype)
-        for rows in _chunks(hidden, len(weight)):
-            logits = _logits(layer, hidden[rows], cast, bias, temperature)
-            logprobs = logits.log_softmax(-1)
-            picked[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
+        picked, mean_logit = torch.zeros(2, len(hidden), device=hidden.device)
+        normalizer, ctx.kept = torch.full_like(picked, -torch.inf), {}
+        for rows, columns in _tiles(hidden, len(weight)):
+            logits = _logits(layer, hidden[rows], columns, temperature)
+            local, inside = _locate(targets[rows], columns, logits.shape[1])
+            picked[rows] += (logits.gather(1, local) * inside)[:, 0]
+            own = logits.logsumexp(-1)
             if wants_entropy:
-                entropy[rows] = entropy_of(logprobs)
+                mean_logit[rows].lerp_((logits.softmax(-1) * logits).sum(-1), torch.sigmoid(own - normalizer[rows]))
+            normalizer[rows] = torch.logaddexp(normalizer[rows], own)
             if (room := room - logits.numel()) >= 0:
-                ctx.kept[rows.start] = logits
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+                ctx.kept[rows.start, columns.start] = logits
+        ctx.save_for_backward(hidden, weight, bias, targets, normalizer, mean_logit)
         ctx.set_materialize_grads(False)
-        return picked, entropy
+        return picked - normalizer, normalizer - mean_logit if wants_entropy else picked.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
+        hidden, weight, bias, targets, normalizer, mean_logit = ctx.saved_tensors
         layer, temperature, wants_entropy, _ = ctx.settings
-        grad_picked = torch.zeros(len(hidden), device=hidden.device) if grad_picked is None else grad_picked
-        grad_hidden, cast, factor = torch.empty_like(hidden), weight.to(hidden.dtype), layer.scale / temperature
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        factor = layer.scale / temperature
+        upstream = (torch.zeros_like(normalizer) if grad_picked is None else grad_picked * factor)[:, None]
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        # A gradient buffer that exists is added to directly, which spares a temporary as large as the layer.
+        in_place = weight.is_leaf and weight.grad is not None
+        grad_weight = (weight.grad if in_place else torch.zeros_like(weight)) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows in _chunks(hidden, len(weight)):
-            logits = ctx.kept.pop(rows.start, None)
+        for rows, columns in _tiles(hidden, len(weight)):
+            logits = ctx.kept.pop((rows.start, columns.start), None)
             if logits is None:
-                logits = _logits(layer, hidden[rows], cast, bias, temperature)
-            upstream = grad_picked[rows, None] * factor
-            pull = -upstream
+                logits = _logits(layer, hidden[rows], columns, temperature)
+            pull = -upstream[rows]
             if wants_entropy and grad_entropy is not None:
-                pull = pull - grad_entropy[rows, None] * factor * (logits.log_softmax(-1) + entropy[rows, None])
-            grad = logits.softmax(-1).mul_(pull).scatter_add_(1, targets[rows, None], upstream)
+                pull = pull - grad_entropy[rows, None] * factor * (logits - mean_logit[rows, None])
+            local, inside = _locate(targets[rows], columns, logits.shape[1])
+            grad = (logits - normalizer[rows, None]).exp_().mul_(pull).scatter_add_(1, local, upstream[rows] * inside)
             if layer.cap:
                 grad.mul_(1 - logits.mul_(temperature / layer.cap).square_())
             if grad_bias is not None:
-                grad_bias += grad.sum(0)
+                grad_bias[columns] += grad.sum(0)
             grad = grad.to(hidden.dtype)
-            grad_hidden[rows] = grad @ cast
-            if grad_weight is not None and grad_weight.dtype == grad.dtype:
-                grad_weight.addmm_(grad.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[rows]
-        return grad_hidden, grad_weight, grad_bias, None, None
+            _add_product(grad_hidden[rows], grad, weight[columns].to(grad))
+            if grad_weight is not None:
+                _add_product(grad_weight[columns], grad.T, hidden[rows])
+        return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, grad_bias, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)

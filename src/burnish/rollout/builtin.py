@@ -24,7 +24,7 @@ class TreeSampler:
     backend: Backend
     cache_tokens: int
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
         # Prompts take at most half of the cache at a time, so that answers have the rest.
         with prepared_weights(self.model):

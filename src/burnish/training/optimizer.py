@@ -12,6 +12,12 @@ from burnish.model.forward import Model
 class Optimizer:
     def __init__(self, model: Model, settings: Optim) -> None:
         self.settings, self._weights = settings, model.trainable()
+        # Gradients live for the whole run: they do not fragment the heap, and a skipped pass equals one of zeros.
+        for weight in self._weights.values():
+            weight.grad = torch.zeros_like(weight)
+        embedding = model.network.get_input_embeddings()
+        if model.backend and model.hardware.device.type == "cpu" and isinstance(embedding, torch.nn.Embedding):
+            embedding.sparse = True  # adds the rows that were used to that gradient, not a table of zeros
         # Biases and norm gains do not decay.
         groups = [
             {"params": [w for w in self._weights.values() if (w.dim() > 1) == decays], "weight_decay": rate}
@@ -25,9 +31,6 @@ class Optimizer:
 
     def update(self, rate: float, gradient_norm: float) -> None:
         assert math.isfinite(gradient_norm)
-        for weight in self._weights.values():
-            if weight.grad is None:  # a skipped pass must equal one that gave zeros, momentum included
-                weight.grad = torch.zeros_like(weight)
         if 0 < self.settings.clip < gradient_norm:
             torch.nn.utils.clip_grads_with_norm_(
                 self._weights.values(), self.settings.clip, torch.tensor(gradient_norm)
@@ -37,7 +40,7 @@ class Optimizer:
         self._adamw.step()
 
     def clear(self) -> None:
-        self._adamw.zero_grad(set_to_none=True)
+        self._adamw.zero_grad(set_to_none=False)
 
     def state(self) -> dict[str, Any]:
         return {name: self._adamw.state[w] for name, w in self._weights.items() if w in self._adamw.state}
