@@ -1,0 +1,78 @@
+"""Runs Burnish and TRL on the same workloads, each in its own process, and prints the ratios as a table."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS
+
+Result = dict[str, Any]
+
+
+def run(script: str, *arguments: object) -> Result | None:
+    """None if the process was killed, as it is when memory runs out."""
+    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode > 0:
+        sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
+    result = None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    print(script, *arguments, result or "was killed", file=sys.stderr, flush=True)
+    return result
+
+
+def speed(name: str, result: Result) -> float:
+    """For GRPO, completion tokens per second without the first step. Otherwise runs per second."""
+    if WORKLOADS[name].method == "grpo":
+        return sum(result["completion_tokens"][1:]) / sum(result["seconds"][1:])
+    return 1 / sum(result["seconds"])
+
+
+def best_peer(name: str, data: Path, sizes: list[int]) -> Result:
+    """Each further size runs its first step, and runs in full if that is the fastest first step so far."""
+    results: list[Result] = []
+    for size in sizes:
+        if results:
+            trial = run("trl_side.py", name, data, size, 1)
+            if not trial or trial["seconds"][0] >= min(result["seconds"][0] for result in results):
+                continue
+        if result := run("trl_side.py", name, data, size, WORKLOADS[name].steps):
+            results.append({**result, "micro_batch": size})
+    if not results:
+        sys.exit(f"TRL finished {name} at no micro-batch size.")
+    return max(results, key=lambda result: speed(name, result))
+
+
+def describe(name: str, result: Result) -> str:
+    value = speed(name, result)
+    measure = f"{value:.1f} tokens/s" if WORKLOADS[name].method == "grpo" else f"{1 / value:.1f} s"
+    return f"{measure}, {result['peak_gib']:.2f} GiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with gsm8k/train.jsonl and qa_feedback/dev_feedback.jsonl")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--micro-batches", nargs="+", type=int, help="the sizes to try for TRL")
+    options = parser.parse_args()
+
+    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl"))
+    print(f"{os.cpu_count()} {platform.machine()} cores; {versions}\n")
+    print("| Workload | Burnish | TRL | TRL's micro-batch | Speed | Peak memory |\n|---|---|---|---|---|---|")
+    for name in options.workloads:
+        ours = run("burnish_side.py", name, options.data) or sys.exit("Burnish was killed.")
+        peer = best_peer(name, options.data, options.micro_batches or list(WORKLOADS[name].peer_micro_batches))
+        ratios = f"{speed(name, ours) / speed(name, peer):.2f}x | {ours['peak_gib'] / peer['peak_gib']:.2f}x"
+        print(
+            f"| {name} | {describe(name, ours)} | {describe(name, peer)} | {peer['micro_batch']} | {ratios} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Runs one workload with TRL: `trl_side.py WORKLOAD DATA MICRO_BATCH STEPS`."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import trl
+from datasets import Dataset
+from transformers import TrainerCallback
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, checksum_reward, report, rows
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> None:
+    workload = WORKLOADS[name]
+    per_step = workload.batch_size * (GROUP_SIZE if workload.method == "grpo" else 1)
+    settings = {
+        "output_dir": output,
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_steps": steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": per_step // micro_batch,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    stopwatch = Stopwatch()
+    completion_tokens: list[int] = []
+    parts = {"model": MODEL, "train_dataset": Dataset.from_list(rows(name, data)), "callbacks": [stopwatch]}
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        completion_tokens.append(sum(map(len, completion_ids)))
+        return checksum_reward(completions)
+
+    if workload.method == "grpo":
+        config = trl.GRPOConfig(
+            **settings,
+            num_generations=GROUP_SIZE,
+            max_completion_length=workload.max_new_tokens,
+            temperature=1.0,
+            beta=0.0,
+            shuffle_dataset=False,
+        )
+        trainer = trl.GRPOTrainer(**parts, args=config, reward_funcs=reward)
+    else:
+        kind = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}[workload.method]
+        config = getattr(trl, f"{kind}Config")(**settings, max_length=None)
+        trainer = getattr(trl, f"{kind}Trainer")(**parts, args=config)
+    trainer.train()
+    report(stopwatch.seconds, completion_tokens)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), folder)

@@ -1,0 +1,82 @@
+"""The work that both sides do, as rows in layouts that both read."""
+
+import json
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+GROUP_SIZE = 8
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    batch_size: int  # prompts, examples or pairs per optimizer step
+    peer_micro_batches: tuple[int, ...]
+    steps: int = 3
+    max_new_tokens: int = 0
+
+
+WORKLOADS = {
+    "long-answer": Workload("grpo", 2, (1, 2, 4, 8), steps=4, max_new_tokens=128),
+    "long-prompt": Workload("grpo", 2, (1, 2, 4), max_new_tokens=32),
+    "sft": Workload("sft", 8, (1, 2, 4)),
+    "reward": Workload("reward", 8, (1, 2)),
+    "dpo": Workload("dpo", 8, (1, 2)),
+}
+
+
+def rows(name: str, data: Path) -> list[Row]:
+    workload = WORKLOADS[name]
+    count = workload.steps * workload.batch_size
+    if workload.method in ("reward", "dpo"):
+        questions = _read(data / "qa_feedback" / "dev_feedback.jsonl")
+        return [_pair(row) for row in questions if row["preference"][0]][:count]
+    problems = _read(data / "gsm8k" / "train.jsonl")
+    if workload.method == "sft":
+        return [
+            {"prompt": _turn("user", row["question"]), "completion": _turn("assistant", row["answer"])}
+            for row in problems[:count]
+        ]
+    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in problems[:3])
+    form = "{question}" if name == "long-answer" else "{examples}Question: {question}\nAnswer:"
+    return [
+        {"prompt": _turn("user", form.format(examples=examples, question=row["question"]))}
+        for row in problems[10 : 10 + count]
+    ]
+
+
+def checksum_reward(completions: list[list[Row]], **_: Any) -> list[float]:
+    """Varies within nearly every group, so neither side can skip an update."""
+    return [sum(map(ord, completion[0]["content"])) % 97 / 97 for completion in completions]
+
+
+def report(seconds: list[float], completion_tokens: list[int]) -> None:
+    """Prints a side's result as the last line of its process."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps({"seconds": seconds, "completion_tokens": completion_tokens, "peak_gib": peak / 2**30}))
+
+
+def _read(path: Path) -> list[Row]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def _turn(role: str, text: str) -> list[Row]:
+    return [{"role": role, "content": text}]
+
+
+def _pair(row: Row) -> Row:
+    passages = "\n\n".join(" ".join(passage) for passage in row["passages"][:2])
+    better, worse = (1, 2) if row["preference"][0] == 1 else (2, 1)
+    return {
+        "prompt": _turn("user", f"{passages}\n\nQuestion: {row['question']}"),
+        "chosen": _turn("assistant", row[f"prediction {better}"]),
+        "rejected": _turn("assistant", row[f"prediction {worse}"]),
+    }
