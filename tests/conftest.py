@@ -52,6 +52,23 @@ def grpo(llama, questions):
 
 
 @pytest.fixture
+def offline(llama, tmp_path):
+    """The keys of a small run, on rows that every offline method can read."""
+    rows = [
+        {"prompt": f"Is {n} {'very ' * (n % 3)}big?", "completion": f"yes, {n}" + "!" * n, "text": f"{n} is a number."}
+        | {
+            "responses": [f"no{'.' * n}", f"yes, {n}", "no way"],
+            "scores": [0, 2, n % 2],
+            "safe": [False, True, n % 2 > 0],
+        }
+        for n in range(12)
+    ]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    keys = {"model": llama, "data": data, "output": "run", "steps": 3, "batch_size": 4}
+    return keys | {"device": "cpu", "precision": "fp32", "optim.lr": 1e-3}
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs a command in this process. A mapping among the arguments becomes key=value words."""
 

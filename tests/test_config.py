@@ -82,6 +82,8 @@ def test_loading_leaves_the_callers_mapping_alone():
         ("rollout.workers=2", "samples in the training process"),
         ("parallel.tensor=2", "trains on one device"),
         ("eval.every=5", "need eval_data"),
+        ("dpo.beta=0.5", "'dpo' is for method dpo, not grpo"),
+        ("lora=true", "lora is a section"),
         ("format=99", "upgrade Burnish"),
     ],
 )
@@ -120,3 +122,12 @@ def test_every_key_is_documented():
     docs = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
     keys = [key.removeprefix("eval_") if key.startswith("eval_data.") else key for key in known_keys(Config)]
     assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`.]", docs)] == []
+
+
+def test_a_new_output_folder_may_be_under_the_home_folder():
+    assert load_config(BASE, ["output=~/not/yet"]).output == str(Path.home() / "not" / "yet")
+
+
+def test_settings_of_a_loss_that_is_replaced_are_refused():
+    with pytest.raises(InputError, match="objective replaces"):
+        load_config(BASE, ["objective=mine.py:loss", "rl.clip=0.1"])

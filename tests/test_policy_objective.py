@@ -5,10 +5,11 @@ import pytest
 import torch
 from pytest import approx
 
-from burnish.config.sections import Optim, Rl
+from burnish.config.methods import Rl
+from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
 from burnish.objectives.advantages import advantages
-from burnish.objectives.policy import clipped_loss, grpo, kl_k3
+from burnish.objectives.policy import clipped_loss, kl_k3, policy_gradient
 from burnish.objectives.terms import TokenResults, count_units
 from burnish.training.passes import Tally
 from burnish.training.schedules import learning_rate
@@ -51,7 +52,7 @@ def test_k3():
 def result(logprobs, **attached):
     sequence = TokenSequence.from_parts([1], [5] * len(logprobs))
     sequence.attached = {name: tensor(values) for name, values in attached.items()}
-    return TokenResults(sequence, tensor(logprobs), tensor([]))
+    return TokenResults(sequence, tensor(logprobs), tensor([]), tensor([]))
 
 
 @pytest.mark.parametrize(
@@ -62,10 +63,10 @@ def test_the_clipped_loss_under_each_average(average, expected):
         result([-0.7, -1.5, -0.5, -2.0], old_logprobs=[-1.0, -1.0, -1.0, -1.5], advantages=[1.0, 0.5, -1.0, -2.0]),
         result([-1.4, -0.95], old_logprobs=[-1.5, -0.9], advantages=[0.8, -0.3]),
     ]
-    objective = partial(grpo, settings=Rl(average=average), kl=0.0, max_new_tokens=10)
+    objective = partial(policy_gradient, settings=Rl(average=average), max_new_tokens=10)
     counts = count_units([[r.sequence for r in results]])
     for calls in ([results], [results[:1], results[1:]]):
-        tally = Tally(counts, counts)
+        tally = Tally(counts=counts, computed_counts=counts)
         for call in calls:
             tally.add(objective(call))
         assert tally.metrics()["loss"] == approx(expected, abs=1e-6)

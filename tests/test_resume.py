@@ -1,4 +1,6 @@
+import io
 import json
+import math
 import multiprocessing
 import os
 import shutil
@@ -87,6 +89,8 @@ def test_sigkill_at_any_write_resumes_to_identical_weights(keys, tmp_path):
     countdown = 1
     while not attempt(name := f"killed-{countdown}", countdown):
         assert all(Path(step, "manifest.json").exists() for step in Path(name).glob("checkpoints/step-*"))
+        done = Path(name, "metrics.jsonl").exists() and len(tiny.read_jsonl(Path(name, "metrics.jsonl")))
+        assert done < 2 or list(Path(name).glob("checkpoints/step-*"))  # the old one outlives the new one's saving
         assert attempt(name, -1)
         assert_same_run("unbroken", name)
         assert not list(Path(name).rglob(".unfinished*"))
@@ -136,7 +140,7 @@ def test_harmless_changes_resume_and_others_are_refused(keys, capsys, questions)
 def test_other_data_is_never_resumed_silently(keys, questions):
     burnish.train(keys, steps=2)
     tiny.write_jsonl(Path(questions), tiny.read_jsonl(Path(questions))[::-1])
-    with pytest.raises(InputError, match="the rows differ"):
+    with pytest.raises(InputError, match=r"the rows.* differ"):
         burnish.train(keys)
 
 
@@ -158,3 +162,37 @@ def test_a_run_that_failed_before_its_first_step_may_be_corrected(grpo):
     with pytest.raises(InputError):
         burnish.train(grpo, reward=lambda **_: None)
     assert len(burnish.train(grpo).metrics) == 3
+
+
+def test_a_run_that_is_shortened_to_its_stop_still_gets_its_last_evaluation(keys):
+    interrupt(keys, 2)
+    assert [line["step"] for line in burnish.train(keys, steps=2).evaluations] == [0, 2]
+
+
+def test_a_signal_saves_even_if_nobody_reads_stderr(keys, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    interrupt(keys, 2)
+    assert Path("run/checkpoints/step-2").is_dir()
+
+
+def test_diverged_weights_do_not_replace_the_last_sound_checkpoint(grpo, monkeypatch):
+    monkeypatch.setattr("burnish.training.loop.learning_rate", lambda _, done, __: 1e-3 if done < 2 else math.inf)
+    with pytest.raises(burnish.BurnishError, match="logits are not finite"):
+        burnish.train(grpo, steps=9, checkpoint={"every": 2, "keep": 1})
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
+
+
+def test_a_templates_date_is_kept_and_an_edited_template_is_refused(grpo):
+    Path("t.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
+    grpo["chat_template"] = "t.jinja"
+    burnish.train(grpo, template_date="2020-01-02", output="unbroken")
+    interrupt(grpo | {"template_date": "2020-01-02"}, 1)
+    burnish.train(grpo)
+    assert_same_run("unbroken", "run")
+    Path("t.jinja").write_text("{{ strftime_now('%Y') }} {{ messages[0].content }}")
+    with pytest.raises(InputError, match="template"):
+        burnish.train(grpo, steps=5)

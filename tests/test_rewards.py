@@ -42,6 +42,8 @@ def totals(reward, batch):
         ("1,2,3", 3, 1),
         ("about .5", "1/2", 1),
         ("\\boxed{\\frac{3}{4}}", 0.75, 1),
+        ("-\\frac{1}{2}", -0.5, 1),
+        ("-\\frac{1}{2}", 0.5, 0),
         ("0.333333", "1/3", 1),
         ("0.33", "1/3", 0),
         ("1000000.5", "1000001.5", 0),
@@ -186,3 +188,20 @@ def test_functions_get_trls_arguments():
         "level": [1, None],
         "topic": [None, "x"],
     }
+
+
+def test_think_answer_takes_a_tag_that_the_prompt_opened():
+    batch = [Answer("q", "hm</think><answer>7</answer>", [], {"answer": 7}, opening) for opening in ("<think>", "")]
+    with reward_of("think_answer") as reward:
+        assert totals(reward, batch) == [1, 0]
+
+
+def test_one_hung_prompt_does_not_fail_the_next():
+    with reward_of({"source": sleeps, "timeout": 0.2}) as reward:
+        assert totals(reward, [*answers(*["hang"] * 9), Answer("other", "a", [], {})]) == [*[None] * 9, 1]
+
+
+def test_a_batch_that_fails_only_as_a_batch_is_reported(capsys):
+    with reward_of(lambda completions: [1 / (2 - len(completions))]) as reward:
+        assert totals(reward, answers("a", "b")) == [1, 1]
+    assert "ZeroDivisionError" in capsys.readouterr().err

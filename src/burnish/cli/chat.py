@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from burnish.config.loading import flatten, load_config, parse_overrides
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
 from burnish.observe.terminal import note, printable
-from burnish.training.run_folder import RunFolder
+from burnish.training.run_folder import config_of_run
 
 _KEYS = (
     *("system_prompt", "chat_template", "template_kwargs", "max_length", "seed"),
@@ -29,7 +28,7 @@ def run_chat(name: str, settings: list[str]) -> None:
     from burnish.rollout.producer import Writer
 
     blueprint = read_blueprint(config)
-    template = Template(blueprint.tokenizer, config)
+    template = Template(blueprint.tokenizer, config, blueprint.eos_ids)
     model = load_model(
         blueprint, config, choose_hardware(config.device, config.precision), blueprint.max_length, frozen=True
     )
@@ -57,14 +56,9 @@ def _chat_config(name: str, settings: list[str]) -> Config:
         if key not in _KEYS and not key.startswith("template_kwargs."):
             raise InputError(f"chat takes no key '{key}'. {suggest(key, _KEYS)}")
     values = {"model": name, "data": "none", "rollout.group_size": 1, "rollout.temperature": 0.7}
-    # A run's model is prompted as it was trained, whether the run, its model or a checkpoint is named.
-    folders = (Path(name), *Path(name).absolute().parents[:3]) if Path(name).is_dir() else ()
-    for run in (RunFolder(folder) for folder in folders):
-        inside = any(Path(name).absolute().is_relative_to(part) for part in (run.model, run.checkpoints))
-        if (run.path == Path(name) or inside) and (saved := run.saved_config()):
-            prompting = {"system_prompt": saved.system_prompt, "template_kwargs": saved.template_kwargs}
-            values |= {**prompting, "rollout.stop": saved.rollout.stop, "rollout.eos_ids": saved.rollout.eos_ids}
-            break
+    if saved := config_of_run(name):  # a run's model is prompted as it was trained
+        values |= {"system_prompt": saved.system_prompt, "template_kwargs": saved.template_kwargs}
+        values |= {"rollout.stop": saved.rollout.stop, "rollout.eos_ids": saved.rollout.eos_ids}
     return load_config(values, settings, training=False)
 
 

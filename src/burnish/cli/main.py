@@ -100,11 +100,12 @@ def score(
 def export(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
     target: Annotated[Path, typer.Argument(metavar="DIR")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
 ) -> None:
     """Write a plain Hugging Face folder."""
     from burnish.training.export import export
 
-    export(source, target)
+    export(source, target, merge=merge)
     print(target)
 
 

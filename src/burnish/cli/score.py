@@ -6,6 +6,7 @@ from pathlib import Path
 from burnish.config.loading import merge, parse_overrides, validate
 from burnish.config.sections import RewardParts, Section
 from burnish.data import layouts
+from burnish.data.answers import reply_messages
 from burnish.data.readers import Row, read_rows
 from burnish.errors import InputError
 from burnish.observe.logs import to_json
@@ -39,11 +40,7 @@ def _answer(row: Row) -> Answer:
     completion = fields.pop("completion")
     prompt: str | list[layouts.Message] = ""
     try:
-        text = (
-            layouts.to_messages(completion)[-1]["content"]
-            if isinstance(completion, list | dict) and completion
-            else layouts.text_of(completion)
-        )
+        text = reply_messages(completion)[-1]["content"]
         if layouts.first_column(fields, layouts.PROMPT_COLUMNS):
             with suppress(layouts.Unusable):
                 prompt = layouts.prompt_value(fields)

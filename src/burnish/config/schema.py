@@ -2,11 +2,26 @@
 
 import os
 from collections.abc import Mapping
+from datetime import date
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from burnish.config.methods import (
+    DEFAULT_RATES,
+    KEY_METHODS,
+    LORA_RATE_FACTOR,
+    LOSS_KEYS,
+    Dpo,
+    Lora,
+    Method,
+    RewardModel,
+    Rl,
+    Rrhf,
+    StableAlignment,
+)
 from burnish.config.sections import (
     Checkpoint,
     Column,
@@ -19,15 +34,12 @@ from burnish.config.sections import (
     Optim,
     Parallel,
     RewardParts,
-    Rl,
     Rollout,
     Section,
     Text,
 )
 
 FORMAT = 1  # of the run folder
-
-DEFAULT_RATES = {"grpo": 1e-6}
 
 
 def _sources(value: Any) -> Any:
@@ -41,7 +53,18 @@ def _sources(value: Any) -> Any:
 
 def _names_source(item: Mapping[str, Any]) -> bool:
     # A row may have a `path` column too, but its other columns are then not all settings or near misses of them.
-    return not item.keys() & {"prompt", "question", "problem", "messages", "src", "text", "chosen", "input_ids"}
+    return not item.keys() & {
+        "prompt",
+        "question",
+        "problem",
+        "messages",
+        "src",
+        "text",
+        "chosen",
+        "input_ids",
+        "instruction",
+        "content",
+    }
 
 
 Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
@@ -49,8 +72,10 @@ Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
 
 class Config(Section):
     format: PositiveInt = FORMAT
-    method: Literal["grpo"] = "grpo"
+    method: Method = "grpo"
     model: Location
+    tokenizer: Location | None = None
+    from_scratch: bool = False
     trust_remote_code: bool = False
     data: Sources
     eval_data: Sources | None = None
@@ -58,6 +83,7 @@ class Config(Section):
     system_prompt: str | None = None
     chat_template: Location = "auto"
     template_kwargs: dict[str, JsonValue] = {}
+    template_date: date | None = None
     output: Folder = ""
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
@@ -65,6 +91,7 @@ class Config(Section):
     drop_last: bool = False
     micro_tokens: PositiveInt | None = None
     max_length: Annotated[int, Field(ge=2)] | None = None
+    overlong: Literal["cut", "drop"] = "cut"
     shuffle: bool = True
     seed: NonNegativeInt = 0
     device: Text = "auto"
@@ -74,9 +101,15 @@ class Config(Section):
     objective: Function | None = None
     reward: RewardParts | None = None
     kl: NonNegativeFloat = 0.0
+    lm_coef: NonNegativeFloat = 0.0
+    lora: Lora | None = None
     optim: Optim = Optim()
     rollout: Rollout = Rollout()
     rl: Rl = Rl()
+    reward_model: RewardModel = RewardModel()
+    dpo: Dpo = Dpo()
+    rrhf: Rrhf = Rrhf()
+    stable_alignment: StableAlignment = StableAlignment()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
@@ -86,16 +119,40 @@ class Config(Section):
     def _fill_defaults(self) -> Self:
         self.output = self.output or os.fspath(Path("runs", self.method).absolute())
         if self.optim.lr is None:
-            self.optim.lr = DEFAULT_RATES[self.method]
+            self.optim.lr = round(DEFAULT_RATES[self.method] * self._rate_factor(), 12)
         if self.steps is None and self.epochs is None:
             self.epochs = 1
         tasks = [source.path for source in self.data if str(source.path)[:5] == "task:" and not source.split]
-        if "eval_data" not in self.model_fields_set and tasks:
+        if "eval_data" not in self.model_fields_set and tasks and not self.eval.split:
             self.eval_data = [DataSource(path=task, split="test") for task in tasks]
+        return self
+
+    def _rate_factor(self) -> int:
+        return LORA_RATE_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
+
+    def _is_set(self, key: str) -> bool:
+        """To anything but its default."""
+        return _plain(attrgetter(key)(self)) != _plain(attrgetter(key)(Config.model_construct()))
+
+    def _foreign_keys(self) -> list[str]:
+        return [key for key, methods in KEY_METHODS.items() if self.method not in methods]
+
+    @model_validator(mode="after")
+    def _refuse_foreign_keys(self) -> Self:
+        for key in self._foreign_keys():
+            if self._is_set(key):
+                raise ValueError(f"'{key}' is for method {' or '.join(KEY_METHODS[key])}, not {self.method}; remove it")
         return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        for key in LOSS_KEYS if self.objective else ():
+            if self._is_set(key):
+                raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
+        if self.eval.split and self.eval_data:
+            raise ValueError("eval.split and eval_data are both set; keep one")
+        if self.reward_model.freeze_backbone and self.lora:
+            raise ValueError("reward_model.freeze_backbone trains the heads alone, so lora would do nothing; keep one")
         if self.format > FORMAT:
             raise ValueError(f"format {self.format} is newer than this version reads ({FORMAT}); upgrade Burnish")
         if self.steps and self.epochs:
@@ -119,16 +176,27 @@ class Config(Section):
             )
         if self.rl.baseline == "batch" and self.rollout.group_size * self.batch_size == 1:
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
-        if self.eval_data is None and self.eval != Eval():
-            raise ValueError("the eval settings need eval_data")
+        if not self.evaluates and self._is_set("eval"):
+            raise ValueError("the eval settings need eval_data or eval.split")
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_data or self.eval.split)
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain values that load back to this config."""
+        """Plain values that load back to this config, without the keys of other methods."""
         values = self.model_dump(mode="json")
         for key in ("data", "eval_data", "reward"):
             if getattr(self, key):
                 values[key] = _shorten(getattr(self, key))
+        for key in self._foreign_keys():
+            section, _, name = key.rpartition(".")
+            del (values[section] if section else values)[name]
         return values
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump() if isinstance(value, Section) else value
 
 
 def _shorten(parts: list[Section]) -> Any:

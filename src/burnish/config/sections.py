@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -31,10 +30,13 @@ def _fspath(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _absolute(name: str) -> str:
+    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 - pathlib's follow links, or raise
+
+
 def _anchor(name: str) -> str:
     """Makes a local path absolute, so that a saved config works from any folder. Hub ids stay as they are."""
-    path = os.path.expanduser(name)  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    return os.path.abspath(path) if name and os.path.lexists(path) else name  # noqa: PTH100 - links are kept
+    return _absolute(name) if name and os.path.lexists(_absolute(name)) else name
 
 
 def _function(value: Any) -> Any:
@@ -58,7 +60,7 @@ def _rows(value: Any) -> Any:
 
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_anchor)]
-Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(lambda name: str(Path(_anchor(name)).absolute()))]
+Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_absolute)]
 Function = Annotated[
     str | Callable[..., Any],
     PlainValidator(_function),
@@ -68,7 +70,7 @@ Rows = Annotated[
     Any, PlainValidator(_rows), PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + "rows")
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal["prompt", "answer", "system", "tools"]
+Column = Literal["prompt", "answer", "system", "tools", "text", "chosen", "rejected", "responses", "scores"]
 
 
 class Section(BaseModel):
@@ -96,6 +98,7 @@ class DataSource(Section):
 
     path: Rows
     weight: PositiveFloat | None = None
+    proportion: PositiveFloat = 1.0
     split: Text | None = None
     subset: Text | None = None
     columns: dict[Column, Text] = {}
@@ -130,6 +133,8 @@ class Optim(Section):
     def _check(self) -> Self:
         if self.warmup >= 1 and self.warmup % 1:
             raise ValueError("warmup is a fraction below 1 or a whole number of steps")
+        if self.min_lr and self.schedule == "constant":
+            raise ValueError("min_lr is the floor of a decay; set a schedule other than constant")
         if self.decay_steps and self.schedule not in ("linear", "cosine"):
             raise ValueError("decay_steps needs schedule linear or cosine")
         return self
@@ -161,17 +166,10 @@ class Rollout(Section):
         return self
 
 
-class Rl(Section):
-    baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
-    scale: bool = True
-    average: Literal["token", "sequence", "constant"] = "token"
-    clip: PositiveFloat = 0.2
-    clip_high: PositiveFloat | None = None
-    truncated: Literal["train", "mask"] = "train"
-
-
 class Eval(Section):
     every: NonNegativeInt = 0
+    every_epochs: NonNegativeInt = 0
+    split: Annotated[float, Field(gt=0, lt=1)] | None = None
     limit: PositiveInt | None = None
     samples: PositiveInt = 1
     temperature: NonNegativeFloat | None = None
@@ -179,11 +177,22 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: NonNegativeInt = 50
+    every_epochs: NonNegativeInt = 0
     keep: PositiveInt = 2
 
 
 class Log(Section):
     samples: bool = True
+    statistics_every: NonNegativeInt = 0
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
+    project: Text | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.project and "wandb" not in self.trackers:
+            raise ValueError("project is for the tracker wandb")
+        self.trackers = list(dict.fromkeys(self.trackers))
+        return self
 
 
 class Parallel(Section):

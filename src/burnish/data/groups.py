@@ -1,6 +1,6 @@
 """What every method trains on: token sequences, in groups that are compared."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ class TokenSequence:
     trained: NDArray[np.bool_]  # per token: whether it is a target. The first never is.
     score: float = 0.0  # a reward or a rank; higher is better
     attached: dict[str, torch.Tensor] = field(default_factory=dict)  # such as advantages or reference log-probs
+    source: str = ""  # which part of a mixture it is from
 
     @classmethod
     def from_parts(cls, prompt: ArrayLike, answer: ArrayLike, score: float = 0.0) -> Self:
@@ -31,6 +32,9 @@ class TokenSequence:
         """The tokens that some target is predicted from. The rest need no forward pass for log-probs."""
         return self.ids[: np.flatnonzero(self.trained)[-1]]
 
+    def cut(self, length: int) -> Self:
+        return replace(self, ids=self.ids[:length], trained=self.trained[:length])
+
     def state(self) -> dict[str, Any]:
         ids, trained = torch.tensor(self.ids), torch.tensor(self.trained)
         return {"ids": ids, "trained": trained, "score": self.score, "attached": self.attached}
@@ -41,3 +45,20 @@ class TokenSequence:
 
 
 Group = list[TokenSequence]
+
+
+def ordered_pairs(group: Group) -> list[tuple[int, int]]:
+    """(better, worse) indices. Ties form no pair, and nor do equal sequences, which no model can tell apart."""
+    return [
+        (high, low)
+        for high, better in enumerate(group)
+        for low, worse in enumerate(group)
+        if better.score > worse.score and not np.array_equal(better.ids, worse.ids)
+    ]
+
+
+def prompt_key(group: Group) -> bytes:
+    """What an evaluation split must not have on both sides: the first prompt, or the start of a plain text."""
+    sequence = group[0]
+    start = int(np.argmax(sequence.trained)) if sequence.trained.any() else len(sequence.ids)
+    return sequence.ids[: start if start > 1 else 64].tobytes()

@@ -1,12 +1,16 @@
 """Finding the conversation and the gold answer in a row, under the names that people use."""
 
+import ast
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.config.sections import as_list
 from burnish.data.readers import Row, column_key
 from burnish.errors import InputError, suggest
 
@@ -14,7 +18,20 @@ Message = dict[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input")
 GOLD_COLUMNS = ("answer", "gt_answer", "ground_truth", "solution", "tgt", "target", "output", "response", "completion")
-KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *GOLD_COLUMNS, "system", "tools", "input_ids", "labels"})
+KNOWN_COLUMNS = frozenset(
+    {*PROMPT_COLUMNS, *GOLD_COLUMNS, "system", "tools", "history", "instances", "label", "gold", "text", "content"}
+    | {"input_ids", "labels", "chosen", "rejected", "responses", "scores", "rewards", "ratings", "ranks", "safe"}
+    | {
+        "response_0",
+        "response_1",
+        "better_response_id",
+        "safer_response_id",
+        "is_response_0_safe",
+        "is_response_1_safe",
+    }
+)
+
+NAMED_REPLY = "columns.answer"
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -41,6 +58,8 @@ def with_standard_names(row: Row, columns: Mapping[Any, str]) -> Row:
                 f"{row.where}: columns.{standard} is '{name}', which is missing. {suggest(name, row.fields)}"
             )
         fields[standard] = row.fields.get(name, by_key.get(column_key(name)))
+    if "answer" in columns:  # for SFT's reply too, the named column wins over the usual ones
+        fields[NAMED_REPLY] = fields["answer"]
     return Row(row.where, fields)
 
 
@@ -58,7 +77,7 @@ def gold_answer(fields: Mapping[str, Any]) -> Any:
 
 
 def reward_columns(fields: dict[str, Any], gold: Any) -> dict[str, Any]:
-    reserved = ("prompt", "prompts", "completions", "completion_ids")
+    reserved = ("prompt", "prompts", "completions", "completion_ids", NAMED_REPLY)
     columns = {str(name): value for name, value in fields.items() if name not in reserved}
     return columns if gold is None else {**columns, "answer": gold}
 
@@ -74,8 +93,7 @@ def prompt_value(fields: Mapping[str, Any]) -> str | list[Message]:
     value = fields[column]
     if column == "instruction" and isinstance(value, str) and fields.get("input"):
         value = f"{value}\n\n{fields['input']}"
-    if column in ("messages", "conversations") or (isinstance(value, str) and value.startswith('[{"')):
-        value = from_json_cell(value)
+    value = messages_in_cell(value) or (from_json_cell(value) if column in ("messages", "conversations") else value)
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise Unusable("empty prompt")
     if not isinstance(value, str | list | Mapping):
@@ -85,9 +103,21 @@ def prompt_value(fields: Mapping[str, Any]) -> str | list[Message]:
 
 def conversation(fields: Mapping[str, Any], value: str | list[Message]) -> list[Message]:
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
+    if isinstance(value, str) and isinstance(history := from_json_cell(fields.get("history")), list):  # Alpaca's pairs
+        turns = [turn for item in history for turn in (item if isinstance(item, list) else [item])]
+        messages = [*to_messages(turns), *messages]
     if fields.get("system") and messages[0]["role"] != "system":
         return [{"role": "system", "content": text_of(fields["system"])}, *messages]
     return messages
+
+
+def messages_in_cell(value: Any) -> list[Message] | None:
+    """Messages that a table holds as text. Other JSON is an ordinary prompt or answer, and stays text."""
+    parsed = from_json_cell(value) if isinstance(value, str) else None
+    with suppress(RowError):
+        if parsed and all(isinstance(item, dict) for item in as_list(parsed)):
+            return to_messages(parsed)
+    return None
 
 
 def to_messages(value: Any) -> list[Message]:
@@ -150,8 +180,10 @@ def token_ids(fields: Mapping[str, Any], column: str, vocabulary: int) -> NDArra
 def from_json_cell(value: Any) -> Any:
     """Tables, and some JSON files, hold nested values as JSON text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
+        for parse in (json.loads, ast.literal_eval):  # pandas saves them as Python text
+            with (
+                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                catch_warnings(action="ignore"),
+            ):
+                return parse(value)
     return value.tolist() if hasattr(value, "tolist") else value

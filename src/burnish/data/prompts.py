@@ -18,12 +18,15 @@ class Prompt:
     value: str | list[Message]  # as the row had it, for reward functions
     columns: dict[str, Any]
     where: str
+    opening: str  # "<think>" if the prompt ends by opening that tag
+    had_reply: bool  # whether a final assistant turn was taken off
 
 
 def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) -> Prompt:
     """A prompt is never cut: that would lose the question or the assistant's header."""
     fields, gold = row.fields, layouts.gold_answer(row.fields)
     value: str | list[Message]
+    had_reply = False
     if fields.get("input_ids") is not None:
         ids = layouts.token_ids(fields, "input_ids", vocabulary)
         if fields.get("labels") is not None:
@@ -34,6 +37,7 @@ def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) 
         value = layouts.prompt_value(fields)
         if isinstance(value, list) and value[-1]["role"] == "assistant":  # a worked row: its reply is the gold answer
             gold, value = value[-1]["content"] if gold is None else gold, value[:-1]
+            had_reply = True
         if not value:
             raise Unusable("empty prompt")
         ids = template.prompt_ids(layouts.conversation(fields, value), layouts.tools_of(fields))
@@ -41,4 +45,5 @@ def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) 
         raise Unusable("empty prompt")
     if len(ids) >= max_length:
         raise Unusable(f"a prompt that fills max_length={max_length}")
-    return Prompt(ids, value, layouts.reward_columns(fields, gold), row.where)
+    opening = "<think>" if template.decode(ids[-10:], special=True).rstrip().endswith("<think>") else ""
+    return Prompt(ids, value, layouts.reward_columns(fields, gold), row.where, opening, had_reply)

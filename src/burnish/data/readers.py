@@ -12,6 +12,8 @@ from burnish.config.text import read_lines, read_text
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
 
+TEXT_KINDS = (".txt", ".md")  # whole documents, for pretraining
+
 
 class Row(NamedTuple):
     where: str
@@ -35,6 +37,8 @@ def file_kind(path: Path) -> str:
 
 def read_rows(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
     """`known_columns` tell a table's header from any title above it."""
+    if file_kind(path) in TEXT_KINDS:
+        raise InputError(f"{path} is plain text, which only method=pretrain reads. Use one of {', '.join(READERS)}.")
     if file_kind(path) not in READERS:
         raise InputError(f"{path}: unknown kind of file. Use one of {', '.join(READERS)}.")
     return READERS[file_kind(path)](path, known_columns)

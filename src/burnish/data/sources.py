@@ -9,8 +9,9 @@ from burnish.config.functions import refuse_placeholder
 from burnish.config.sections import DataSource
 from burnish.data import tasks
 from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
-from burnish.data.readers import READERS, Row, column_key, file_kind, make_row, read_rows
+from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, make_row, read_rows
 from burnish.errors import InputError, suggest, summarize
+from burnish.observe.terminal import note
 
 _SPLITS = {"train": ("train",), "test": ("test", "validation", "valid", "val", "dev", "eval")}
 
@@ -26,8 +27,8 @@ def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> I
     return (with_standard_names(row, columns) for row in _rows(source, known, split))
 
 
-def local_files(source: DataSource, split: str) -> list[Path] | None:
-    """The files behind a source, or None if it is not plain files."""
+def local_files(source: DataSource, split: str, *, text: bool = False) -> list[Path] | None:
+    """The files behind a source, or None if it is not plain files. `text` takes a folder's text files too."""
     if not isinstance(source.path, str) or not (path := Path(source.path)).exists():
         return None
     if (path / "dataset_dict.json").exists() or ((path / "dataset_info.json").exists() and any(path.glob("*.arrow"))):
@@ -37,18 +38,28 @@ def local_files(source: DataSource, split: str) -> list[Path] | None:
     if not path.is_dir():
         return [path]
     visible = (file for file in sorted(path.rglob("*")) if "/." not in "/" + file.relative_to(path).as_posix())
-    files = [file for file in visible if file.is_file() and file_kind(file) in READERS]
+    kinds = (*READERS, *(TEXT_KINDS if text else ()))
+    files = [file for file in visible if file.is_file() and file_kind(file) in kinds and file.name != "README.md"]
     if not files:
-        raise InputError(f"{path} holds no data file ({', '.join(READERS)}).")
+        raise InputError(f"{path} holds no data file ({', '.join(kinds)}).")
     # A folder with train and test files must not be trained on whole.
-    words = {file: re.split(r"[^a-z]+", str(file.relative_to(path)).lower()) for file in files}
+    words = {file: _split_words(file.relative_to(path)) for file in files}
     for name in [source.split] if source.split else _SPLITS[split]:
         if chosen := [file for file in files if name in words[file]]:
+            if len(chosen) < len(files):
+                note(f"{path}: taking the {len(chosen)} of {len(files)} files that are named for the split '{name}'.")
             return chosen
     other = _SPLITS["test" if split == "train" else "train"]
     if source.split or any(name in words[file] for file in files for name in other):
         raise InputError(f"{path} has no file named for the split '{source.split or split}'. Name the file itself.")
     return files
+
+
+def _split_words(file: Path) -> list[str]:
+    """A text's title may well have the word "train" in it, so there only a whole name counts."""
+    if file_kind(file) in TEXT_KINDS:
+        return [re.sub(r"([-_]?\d.*|\..*)", "", part.lower()) for part in file.parts]
+    return re.split(r"[^a-z]+", str(file).lower())
 
 
 def _rows(source: DataSource, known: frozenset[str], split: str) -> Iterator[Row]:
@@ -80,7 +91,9 @@ def _load_dataset(source: DataSource) -> Any:
     name = source.path
     refuse_placeholder(name, "data")
     on_disk = Path(name).is_dir()
-    if not on_disk and (file_kind(Path(name)) in READERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+    if not on_disk and (
+        file_kind(Path(name)) in (*READERS, *TEXT_KINDS) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    ):
         raise InputError(f"There is no file or folder '{name}'. Paths start from the current folder.")
 
     import datasets

@@ -1,5 +1,11 @@
 """Conversations to token ids, the same way in every method."""
 
+import json
+import re
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +14,16 @@ from jinja2 import TemplateError
 
 from burnish.config.schema import Config
 from burnish.config.text import is_unicode, read_text
-from burnish.data.groups import Ids
+from burnish.data.groups import Ids, TokenSequence
 from burnish.data.layouts import Message, RowError
+from burnish.data.tools import with_calls_as_text, with_definitions_as_text
+from burnish.data.tree import shared_length
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
 
 Tools = list[dict[str, Any]] | None
 
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 _BUILT_IN = {
     "plain": (
         "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -31,13 +40,25 @@ _BUILT_IN = {
 class Template:
     """Sets the chosen template on the tokenizer, so that the trained model is saved with it."""
 
-    def __init__(self, tokenizer: Any, config: Config) -> None:
-        self.tokenizer = tokenizer
-        self._system, self._kwargs = config.system_prompt, config.template_kwargs
+    def __init__(self, tokenizer: Any, config: Config, eos_ids: frozenset[int]) -> None:
+        self.tokenizer, self._eos_ids = tokenizer, sorted(eos_ids)
+        start = tokenizer("a")["input_ids"][:1]
+        self.bos: list[int] = start if start == [tokenizer.bos_token_id] else []  # if the tokenizer adds one
+        self.eos: list[int] = self._eos_ids[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
+            return
+        self._system = config.system_prompt
+        self._kwargs: dict[str, Any] = config.template_kwargs
         if config.chat_template != "auto" or not tokenizer.chat_template:
             tokenizer.chat_template = self._choose(config.chat_template)
         if unread := [name for name in self._kwargs if name not in str(tokenizer.chat_template)]:
             note(f"The chat template does not read {', '.join(unread)}, so prompts are rendered without it.")
+        if _TODAY.search(str(tokenizer.chat_template)):  # a run that resumes tomorrow needs today's prompts
+            day = config.template_date = config.template_date or date.today()
+            pinned = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), tokenizer.get_chat_template())
+            self._kwargs = {**self._kwargs, "chat_template": pinned}
+        elif config.template_date:
+            raise InputError("template_date: this chat template writes no date. Remove the key.")
         self._trial_render()
 
     def _choose(self, choice: str) -> str:
@@ -45,9 +66,7 @@ class Template:
             note("The tokenizer has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'.")
             choice = "plain"
         if choice in _BUILT_IN:
-            bos = self.tokenizer.bos_token_id
-            adds_bos = bos is not None and self.tokenizer("a")["input_ids"][0] == bos
-            return ("{{ bos_token }}" if adds_bos else "") + _BUILT_IN[choice]
+            return ("{{ bos_token }}" if self.bos else "") + _BUILT_IN[choice]
         if "{{" in choice or "{%" in choice:
             return choice
         if not Path(choice).is_file():
@@ -65,6 +84,28 @@ class Template:
     def render(self, messages: list[Message], tools: Tools = None, *, generation_prompt: bool = False) -> str:
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
+        if (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)) and not self._renders_tools:
+            messages = [with_calls_as_text(message) for message in messages]
+            messages, tools = with_definitions_as_text(messages, tools) if tools else messages, None
+        return self._apply(messages, tools, generation_prompt)
+
+    @cached_property
+    def _renders_tools(self) -> bool:
+        definition = {"name": "f", "description": "Marker1", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": "Marker2"}}}
+        messages: list[Message] = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": "f", "tool_call_id": "a" * 9, "content": "Marker3"},
+        ]
+        with suppress(RowError):
+            text = self._apply(messages, [{"type": "function", "function": definition}], False)
+            if all(f"Marker{number}" in text for number in (1, 2, 3)):
+                return True
+        note("The chat template leaves tools out, so their definitions, calls and results are written as plain text.")
+        return False
+
+    def _apply(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **self._kwargs
@@ -80,6 +121,36 @@ class Template:
 
     def prompt_ids(self, messages: list[Message], tools: Tools = None) -> Ids:
         return self.encode(self.render(messages, tools, generation_prompt=True))
+
+    def raw_sequence(self, text: str) -> TokenSequence:
+        """A text with no template, between one BOS and one EOS, all of it trained."""
+        ids = self.encode(text).tolist()
+        start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
+        return TokenSequence.from_parts([], [*start, *ids, *end])
+
+    def reply_sequence(self, prompt: list[Message], reply: Message, tools: Tools) -> TokenSequence:
+        """The prompt's own ids, then the reply up to its stop token. No generation markers are needed: the reply
+        is what rendering it adds to the prompt."""
+        before, after = self.render(prompt, tools, generation_prompt=True), self.render([*prompt, reply], tools)
+        if not after.startswith(before):  # such as a prompt that opens a reasoning block which replies lack
+            ending = reply["content"].rpartition("</think>")[2].strip()
+            history = len(commonprefix([after, self.render(prompt, tools)]))
+            if (place := after.rfind(ending)) < history:
+                raise RowError("the chat template does not write the reply after its prompt. Try chat_template=plain")
+            before = commonprefix([before, after[:place]])
+        start, whole = self.encode(before), self.encode(after)
+        merged = shared_length(start, whole) < len(start)  # a token spans the boundary
+        answer = self.encode(after[len(before) :]) if merged else whole[len(start) :]
+        stops = np.flatnonzero(np.isin(answer, self._eos_ids))
+        quoted = int(np.isin(self.encode(reply["content"]), self._eos_ids).sum()) if len(stops) > 1 else 0
+        answer = answer[: stops[min(quoted, len(stops) - 1)] + 1] if len(stops) else np.append(answer, self.eos)
+        return TokenSequence.from_parts(start, answer)
+
+    def closed_sequence(self, prompt: list[Message], replies: list[Message], tools: Tools) -> TokenSequence:
+        """The ids that `apply_chat_template` gives for the whole conversation, trained after the prompt."""
+        whole = self.encode(self.render([*prompt, *replies], tools))
+        start = shared_length(self.prompt_ids(prompt, tools), whole)
+        return TokenSequence.from_parts(whole[:start], whole[start:])
 
     def decode(self, ids: Any, *, special: bool = False) -> str:
         ids = np.asarray(ids).tolist()

@@ -1,25 +1,38 @@
-"""What is known of a model without its weights: its config, tokenizer, limits and stop tokens."""
+"""What is known of a model without its weights: its config, tokenizer, adapter, limits and stop tokens."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 
 from burnish.config.schema import Config
 from burnish.config.sections import as_list
 from burnish.errors import InputError, summarize
+from burnish.model.adapters import read_adapter_settings
 from burnish.observe.terminal import note
 
+Heads = Literal["language", "score", "both"]
+
 _NO_LIMIT = 2**31 - 1
+_PRETRAINING_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: str
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    path: str
+    path: str  # of the base model, if there is an adapter
+    adapter: Adapter | None
+    from_scratch: bool
+    heads: Heads
     config: Any
     tokenizer: Any
     eos_ids: frozenset[int]
@@ -36,14 +49,26 @@ class Blueprint:
 
 
 @contextmanager
-def loading(path: str) -> Iterator[None]:
-    """Quiets Transformers, whose warnings we check for ourselves, and turns its errors into ours."""
+def quiet() -> Iterator[None]:
+    """Without Transformers' bars and warnings. We check for ourselves what it warns of."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(path: str) -> Iterator[None]:
+    """Turns the libraries' errors into ours."""
+    try:
+        with quiet():
+            yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the hub's, the tokenizers' and safetensors' errors have no common base
@@ -53,10 +78,15 @@ def loading(path: str) -> Iterator[None]:
             ) from error
         place = "the folder" if Path(path).exists() else "the hub (there is no such folder)"
         raise InputError(f"Cannot load the model '{path}' from {place}. {summarize(error)}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+
+
+def find_file(path: str, name: str) -> str | None:
+    """A file of a model folder or a hub model."""
+    if Path(path).exists():
+        return str(Path(path, name)) if Path(path, name).is_file() else None
+    with suppress(OSError, ValueError):
+        return transformers.utils.cached_file(path, name)
+    return None
 
 
 def model_folder(path: str) -> str:
@@ -66,28 +96,82 @@ def model_folder(path: str) -> str:
         return str(folder / "model")
     if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
         raise InputError(f"The run {path} has not finished. Name one of its checkpoints, or resume it.")
-    if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
+    is_config = folder.suffix == ".json" and folder.is_file()
+    if not folder.is_dir() and not is_config and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
         raise InputError(f"model: '{path}' is neither a folder nor a hub id.")
     return path
 
 
 def read_blueprint(config: Config) -> Blueprint:
-    path, trust = model_folder(config.model), config.trust_remote_code
+    named, trust = model_folder(config.model), config.trust_remote_code
+    with loading(named):
+        file = None if Path(named, "config.json").is_file() else find_file(named, "adapter_config.json")
+        adapter = Adapter(named, read_adapter_settings(file)) if file else None
+        path = str(adapter.settings["base_model_name_or_path"]) if adapter else named
     with loading(path):
         model_config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
-        text_config = model_config.get_text_config()
-        eos = [*as_list(getattr(text_config, "eos_token_id", None)), tokenizer.eos_token_id]
-        with suppress(OSError):  # the stop tokens are all that we take from this file, and it is optional
-            eos += as_list(transformers.GenerationConfig.from_pretrained(path).eos_token_id)
-    if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"The model '{path}' has no tokenizer files. Save its tokenizer into the same folder.")
     if model_config.is_encoder_decoder:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
-    if outside := [token for token in config.rollout.eos_ids if token >= text_config.vocab_size]:
+    text_config = model_config.get_text_config()
+    own_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
+    tokenizer = _read_tokenizer(model_folder(config.tokenizer) if config.tokenizer else own_tokenizer, trust)
+    from_scratch = _starts_from_scratch(config, path)
+    if from_scratch:
+        _fit_to_tokenizer(text_config, tokenizer)
+    elif config.tokenizer and len(tokenizer) > text_config.vocab_size:
+        raise InputError(f"tokenizer: it has {len(tokenizer)} tokens, and the model only {text_config.vocab_size}.")
+    heads: Heads = "language" if config.method != "reward" else "both" if config.lm_coef else "score"
+    if heads != "language":
+        model_config.num_labels = 1
+    eos_ids = _eos_ids(path, text_config, tokenizer, config.rollout.eos_ids)
+    max_length = _max_length(text_config, config.max_length)
+    if config.method == "pretrain" and not config.max_length:
+        max_length = min(max_length, _PRETRAINING_LENGTH)
+    return Blueprint(path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
+
+
+def _read_tokenizer(path: str, trust: bool) -> Any:
+    missing = InputError(f"The model '{path}' has no tokenizer files. Name a folder or hub id with tokenizer=...")
+    names = ("*token*", "vocab*", "*.model")
+    if Path(path).exists() and not any(file for name in names for file in Path(path).glob(name)):
+        raise missing
+    with loading(path):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+    if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
+        raise missing
+    return tokenizer
+
+
+def _starts_from_scratch(config: Config, path: str) -> bool:
+    weightless = Path(path).exists() and not any(
+        f for kind in ("*.safetensors", "*.bin") for f in Path(path).glob(kind)
+    )
+    if config.method == "pretrain" and weightless and not config.from_scratch:
+        note(f"{path} has no weights, so the model starts from random ones.")
+    from_scratch = config.from_scratch or (config.method == "pretrain" and weightless)
+    if from_scratch and config.lora:
+        raise InputError("lora adapts trained weights, and this model starts from random ones. Remove lora.")
+    return from_scratch
+
+
+def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
+    if text_config.vocab_size < len(tokenizer):
+        note(f"The model's vocabulary grows from {text_config.vocab_size} to the tokenizer's {len(tokenizer)} tokens.")
+        text_config.vocab_size = len(tokenizer)
+    text_config.bos_token_id, text_config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    # The pad token's embedding gets no gradient, which a token that is also BOS or EOS needs.
+    is_real = tokenizer.pad_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    text_config.pad_token_id = None if is_real else tokenizer.pad_token_id
+
+
+def _eos_ids(path: str, text_config: Any, tokenizer: Any, extra: list[int]) -> frozenset[int]:
+    if outside := [token for token in extra if token >= text_config.vocab_size]:
         raise InputError(f"rollout.eos_ids: {outside[0]} is not among the model's {text_config.vocab_size} tokens.")
-    eos_ids = frozenset(t for t in [*eos, *config.rollout.eos_ids] if t is not None and t < text_config.vocab_size)
-    return Blueprint(path, model_config, tokenizer, eos_ids, _max_length(text_config, config.max_length), trust)
+    ids = [*as_list(getattr(text_config, "eos_token_id", None)), tokenizer.eos_token_id, *extra]
+    if find_file(path, "generation_config.json"):  # the stop tokens are all that we take from it
+        with loading(path):
+            ids += as_list(transformers.GenerationConfig.from_pretrained(path).eos_token_id)
+    return frozenset(token for token in ids if token is not None and token < text_config.vocab_size)
 
 
 def _max_length(text_config: Any, wanted: int | None) -> int:

@@ -1,15 +1,17 @@
 """A model's token results: on a prefix tree, or by the model's own forward, one sequence at a time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.data.groups import TokenSequence
+from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.tree import Tree, pack, tree_size
+from burnish.model.adapters import swapped
 from burnish.model.attention import Attention
 from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
@@ -25,6 +27,9 @@ class Model:
     blueprint: Blueprint
     hardware: Hardware
     backend: Backend | None = None  # None takes the plain path
+    adapter: Any = None  # PEFT's wrapper of `network`, if an adapter is trained
+    starting_adapter: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)
+    stand_ins: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)  # values to run with instead
 
     @property
     def output_layer(self) -> OutputLayer:
@@ -47,51 +52,95 @@ class Model:
         with self.hardware.autocast():
             return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state[0]
 
+    def as_it_started(self) -> Self:
+        """Under LoRA, the reference: the same network with its starting adapter, and no second copy."""
+        return replace(self, stand_ins=self.starting_adapter)
+
+    @contextmanager
+    def adapter_dropout(self, on: bool) -> Iterator[None]:
+        """The only dropout there is, and only in the training pass."""
+        modules = self.network.named_modules() if on and self.adapter else ()
+        layers = [module.train() for name, module in modules if name.endswith(".lora_dropout")]
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.eval()
+
     def run(self, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
         if self.backend is None:
             return [self._run_plain(sequence, wants) for sequence in sequences]
-        tree = Tree.build([sequence.context for sequence in sequences])
+        tree = Tree.build(_inputs(sequences, wants))
         attention = self.backend(tree, self.hardware.device)
         hidden = self.hidden_states(self.tensor(tree.ids), self.tensor(tree.positions), attention)
+        logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
+        if wants.logprobs:
+            logprobs, entropy = self._predict(hidden, tree, sequences, wants)
+        if wants.scores:
+            scores = self._spread(self._score(hidden), np.concatenate(tree.paths), list(map(len, tree.paths)))
+        return [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
 
-        # A target is predicted at its parent. Sequences that share both share the result.
-        parents = [path[s.trained[1 : len(path) + 1]] for path, s in zip(tree.paths, sequences, strict=True)]
+    def _predict(
+        self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], wants: Wants
+    ) -> list[list[Tensor]]:
+        """A target is predicted at its parent. Sequences that share both share the result."""
+        parents = [path[np.flatnonzero(s.trained) - 1] for path, s in zip(tree.paths, sequences, strict=True)]
         targets = [sequence.ids[sequence.trained] for sequence in sequences]
         pairs, inverse = np.unique(np.concatenate(parents) << 32 | np.concatenate(targets), return_inverse=True)
         rows = hidden.index_select(0, self.tensor(pairs >> 32))
         outputs = self.output_layer.logprobs(rows, self.tensor(pairs & 0xFFFFFFFF), wants.temperature, wants.entropy)
-        spread, counts = self.tensor(inverse), list(map(len, targets))
-        logprobs, entropy = (o.index_select(0, spread).split(counts) if len(o) else [o] * len(counts) for o in outputs)
-        return [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, strict=True)]
+        counts = list(map(len, targets))
+        return [self._spread(values, inverse, counts) if len(values) else [values] * len(counts) for values in outputs]
+
+    def _spread(self, values: Tensor, places: np.ndarray, counts: list[int]) -> list[Tensor]:
+        return list(values.index_select(0, self.tensor(places)).split(counts))
+
+    def _score(self, hidden: Tensor) -> Tensor:
+        return self.network.score(hidden.float())[:, 0]
 
     def _run_plain(self, sequence: TokenSequence, wants: Wants) -> TokenResults:
-        with self.hardware.autocast():
-            output = self.network(input_ids=self.tensor(sequence.ids)[None], use_cache=False, return_dict=True)
-        logits = output.logits[0, self.tensor(np.flatnonzero(sequence.trained) - 1)]
-        logprobs = (logits.float() / wants.temperature).log_softmax(-1)
-        picked = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
-        balance = getattr(output, "aux_loss", None)
-        if balance is not None:
-            balance = balance * self.blueprint.text_config.router_aux_loss_coef
-        entropy = -(logprobs.exp() * logprobs).sum(-1) if wants.entropy else picked[:0]
-        return TokenResults(sequence, picked, entropy, balance)
+        inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
+        results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
+        if wants.scores:
+            with self.hardware.autocast():
+                hidden = self.network.base_model(**inputs).last_hidden_state[0]
+            results.scores = self._score(hidden)
+        if wants.logprobs:
+            with self.hardware.autocast():
+                output = self.network(**inputs)
+            logits = output.logits[0, self.tensor(np.flatnonzero(sequence.trained) - 1)]
+            logprobs = (logits.float() / wants.temperature).log_softmax(-1)
+            results.logprobs = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
+            if wants.entropy:
+                results.entropy = -(logprobs.exp() * logprobs).sum(-1)
+            if self.has_balancing_loss:
+                results.balance = output.aux_loss * self.blueprint.text_config.router_aux_loss_coef
+        return results
 
-    def cost(self, sequences: Sequence[TokenSequence]) -> int:
+    def cost(self, sequences: Sequence[TokenSequence], wants: Wants) -> int:
         """How many tokens `run` computes."""
-        if self.backend is None:
-            return sum(len(sequence.ids) for sequence in sequences)
-        return tree_size([sequence.context for sequence in sequences])
+        return tree_size(_inputs(sequences, wants)) if self.backend else sum(len(s.ids) for s in sequences)
 
-    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int) -> list[list[int]]:
+    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, wants: Wants) -> list[list[int]]:
         """Indices of units, as micro-batches of at most `budget` tokens. A larger unit is alone."""
         if self.backend is None:
             return [[index] for index in range(len(units))]
-        return pack([[sequence.context for sequence in unit] for unit in units], budget)
+        return pack([_inputs(unit, wants) for unit in units], budget)
 
-    @torch.no_grad()
     def infer(self, sequences: Sequence[TokenSequence], wants: Wants, budget: int) -> list[TokenResults]:
         """`run` in micro-batches and without gradients, in the order given."""
-        results: dict[int, TokenResults] = {}
-        for part in self.split([[sequence] for sequence in sequences], budget):
-            results.update(zip(part, self.run([sequences[index] for index in part], wants), strict=True))
-        return [results[index] for index in range(len(sequences))]
+        return self.infer_groups([[sequence] for sequence in sequences], wants, budget)
+
+    @torch.no_grad()
+    def infer_groups(self, groups: Sequence[Group], wants: Wants, budget: int) -> list[TokenResults]:
+        """Keeps each group that fits in one micro-batch, so that its prompt is computed once."""
+        units = [u for g in groups for u in ([g] if self.cost(g, wants) <= budget else [[sequence] for sequence in g])]
+        results: dict[TokenSequence, TokenResults] = {}
+        with swapped(self.stand_ins):
+            for part in self.split(units, budget, wants):
+                results |= {r.sequence: r for r in self.run([s for index in part for s in units[index]], wants)}
+        return [results[sequence] for group in groups for sequence in group]
+
+
+def _inputs(sequences: Sequence[TokenSequence], wants: Wants) -> list[Ids]:
+    return [sequence.ids if wants.scores else sequence.context for sequence in sequences]

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import transformers
 
 from burnish.config.schema import Config
+from burnish.model.adapters import add_adapter
 from burnish.model.blueprint import Blueprint, loading
 from burnish.model.hardware import Hardware
+from burnish.model.loading import set_trainable
+from burnish.model.networks import random_network
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
@@ -27,11 +29,15 @@ class Footprint:
 
     @classmethod
     def estimate(cls, blueprint: Blueprint, config: Config, hardware: Hardware, *, reference: bool) -> Self:
-        with loading(blueprint.path), torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(
-                blueprint.config, trust_remote_code=blueprint.trust_remote_code
-            )
-        count, text, size = skeleton.num_parameters(), blueprint.text_config, hardware.dtype.itemsize
+        with torch.device("meta"):
+            skeleton = random_network(blueprint)
+            if config.lora:
+                with loading(blueprint.path):
+                    add_adapter(skeleton, config.lora, blueprint.adapter.settings if blueprint.adapter else None)
+            else:
+                set_trainable(skeleton, config)
+        count, trained = skeleton.num_parameters(), skeleton.num_parameters(only_trainable=True)
+        text, size = blueprint.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
         key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
@@ -41,9 +47,11 @@ class Footprint:
         inner = 2 * text.intermediate_size if isinstance(getattr(text, "intermediate_size", None), int) else 20 * width
         per_layer = 8 * width + size * (4 * width + 2 * key_width + inner)  # the norms' inputs stay in float32
         activations = per_layer + 4 * width * layers if config.recompute else per_layer * layers
-        # Under bf16 there is a second copy of the weights while they are in use.
-        weights = count * (4 + (size if size < 4 else 0))
-        return cls(weights, 12 * count, size * count * reference, activations, 2 * layers * key_width * size, hardware)
+        # Under bf16, float32 weights have a second copy while they are in use.
+        exact = trained if config.lora else count
+        weights = 4 * exact + size * (count if size < 4 else count - exact)
+        copied = (4 * trained if config.lora else size * count) if reference else 0
+        return cls(weights, 12 * trained, copied, activations, 2 * layers * key_width * size, hardware)
 
     @property
     def _free(self) -> float:

@@ -1,5 +1,6 @@
 """Decides at load whether the tree forward gives this model's own results."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ def choose_path(model: Model, longest: int) -> None:
     if reason is None:
         sequences = _sequences(model.blueprint.vocabulary, longest)
         with torch.no_grad():
-            expected = _logprobs(model, sequences)
+            expected = _outputs(model, sequences)
         own = model.network.config._attn_implementation
         model.network.config._attn_implementation = IMPLEMENTATION
         failures: list[str] = []
@@ -51,7 +52,7 @@ def _reason_in_config(model: Model, longest: int) -> str | None:
     config = model.blueprint.text_config
     if not model.network._can_set_attn_implementation():
         return "it has attention code of its own"
-    if type(model.network.get_output_embeddings()) is not torch.nn.Linear:
+    if model.blueprint.heads != "score" and type(model.network.get_output_embeddings()) is not torch.nn.Linear:
         return "its output layer is not a plain linear one"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -83,8 +84,11 @@ def _sequences(vocabulary: int, longest: int) -> list[TokenSequence]:
     return [TokenSequence.from_parts(row[:1], row[1 : max(2, longest)]) for row in rows]
 
 
-def _logprobs(model: Model, sequences: list[TokenSequence]) -> Tensor:
-    return torch.cat([result.logprobs for result in model.run(sequences, Wants())])
+def _outputs(model: Model, sequences: list[TokenSequence]) -> Tensor:
+    if model.blueprint.heads != "score":
+        return torch.cat([result.logprobs for result in model.run(sequences, Wants())])
+    scores = torch.cat([result.scores for result in model.run(sequences, Wants(logprobs=False, scores=True))])
+    return scores / model.network.score.weight.norm()  # a new head is small, and would hide a difference
 
 
 def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence], expected: Tensor) -> str | None:
@@ -103,7 +107,7 @@ def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence]
 
     try:
         with torch.no_grad():
-            actual = _logprobs(Model(model.network, model.blueprint, model.hardware, watched), sequences)
+            actual = _outputs(replace(model, backend=watched), sequences)
     except Exception as error:  # model code and compilers raise anything
         return str(error) if isinstance(error, Unsupported) else f"the tree forward raised {summarize(error)}"
 
@@ -114,7 +118,7 @@ def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence]
         return "it applies its sliding window through a mask"
     exact = model.hardware.dtype == torch.float32
     gap = float((actual - expected).abs().max() if exact else (actual - expected).abs().mean())
-    return None if gap < (5e-4 if exact else 0.15) else f"the tree's log-probs differ from its own by {gap:.2g}"
+    return None if gap < (5e-4 if exact else 0.15) else f"the tree's results differ from its own by {gap:.2g}"
 
 
 def _try_backward(attention: Attention, tensors: tuple[Tensor, ...], scoring: Scoring) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from burnish.config.sections import Rl
+from burnish.config.methods import Rl
 from burnish.objectives.terms import Term, TokenResults
 
 # exp() of a larger log-ratio overflows, and a zero gradient times infinity is NaN.
@@ -22,29 +22,34 @@ def kl_k3(logprobs: Tensor, reference: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def grpo(results: list[TokenResults], *, settings: Rl, kl: float, max_new_tokens: int) -> dict[str, Term]:
+def _attached(results: list[TokenResults], name: str) -> Tensor:
+    return torch.cat([result.sequence.attached[name] for result in results])
+
+
+def _average(per_token: Tensor, weight: float, results: list[TokenResults], settings: Rl, longest: int) -> Term:
+    if settings.average == "token":
+        return Term(per_token.sum(), "token", weight)
+    if settings.average == "constant":
+        return Term(per_token.sum() / longest, "sequence", weight)
+    means = [part.mean() for part in per_token.split([len(result.logprobs) for result in results])]
+    return Term(torch.stack(means).sum(), "sequence", weight)
+
+
+def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens: int) -> dict[str, Term]:
     logprobs = torch.cat([result.logprobs for result in results])
-
-    def attached(name: str) -> Tensor:
-        return torch.cat([result.sequence.attached[name] for result in results]).to(logprobs.device)
-
-    def average(per_token: Tensor, weight: float) -> Term:
-        if settings.average == "token":
-            return Term(per_token.sum(), "token", weight)
-        if settings.average == "constant":
-            return Term(per_token.sum() / max_new_tokens, "sequence", weight)
-        means = [part.mean() for part in per_token.split([len(result.logprobs) for result in results])]
-        return Term(torch.stack(means).sum(), "sequence", weight)
-
     # A round that feeds one step is on-policy: the old log-probs are these.
-    old = attached("old_logprobs") if "old_logprobs" in results[0].sequence.attached else logprobs.detach()
-    loss, clipped = clipped_loss(
-        logprobs - old, attached("advantages"), settings.clip, settings.clip_high or settings.clip
-    )
-    terms = {"policy_loss": average(loss, 1.0), "clipped": Term(clipped.sum(), "token")}
-    if kl:
-        terms["kl"] = average(kl_k3(logprobs, attached("reference_logprobs")), kl)
-    return terms
+    old = _attached(results, "old_logprobs") if "old_logprobs" in results[0].sequence.attached else logprobs.detach()
+    bounds = (settings.clip, settings.clip_high or settings.clip)
+    loss, clipped = clipped_loss(logprobs - old, _attached(results, "advantages"), *bounds)
+    return {
+        "policy_loss": _average(loss, 1.0, results, settings, max_new_tokens),
+        "clipped": Term(clipped.sum(), "token"),
+    }
+
+
+def kl_penalty(results: list[TokenResults], weight: float, settings: Rl, max_new_tokens: int) -> Term:
+    per_token = kl_k3(torch.cat([result.logprobs for result in results]), _attached(results, "reference_logprobs"))
+    return _average(per_token, weight, results, settings, max_new_tokens)
 
 
 def logprob_gap(results: list[TokenResults]) -> Term:
@@ -53,5 +58,5 @@ def logprob_gap(results: list[TokenResults]) -> Term:
     for result in results:
         attached = result.sequence.attached
         trainer = attached.get("old_logprobs", result.logprobs.detach())
-        gaps.append((trainer - attached["sampler_logprobs"].to(trainer.device)).abs().max())
+        gaps.append((trainer - attached["sampler_logprobs"]).abs().max())
     return Term(torch.stack(gaps).max(), "max")

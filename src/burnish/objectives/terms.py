@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from burnish.data.groups import Group, TokenSequence
+from burnish.data.groups import Group, TokenSequence, ordered_pairs
 
 
 @dataclass(frozen=True)
 class Wants:
     """Which results the model computes."""
 
+    logprobs: bool = True
     entropy: bool = False
+    scores: bool = False
     temperature: float = 1.0
 
 
@@ -23,15 +25,17 @@ class TokenResults:
     """The model's results for one sequence, in float32."""
 
     sequence: TokenSequence
+    # Each is empty unless it is wanted.
     logprobs: Tensor  # of each trained token
-    entropy: Tensor  # at each trained token; empty unless wanted
+    entropy: Tensor  # at each trained token
+    scores: Tensor  # the score head's output at every token
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
 
 
 class Term(NamedTuple):
     """A sum that the loop divides by the whole step's count of `per`, and logs under its name.
 
-    `per` is "token", "sequence" or "group", or "max" to log the largest value.
+    `per` is one of `UNITS`, "token/SOURCE" for one part of a mixture, or "max" to log the largest value.
     The loss is the sum of the terms times their weights, so a weight of 0 makes a metric.
     """
 
@@ -42,11 +46,29 @@ class Term(NamedTuple):
 
 Objective = Callable[[list[TokenResults]], dict[str, Term]]
 
-UNITS = ("token", "sequence", "group")
+UNITS = ("token", "sequence", "group", "pair", "best_token")
 
 
-def count_units(groups: Iterable[Group]) -> Counter[str]:
+def count_units(groups: Iterable[Group], *, ranked: bool = False) -> Counter[str]:
     counts: Counter[str] = Counter()
     for group in groups:
-        counts.update(token=sum(sequence.num_trained for sequence in group), sequence=len(group), group=1)
+        tokens = sum(sequence.num_trained for sequence in group)
+        counts.update({"token": tokens, f"token/{group[0].source}": tokens, "sequence": len(group), "group": 1})
+        if ranked:
+            top = max(sequence.score for sequence in group)
+            counts.update(
+                pair=len(ordered_pairs(group)), best_token=sum(s.num_trained for s in group if s.score == top)
+            )
     return counts
+
+
+def differences(values: Tensor, results: list[TokenResults]) -> Tensor:
+    """For each ordered pair of the group, the better sequence's value minus the worse one's."""
+    pairs = ordered_pairs([result.sequence for result in results])
+    return values[[better for better, _ in pairs]] - values[[worse for _, worse in pairs]]
+
+
+def ranking_metrics(values: Tensor, results: list[TokenResults]) -> dict[str, Term]:
+    """A tie in the values counts as wrong."""
+    margins = differences(values.detach(), results)
+    return {"accuracy": Term((margins > 0).sum(), "pair"), "margin": Term(margins.sum(), "pair")}

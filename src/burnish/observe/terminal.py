@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +16,8 @@ def printable(text: str) -> str:
 
 
 def note(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run must still save
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """What all recipes share. Building one reads and checks the data, and loads no weights."""
 
-from dataclasses import replace
+import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -8,16 +8,18 @@ from typing import Any, Generic, TypeVar
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
 from burnish.config.sections import DataSource
-from burnish.data.dataset import Dataset, load_dataset
-from burnish.data.groups import Group
+from burnish.data.dataset import Dataset, Part, hold_out, load_part
+from burnish.data.groups import Group, prompt_key
 from burnish.data.order import Order
 from burnish.data.readers import Row
 from burnish.data.template import Template
+from burnish.model.adapters import resolve
 from burnish.model.blueprint import read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
 from burnish.model.loading import load_model, save_model
 from burnish.model.memory import Footprint
+from burnish.observe.terminal import note
 from burnish.observe.trace import Trace
 from burnish.training.method import Evaluation, Work
 
@@ -31,7 +33,8 @@ class Recipe(Generic[R]):
         self.config, self.training, self.trace = config, training, Trace()
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
         self.blueprint = read_blueprint(config)
-        self.template = Template(self.blueprint.tokenizer, config)
+        self.template = Template(self.blueprint.tokenizer, config, self.blueprint.eos_ids)
+        self._settle_adapter()
         self.hardware = choose_hardware(config.device, config.precision)
         self.data, self.held_out = self.read_data()
         self.longest = max(self.length(data) for data in (self.data, self.held_out) if data is not None)
@@ -39,15 +42,31 @@ class Recipe(Generic[R]):
         config.precision = self.hardware.precision
         self.micro_tokens = config.micro_tokens = config.micro_tokens or self.footprint.micro_tokens(self.longest)
 
-    def read_data(self) -> tuple[Dataset[R], Dataset[R] | None]:
+    def _settle_adapter(self) -> None:
+        adapter, config = self.blueprint.adapter, self.config
         if not self.training:
-            data = self.read(self.config.data, "test")
-            return data, data
-        eval_data = self.config.eval_data
-        return self.read(self.config.data, "train"), self.read(eval_data, "test") if eval_data else None
+            config.lora = None  # the model is evaluated as it is
+        elif config.lora:
+            resolve(config.lora, adapter.settings if adapter else None)
+        elif adapter:
+            note(
+                "The model is an adapter. It is merged and all weights are trained; lora={} trains it further instead."
+            )
 
-    def read(self, sources: list[DataSource], split: str) -> Dataset[R]:
-        return load_dataset(sources, self.config, self.convert, split)
+    def read_data(self) -> tuple[Dataset[R], Dataset[R] | None]:
+        config, seed = self.config, self.config.seed
+        parts = [self.read(source, "train" if self.training or config.eval.split else "test") for source in config.data]
+        held_out = [self.read(s, "test").in_proportion(seed) for s in config.eval_data or () if self.training]
+        if config.eval.split:
+            parts, held_out = hold_out(parts, config.eval.split, lambda record: prompt_key(self.sequences(record)))
+        data = Dataset([part.in_proportion(seed) for part in parts])
+        if not self.training:
+            data = Dataset(held_out) if held_out else data
+            return data, data
+        return data, Dataset(held_out) if held_out else None
+
+    def read(self, source: DataSource, split: str) -> Part[R]:
+        return load_part(source, self.config, self.convert, split)
 
     def convert(self, row: Row) -> R:
         raise NotImplementedError
@@ -69,28 +88,31 @@ class Recipe(Generic[R]):
         return self.data.order(self.config)
 
     @property
+    def steps_per_epoch(self) -> int:
+        return self.order.batches_per_epoch
+
+    @property
     def total_steps(self) -> int:
-        return self.config.steps or (self.config.epochs or 1) * self.order.batches_per_epoch
+        return self.config.steps or (self.config.epochs or 1) * self.steps_per_epoch
 
     @property
     def fingerprint(self) -> str:
-        return self.data.fingerprint
+        return hashlib.sha256(f"{self.data.fingerprint}{self.template.tokenizer.chat_template}".encode()).hexdigest()
 
-    def batch(self, number: int) -> list[R]:
-        return [self.data[index] for index in self.order.batch(number)]
-
-    def held_out_records(self) -> list[R]:
+    def held_out_indices(self) -> list[int]:
         """With a limit, evenly spread, so that every source has its share."""
         assert self.held_out is not None
         size = len(self.held_out)
         count = min(size, self.config.eval.limit or size)
-        return [self.held_out[index * size // count] for index in range(count)]
+        return [index * size // count for index in range(count)]
 
     def load(self, checkpoint: Path | None) -> None:
-        blueprint = replace(self.blueprint, path=str(checkpoint / "model")) if checkpoint else self.blueprint
-        self.model = load_model(blueprint, self.config, self.hardware, self.longest, frozen=not self.training)
+        options: dict[str, Any] = {"frozen": not self.training, "resume": checkpoint / "model" if checkpoint else None}
+        self.model = load_model(self.blueprint, self.config, self.hardware, self.longest, **options)
 
     def load_reference(self) -> Model:
+        if self.model.adapter:
+            return self.model.as_it_started()
         return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
 
     def work(self, step: int) -> Work:

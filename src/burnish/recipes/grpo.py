@@ -8,7 +8,7 @@ import torch
 from burnish.data.groups import Group, TokenSequence
 from burnish.model.forward import Model
 from burnish.objectives.advantages import advantages
-from burnish.objectives.policy import grpo, logprob_gap
+from burnish.objectives.policy import kl_penalty, logprob_gap, policy_gradient
 from burnish.objectives.terms import Term, TokenResults, Wants
 from burnish.recipes.online import OnlineRecipe, to_sequence
 from burnish.rollout.producer import Attempt
@@ -38,7 +38,8 @@ class Grpo(OnlineRecipe):
         active = [sequence for group in kept for sequence in group if not self._is_idle(sequence)]
         if self.reference:
             self._attach("reference_logprobs", self.reference, active)
-        if rollout.steps_per_round * rollout.passes > 1:
+        # Otherwise the training pass itself gives the old log-probs.
+        if rollout.steps_per_round * rollout.passes > 1 or (self.config.lora and self.config.lora.dropout):
             self._attach("old_logprobs", self.model, active)
         return [group for group in kept if group]
 
@@ -56,11 +57,13 @@ class Grpo(OnlineRecipe):
 
     def passes(self, groups: list[Group]) -> list[Pass]:
         config, custom = self.config, self.custom_objective
-        loss = custom or partial(grpo, settings=config.rl, kl=config.kl, max_new_tokens=config.rollout.max_new_tokens)
+        longest = config.rollout.max_new_tokens
+        loss = custom or partial(policy_gradient, settings=config.rl, max_new_tokens=longest)
 
         def objective(results: list[TokenResults]) -> dict[str, Term]:
             terms = loss(results)
-            return {**terms, "logprob_gap": logprob_gap(results)} if isinstance(terms, dict) else terms
+            kl = {"kl": kl_penalty(results, config.kl, config.rl, longest)} if config.kl else {}
+            return {**terms, **kl, "logprob_gap": logprob_gap(results)} if isinstance(terms, dict) else terms
 
         idle = {sequence for group in groups for sequence in group if self._is_idle(sequence)}
         wants = Wants(entropy=bool(custom), temperature=config.rollout.temperature)

@@ -42,7 +42,10 @@ class Batch:
 
 class OnlineRecipe(Recipe[Prompt]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
-        named = Reward(config.reward) if config.reward else None  # a wrong name fails before the data is read
+        placement = {key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code")}
+        named = (
+            Reward(config.reward, placement) if config.reward else None
+        )  # a wrong name fails before the data is read
         super().__init__(config, training=training)
         config.reward = config.reward or [RewardPart(source=self._default_rule())]
         self.reward = named or Reward(config.reward)
@@ -51,6 +54,8 @@ class OnlineRecipe(Recipe[Prompt]):
         room = self.blueprint.max_length - config.rollout.max_new_tokens
         if tight := sum(len(prompt.ids) > room for prompt in self.data):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")
+        if worked := sum(prompt.had_reply for prompt in self.data):
+            note(f"{worked} prompts end with an assistant turn. It is taken off, and the model writes that turn anew.")
         self._round: list[Batch] = []
         self._age = 0  # steps that the round has fed
         self._drawn = 0  # batches of prompts so far
@@ -74,10 +79,11 @@ class OnlineRecipe(Recipe[Prompt]):
         return min(self.blueprint.max_length, super().length(data) + self.config.rollout.max_new_tokens)
 
     @property
-    def total_steps(self) -> int:
-        return self.config.steps or super().total_steps * self.config.rollout.passes
+    def steps_per_epoch(self) -> int:
+        return super().steps_per_epoch * self.config.rollout.passes
 
     def load(self, checkpoint: Path | None) -> None:
+        self.reward.load()
         super().load(checkpoint)
         self.producer = Producer(Writer(self.model, self.template, self.cache_tokens), self.reward, self.trace)
 
@@ -101,7 +107,7 @@ class OnlineRecipe(Recipe[Prompt]):
         config, count = self.config, self.config.rollout.steps_per_round
         if config.epochs:
             count = max(1, min(count, config.epochs * self.order.batches_per_epoch - self._drawn))
-        batches = [self.batch(self._drawn + index) for index in range(count)]
+        batches = [[self.data[row] for row in self.order.batch(self._drawn + index)] for index in range(count)]
         prompts = [prompt for batch in batches for prompt in batch]
         groups = self.producer.produce(prompts, config.rollout, (config.seed, _TRAINING, step))
         attempts = [attempt for group in groups for attempt in group]
@@ -134,7 +140,9 @@ class OnlineRecipe(Recipe[Prompt]):
         config = self.config
         temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
         settings = config.rollout.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
-        groups = self.producer.produce(self.held_out_records(), settings, (config.seed, _EVALUATION, 0))
+        assert self.held_out is not None
+        prompts = [self.held_out[index] for index in self.held_out_indices()]
+        groups = self.producer.produce(prompts, settings, (config.seed, _EVALUATION, 0))
         attempts = [attempt for group in groups for attempt in group]
         if all(attempt.score.total is None for attempt in attempts):
             raise InputError(f"Scoring failed for every evaluation sample. The first: {attempts[0].score.error}")

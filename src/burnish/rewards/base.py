@@ -11,6 +11,7 @@ class Answer:
     text: str
     ids: list[int]
     columns: Mapping[str, Any]
+    opening: str = ""  # a tag that the rendered prompt left open, such as <think>
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Scorer:
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these columns cannot be scored, if it cannot. Asked before the model loads."""
         return None
+
+    def load(self) -> None:
+        """Loads any weights now, so that a fault shows before training starts."""
 
     def close(self) -> None:
         """Ends any process or connection that scoring started."""

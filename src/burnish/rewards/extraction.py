@@ -8,14 +8,14 @@ from typing import Any
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A dash after a word, a digit or a bracket subtracts or joins; anywhere else it is a sign.
 _NUMBER = re.compile(rf"(?P<sign>(?<![\w)\]%-])-[$€£]?)?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]\d))?", re.ASCII)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\{(-?\d{1,99})\}\{(\d+)\}")
 _LONGEST_NUMBER = 1000  # digits
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 def _plain(text: str) -> str:
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    return _LATEX_FRACTION.sub(r" \1/\2 ", text)
+    return _LATEX_FRACTION.sub(lambda match: f" {int(match[2]) * (-1 if match[1] else 1)}/{match[3]} ", text)
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

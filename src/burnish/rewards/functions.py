@@ -10,11 +10,12 @@ from typing import Any
 
 from burnish.config.functions import function_name
 from burnish.errors import InputError, summarize
+from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-_MOST_TIMEOUTS_IN_A_ROW = 8
+_MOST_HUNG_PROMPTS = 3  # then the rest of the batch fails untried
 
 
 class FunctionScorer(Scorer):
@@ -39,11 +40,17 @@ class FunctionScorer(Scorer):
             return verdicts
         if len(answers) == 1:
             return [self._failure(verdicts)]
-        singles, timeouts = [], 0
+        singles = []
+        hung: list[Any] = []  # prompts in a row on which the function ran out of time
         for answer in answers:
-            single = self._attempt([answer]) if timeouts < _MOST_TIMEOUTS_IN_A_ROW else OutOfTime()
-            timeouts = timeouts + 1 if isinstance(single, OutOfTime) else 0
+            single = self._attempt([answer]) if len(hung) < _MOST_HUNG_PROMPTS else OutOfTime()
+            if not isinstance(single, OutOfTime):
+                hung.clear()
+            elif answer.prompt not in hung:
+                hung.append(answer.prompt)
             singles.append(single[0] if isinstance(single, list) else self._failure(single))
+        if not any(verdict.error for verdict in singles):
+            note(f"Warning: {self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}")
         return singles
 
     def _attempt(self, answers: Sequence[Answer]) -> list[Verdict] | BaseException:

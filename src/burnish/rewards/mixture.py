@@ -26,10 +26,11 @@ class Score:
 
 
 class Reward:
-    def __init__(self, parts: Sequence[RewardPart]) -> None:
+    def __init__(self, parts: Sequence[RewardPart], placement: Mapping[str, Any] | None = None) -> None:
+        """`placement` has the config keys that say where and how a reward model runs."""
         self._parts: dict[str, tuple[float, Scorer]] = {}
         for part in parts:
-            name, scorer = _build(part)
+            name, scorer = _build(part, placement or {})
             name = part.name or name
             self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part.weight, scorer
 
@@ -43,6 +44,10 @@ class Reward:
             if rows and isinstance(scorer, FunctionScorer) and (missing := set(scorer.required) - scorer.columns):
                 given = ", ".join(["prompts", "completions", "completion_ids", *sorted(scorer.columns)])
                 raise InputError(f"The reward {name} needs '{min(missing)}', which is no column. It can take: {given}.")
+
+    def load(self) -> None:
+        for _, scorer in self._parts.values():
+            scorer.load()
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         verdicts = [scorer.score(answers) for _, scorer in self._parts.values()]
@@ -62,21 +67,28 @@ class Reward:
             scorer.close()
 
 
-def _build(part: RewardPart) -> tuple[str, Scorer]:
+def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]:
     source = part.source
     if part.marker and source != "number":
         raise InputError("reward.marker belongs to the reward number. Remove it.")
+    is_model = isinstance(source, str) and source.startswith("model:")
+    if part.timeout and (is_model or source == "number"):
+        raise InputError(f"reward.timeout: the reward {source} cannot hang, and takes no time limit. Remove it.")
     if source == "number":
-        if part.timeout:
-            raise InputError("reward.timeout: the reward number only reads text, and needs no time limit. Remove it.")
         return "number", NumberRule(part.marker)
+    if is_model:
+        from burnish.rewards.models import ModelScorer  # imports torch, which rules do not need
+
+        return "model", ModelScorer(str(source).removeprefix("model:"), dict(placement))
     if source in RULES:
         return str(source), MathRule(last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS)
     if isinstance(source, str):
         refuse_placeholder(source, "reward")
-        if source.startswith(("model:", "http://", "https://")):
-            raise InputError("reward: this version has no reward models or servers. Call yours from file.py:function.")
+        if source.startswith(("http://", "https://")):
+            raise InputError("reward: this version has no client for reward servers. Call yours from file.py:function.")
         if ".py" not in source:
-            raise InputError(f"reward: '{source}' is unknown. {suggest(source, [*RULES, 'file.py:function'])}")
+            raise InputError(
+                f"reward: '{source}' is unknown. {suggest(source, [*RULES, 'model:PATH', 'file.py:function'])}"
+            )
     scorer = FunctionScorer(load_function(source, "reward"), part.timeout or _FUNCTION_SECONDS)
     return scorer.name, scorer

@@ -20,7 +20,7 @@ class Rule(Scorer):
     def _score(self, answer: Answer) -> Verdict:
         if objection := self.objection(answer.columns):
             return Verdict(error=objection)
-        right = self.judge(answer.text, str(gold_text(answer.columns["answer"])))
+        right = self.judge(answer.opening + answer.text, str(gold_text(answer.columns["answer"])))
         return Verdict(float(bool(right)), no_answer=right is None)
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:

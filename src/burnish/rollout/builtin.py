@@ -16,6 +16,7 @@ from burnish.rollout.weights import prepared_weights
 
 # Bounds the logits, at rows x vocabulary, where the cache alone would allow more rows.
 _MOST_ROWS = {"cpu": 128, "cuda": 1024}
+_MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the cache budget does not cover
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class TreeSampler:
     def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
         # Prompts take at most half of the cache at a time, so that answers have the rest.
         with prepared_weights(self.model):
-            for wave in pack([[sample.prompt] for sample in samples], self.cache_tokens // 2):
+            for wave in pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS)):
                 self._finish([samples[index] for index in wave], rules)
 
     def _finish(self, samples: list[Sample], rules: Rules) -> None:

@@ -1,6 +1,6 @@
 """The sampler's keys and values: prompts once, as a tree, and one row per running sample for its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,6 +14,11 @@ from burnish.model.attention import Attention, Scoring
 _HIDDEN = -1e30
 # Neighbouring rows attend together to the union of their prompts. More rows mean fewer calls and more masked work.
 _ROWS_PER_CALL = {"cpu": 32, "cuda": 128}
+
+_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+_Biases = tuple[Tensor, Tensor]  # added to the scores on the prompts, and on each row's answer
+_Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tensor]]  # the output and its log weight
 
 
 @dataclass
@@ -71,41 +76,55 @@ class Cache:
         """Attention for one new token per row, stored at `slots`, all of which are below `width`."""
         layers, rows = count(), torch.arange(len(slots), device=self._device)
         age = slots[:, None] - torch.arange(width, device=self._device)
-        biases: dict[int | None, list[Tensor]] = {}
+        biases: dict[int | None, list[_Biases]] = {}
 
-        def bias(span: _Span, window: int | None) -> Tensor:
+        def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
             prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
-            ages = torch.cat([prompt_age, age[span.rows]], 1)
-            hidden = (ages < 0) | (ages >= window) if window else ages < 0
-            return torch.where(hidden, _HIDDEN, 0.0)[:, None, None]
+            hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
+            on_prompt, on_answer = (torch.where(mask, _HIDDEN, 0.0) for mask in hidden)
+            return on_prompt.repeat(repeats, 1), on_answer[:, None, None]
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = self._layers[next(layers)]
             layer.keys[rows, :, slots] = key.transpose(0, 1)
             layer.values[rows, :, slots] = value.transpose(0, 1)
             if scoring.window not in biases:
-                biases[scoring.window] = [bias(span, scoring.window) for span in self._spans]
-            queries = query.transpose(0, 1).unflatten(1, (len(key), -1))
+                biases[scoring.window] = [bias(span, scoring.window, len(query) // len(key)) for span in self._spans]
+            fused = query.is_cpu and not scoring.cap and key.shape[-1] == value.shape[-1]
+            kernel = _flash if fused else _portable
             parts = [
-                _attend(queries[span.rows], layer, span, width, mask, scoring)
-                for span, mask in zip(self._spans, biases[scoring.window], strict=True)
+                _attend(query[:, span.rows], layer, span, width, masks, scoring, kernel)
+                for span, masks in zip(self._spans, biases[scoring.window], strict=True)
             ]
-            return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1, 2).transpose(0, 1)
+            return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
         return call
 
 
-def _attend(query: Tensor, layer: _Layer, span: _Span, width: int, bias: Tensor, scoring: Scoring) -> Tensor:
-    """`query` and the result are [rows, key heads, queries per key head, dim]."""
+def _attend(
+    query: Tensor, layer: _Layer, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
+) -> Tensor:
+    """All rows attend to the prompts in one call and each to its own answer in another. The two merge by weight."""
+    heads, rows, dim = query.shape
+    shared = query.reshape(1, len(layer.prompt_keys), -1, dim)
+    own = shared.view(shared.shape[1], -1, rows, dim).permute(2, 0, 1, 3)
+    prompt = (layer.prompt_keys[None, :, span.tokens], layer.prompt_values[None, :, span.tokens])
+    answer = (layer.keys[span.rows, :, :width], layer.values[span.rows, :, :width])
+    from_prompt, prompt_weight = kernel(shared, *prompt, biases[0], scoring)
+    from_answer, answer_weight = kernel(own, *answer, biases[1], scoring)
+    shape = own.shape[1:3]
+    share = torch.sigmoid(prompt_weight.view(*shape, rows).permute(2, 0, 1) - answer_weight)[..., None]
+    merged = from_answer.lerp(from_prompt.view(*shape, rows, -1).permute(2, 0, 1, 3), share.to(query.dtype))
+    return merged.reshape(rows, heads, -1).transpose(0, 1)
 
-    def shared(per_row: Tensor, matrix: Tensor) -> Tensor:  # all rows in one product per key head
-        product = torch.bmm(per_row.transpose(0, 1).flatten(1, 2), matrix)
-        return product.unflatten(1, (len(per_row), -1)).transpose(0, 1)
 
-    on_prompt = shared(query, layer.prompt_keys[:, span.tokens].mT)
-    scores = torch.cat([on_prompt, query @ layer.keys[span.rows, :, :width].mT], -1).float()
-    if scoring.cap:
-        scores = torch.tanh(scores * (scoring.scale / scoring.cap))
-    weights = torch.add(bias, scores, alpha=scoring.cap or scoring.scale).softmax(-1).to(query.dtype)
-    from_prompt = shared(weights[..., :-width], layer.prompt_values[:, span.tokens])
-    return (weights[..., -width:] @ layer.values[span.rows, :, :width]).add_(from_prompt)
+def _flash(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    return _flash_forward(query, key, value, attn_mask=bias, scale=scoring.scale)
+
+
+def _portable(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    # Raw scores can be in the thousands, where bf16 would round them by whole nats.
+    with torch.autocast(query.device.type, enabled=False):
+        scores = query.float() @ key.float().mT * scoring.scale
+        scores = (scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores) + bias
+        return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

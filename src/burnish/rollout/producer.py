@@ -83,7 +83,8 @@ class Producer:
             written = self.writer.write([prompt.ids for prompt in prompts], settings, key)
         asked = [(prompts[index // size], sample, text) for index, (sample, text) in enumerate(written)]
         with self.trace.span("score"):
-            scores = self.reward.score([Answer(p.value, text, sample.ids, p.columns) for p, sample, text in asked])
+            answers = [Answer(p.value, text, sample.ids, p.columns, p.opening) for p, sample, text in asked]
+            scores = self.reward.score(answers)
         attempts = [Attempt(*parts, score) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 

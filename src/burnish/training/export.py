@@ -5,16 +5,44 @@ from pathlib import Path
 from burnish.errors import InputError
 from burnish.observe.terminal import note
 from burnish.training.checkpoints import Checkpoint, copy_model, list_checkpoints, newest_whole
+from burnish.training.files import new_folder
 from burnish.training.run_folder import RunFolder
 
 
-def export(source: Path, target: Path) -> None:
+def export(source: Path, target: Path, *, merge: bool = False) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     model = _model_in(source)
     if target.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{target} is inside the model. Choose a folder outside it.")
+    if merge and (model / "adapter_config.json").exists():
+        return _merge(model, target.resolve())
+    if merge:
+        note("The model has no adapter, so there is nothing to merge.")
     copy_model(model, target.resolve())
+
+
+def _merge(adapter: Path, target: Path) -> None:
+    import torch
+
+    from burnish.config.loading import load_config
+    from burnish.model.adapters import read_adapter_settings
+    from burnish.model.blueprint import read_blueprint
+    from burnish.model.loading import assemble, save_network
+    from burnish.model.score_card import ScoreCard
+
+    card = ScoreCard.read(str(adapter))
+    scores = card or read_adapter_settings(str(adapter / "adapter_config.json")).get("task_type") == "SEQ_CLS"
+    head = {"method": "reward", "lm_coef": float(bool(card and card.language_head))} if scores else {}
+    blueprint = read_blueprint(load_config({"model": adapter, "data": "none", **head}))
+    if card:  # an adapter has no config of its own to keep the pad token in
+        blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = blueprint.tokenizer.pad_token_id
+    network, _ = assemble(blueprint, None, torch.float32, needs_head=True)
+    with new_folder(target) as draft:
+        save_network(network, draft)
+        blueprint.tokenizer.save_pretrained(draft)
+        if card:
+            card.write(draft)
 
 
 def _model_in(source: Path) -> Path:
@@ -24,6 +52,8 @@ def _model_in(source: Path) -> Path:
         return checkpoint.path / "model"
     if run.config_file.is_file() and run.model.is_dir():
         return run.model
+    if (source / "adapter_config.json").exists() or (source / "config.json").exists():
+        return source
     if not run.model.is_dir():
         raise InputError(f"{source} is neither a run with a checkpoint nor a checkpoint.")
     if damage := Checkpoint(source).damage():

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from burnish.errors import BurnishError, Interrupted
+from burnish.config import sections
+from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.observe.terminal import format_metrics, note, progress
+from burnish.observe.trackers import tracking
 from burnish.training.checkpoints import Checkpoint, copy_model, prune, save_checkpoint
 from burnish.training.method import Method
 from burnish.training.optimizer import Optimizer
@@ -35,7 +37,8 @@ class Outcome:
 def train(method: Method, folder: RunFolder) -> Outcome:
     total = method.total_steps
     checkpoint = folder.resume_point(method.fingerprint, total)
-    if checkpoint and checkpoint.step == total:
+    evaluated = not method.config.evaluates or total in [line["step"] for line in folder.evaluations.read()]
+    if checkpoint and checkpoint.step == total and evaluated:
         note(f"This run finished at step {total}. Raise steps to train on.")
         folder.begin(method.config, total)  # a kill may have cut its tidying short
         prune(folder.checkpoints, total, method.config.checkpoint.keep)
@@ -49,6 +52,7 @@ class Loop:
     def __init__(self, method: Method, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self.method, self.folder, self.config, self.total = method, folder, method.config, method.total_steps
         self.checkpoint, self.step, self.skips = checkpoint, checkpoint.step if checkpoint else 0, 0
+        self.between_steps = True
         seed_everything(self.config.seed, 0)
         method.load(checkpoint.path if checkpoint else None)
         self.optimizer = Optimizer(method.model, self.config.optim)
@@ -66,20 +70,21 @@ class Loop:
 
     def run(self) -> Checkpoint:
         config = self.config
-        with stop_requests() as stop:
-            if self.step == 0:
-                self.evaluate()
+        with stop_requests() as stop, tracking(config, self.step + bool(self.step)) as self.track:
+            if self.due(config.eval) and self.step not in [line["step"] for line in self.folder.evaluations.read()]:
+                self.folder.eval_samples.rewind(self.step - 1)
+                self.evaluate()  # the first, or one that a stop came before
             with progress(self.step, self.total) as show:
                 while self.step < self.total and not stop.is_set():
-                    show(self.train_step())
                     try:
-                        if self.due(config.eval.every):
+                        show(self.train_step())
+                        if self.due(config.checkpoint):
+                            self.save()
+                        if self.due(config.eval) and (self.step == self.total or not stop.is_set()):
                             self.evaluate()
-                    except BurnishError:
+                    except InputError:  # such as a scorer that keeps failing: the steps so far are sound
                         self.save()
                         raise
-                    if self.due(config.checkpoint.every):
-                        self.save()
                     self.method.trace.flush(self.folder.path / "trace.json")
             self.save()
         if self.step < self.total:
@@ -88,17 +93,15 @@ class Loop:
         assert self.checkpoint
         return self.checkpoint
 
-    def due(self, every: int) -> bool:
-        return self.step == self.total or (every > 0 and self.step % every == 0)
+    def due(self, settings: sections.Eval | sections.Checkpoint) -> bool:
+        periods = (settings.every, settings.every_epochs * self.method.steps_per_epoch)
+        return self.step in (0, self.total) or any(period and self.step % period == 0 for period in periods)
 
     def train_step(self) -> dict[str, Any]:
         start, step, trace = time.perf_counter(), self.step + 1, self.method.trace
         seed_everything(self.config.seed, step)
-        try:
-            work = self.method.work(step)
-        except BurnishError:  # such as a scorer that keeps failing: the steps so far are sound
-            self.save()
-            raise
+        work = self.method.work(step)
+        self.between_steps = False  # the method has moved on, and the weights have not
         with trace.span("train"):
             tallies = [run_pass(part, self.config.micro_tokens or 1) for part in work.passes]
         measured = [tally.metrics() for tally in tallies]
@@ -106,10 +109,14 @@ class Loop:
         with trace.span("update"):
             norm = self.optimizer.gradient_norm()
             finite = math.isfinite(loss) and math.isfinite(norm)
+            if (every := self.config.log.statistics_every) and step % every == 0:
+                self.log_statistics(step)
             if finite:
                 self.optimizer.update(rate, norm)
+                work.after_update()
             self.optimizer.clear()
 
+        self.between_steps = True
         self.step, self.skips = step, 0 if finite else self.skips + 1
         metrics = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate, **work.metrics}
         metrics |= {name: value for part in measured for name, value in part.items() if name != "loss"}
@@ -118,25 +125,39 @@ class Loop:
         if self.config.log.samples and work.samples:
             self.folder.samples.append({"step": step, **sample} for sample in work.samples)
         self.folder.metrics.append([metrics])
+        self.track(step, metrics)
         if not finite:
             note(f"Warning: skipped step {step}, whose loss or gradient is not finite.")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
-            raise BurnishError(f"{self.skips} steps in a row were not finite. Lower optim.lr, or try precision=fp32.")
+            self.save()
+            raise BurnishError(
+                f"{self.skips} steps in a row were not finite. The weights from before them are saved. "
+                "Resume with precision=fp32, or start a new run from the checkpoint with a lower optim.lr."
+            )
         return metrics
 
+    def log_statistics(self, step: int) -> None:
+        rows = self.optimizer.statistics()
+        self.folder.statistics.append({"step": step, "name": name, **row} for name, row in rows.items())
+        self.track(
+            step, {f"statistics/{name}/{key}": value for name, row in rows.items() for key, value in row.items()}
+        )
+
     def evaluate(self) -> None:
-        if not self.config.eval_data:
+        if not self.config.evaluates:
             return
+        seed_everything(self.config.seed, -1)
         with self.method.trace.span("evaluate"):
             result = self.method.evaluate()
         if self.config.log.samples and result.samples:
             self.folder.eval_samples.append({"step": self.step, **sample} for sample in result.samples)
         self.folder.evaluations.append([{"step": self.step, **result.metrics}])
+        self.track(self.step, {f"eval/{name}": value for name, value in result.metrics.items()})
         headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
         note(f"evaluation at step {self.step}  {format_metrics(headline)}")
 
     def save(self) -> None:
-        if self.step == (self.checkpoint.step if self.checkpoint else 0):
+        if not self.between_steps or self.step == (self.checkpoint.step if self.checkpoint else 0):
             return
         with self.method.trace.span("save"):
             for log in self.folder.logs:  # a checkpoint must never be ahead of the logs

@@ -1,5 +1,6 @@
 """What the loop needs from a method."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ class Work:
     passes: list[Pass]
     metrics: dict[str, Any]
     samples: list[dict[str, Any]] = field(default_factory=list)
+    after_update: Callable[[], None] = lambda: None  # for running statistics; a skipped step leaves them alone
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Method(Protocol):
     config: Config
     model: Model
     trace: Trace
+
+    @property
+    def steps_per_epoch(self) -> int: ...
 
     @property
     def total_steps(self) -> int: ...

@@ -29,6 +29,24 @@ class Optimizer:
     def gradient_norm(self) -> float:
         return float(torch.nn.utils.get_total_norm([w.grad for w in self._weights.values() if w.grad is not None]))
 
+    @torch.no_grad()
+    def statistics(self) -> dict[str, dict[str, Any]]:
+        """Of each trained parameter and its gradient, before clipping and the update."""
+        names, rows = ("mean", "std", "min", "max", "grad_mean", "grad_std", "grad_norm"), {}
+        for name, weight in self._weights.items():
+            grad = weight.grad
+            assert grad is not None
+            values = [
+                weight.mean(),
+                weight.std(correction=0),
+                *weight.aminmax(),
+                grad.mean(),
+                grad.std(correction=0),
+                grad.norm(),
+            ]
+            rows[name] = {"shape": list(weight.shape), **dict(zip(names, torch.stack(values).tolist(), strict=True))}
+        return rows
+
     def update(self, rate: float, gradient_norm: float) -> None:
         assert math.isfinite(gradient_norm)
         if 0 < self.settings.clip < gradient_norm:

@@ -30,75 +30,86 @@ class Pass:
         return [group for group in groups if group]
 
 
+@dataclass
 class Tally:
-    """Adds up terms over micro-batches, each divided by a count over the whole step."""
+    """Adds up terms over micro-batches. Each is divided by a count over the whole step."""
 
-    def __init__(self, counts: Counter[str], computed_counts: Counter[str]) -> None:
-        self._counts, self._computed_counts = counts, computed_counts
-        self._values: dict[str, Tensor] = {}
-        self.computed_tokens = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    computed_counts: Counter[str] = field(default_factory=Counter)  # without idle sequences, for metrics
+    computed_tokens: int = 0
+    terms: dict[str, Term] = field(default_factory=dict)
 
     def add(self, terms: dict[str, Term]) -> Tensor:
         """Returns these terms' share of the step's loss."""
-        shares = []
         for name, (total, per, weight) in terms.items():
-            if per == "max":
-                self._values[name] = torch.maximum(self._values.get(name, total), total).detach()
-                continue
-            if per not in UNITS:
+            if per.partition("/")[0] not in (*UNITS, "max"):
                 raise InputError(f"objective: the term '{name}' is per '{per}'. {suggest(per, [*UNITS, 'max'])}")
-            mean = total / max(1, (self._counts if weight else self._computed_counts)[per])
-            if name != "loss":
-                self._values[name] = self._values.get(name, 0) + mean.detach()
-            if weight:
-                shares.append(weight * mean)
+            total = total.detach()
+            if name in self.terms:
+                total = torch.maximum(self.terms[name].total, total) if per == "max" else self.terms[name].total + total
+            self.terms[name] = Term(total, per, weight)
+        shares = [term.weight * self._mean(term) for term in terms.values() if term.weight]
         if not shares:
             raise InputError("objective: no term has a weight, so there is no loss. Give one the weight 1.")
-        loss = torch.stack(shares).sum()
-        self._values["loss"] = self._values.get("loss", 0) + loss.detach()
-        return loss
+        return torch.stack(shares).sum()
+
+    def _mean(self, term: Term) -> Tensor:
+        return term.total / max(1, (self.counts if term.weight else self.computed_counts)[term.per])
 
     def metrics(self) -> dict[str, Any]:
-        return {"loss": 0.0, **{name: float(value) for name, value in self._values.items()}}
+        means = {name: float(self._mean(term)) for name, term in self.terms.items()}
+        return {
+            **means,
+            "loss": sum((term.weight * means[name] for name, term in self.terms.items() if term.weight), 0.0),
+        }
 
 
-def run_pass(work: Pass, micro_tokens: int) -> Tally:
-    """Accumulates gradients, unless they are turned off."""
-    model, groups = work.model, work.active()
-    tally = Tally(count_units(work.groups), count_units(groups))
+def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None) -> Tally:
+    """Accumulates gradients, unless they are turned off. An evaluation may go on with an earlier `tally`."""
+    model, groups, tally = work.model, work.active(), tally or Tally()
+    tally.counts += count_units(work.groups, ranked=work.coupled)
+    tally.computed_counts += count_units(groups, ranked=work.coupled)
     units = groups if work.coupled else [[sequence] for group in groups for sequence in group]
-    for part in model.split(units, micro_tokens):
-        sequences = [sequence for index in part for sequence in units[index]]
-        cost = model.cost(sequences)
-        if work.coupled and len(part) == 1 and len(sequences) > 1 and cost > micro_tokens:
-            _run_in_pieces(work, sequences, micro_tokens, tally)
-            continue
-        tally.computed_tokens += cost
-        results = iter(model.run(sequences, work.wants))
-        calls = [[next(results) for _ in units[index]] for index in part] if work.coupled else [list(results)]
-        loss = torch.stack([tally.add(_terms(work, call)) for call in calls]).sum()
-        if loss.requires_grad:
-            loss.backward()
+    with model.adapter_dropout(torch.is_grad_enabled()):
+        for part in model.split(units, micro_tokens, work.wants):
+            _run_micro_batch(work, [units[index] for index in part], micro_tokens, tally)
     return tally
 
 
+def _run_micro_batch(work: Pass, units: list[Group], micro_tokens: int, tally: Tally) -> None:
+    sequences = [sequence for unit in units for sequence in unit]
+    cost = work.model.cost(sequences, work.wants)
+    if work.coupled and len(units) == 1 and len(sequences) > 1 and cost > micro_tokens:
+        return _run_in_pieces(work, sequences, micro_tokens, tally)
+    tally.computed_tokens += cost
+    results = iter(work.model.run(sequences, work.wants))
+    calls = [[next(results) for _ in unit] for unit in units] if work.coupled else [list(results)]
+    loss = torch.stack([tally.add(_terms(work, call)) for call in calls]).sum()
+    if loss.requires_grad:
+        loss.backward()
+
+
 def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
+    for sequence in (result.sequence for result in results):
+        sequence.attached = {name: value.to(work.model.hardware.device) for name, value in sequence.attached.items()}
     terms = work.objective(results)
-    if not isinstance(terms, dict) or not all(
-        isinstance(term, Term) and term.total.dim() == 0 for term in terms.values()
-    ):
+    if not isinstance(terms, dict) or not all(map(_is_scalar_term, terms.values())):
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
     if balances := [result.balance for result in results if result.balance is not None]:
         terms["balance_loss"] = Term(torch.stack(balances).sum(), "sequence", 1.0)
     return terms
 
 
+def _is_scalar_term(term: object) -> bool:
+    return isinstance(term, Term) and isinstance(term.total, Tensor) and term.total.dim() == 0
+
+
 def _run_in_pieces(work: Pass, group: Group, micro_tokens: int, tally: Tally) -> None:
     """A coupled group that does not fit: the loss's gradient at the token results is found first, without
     activations, and each piece is then run again to carry its share back to the weights."""
     model = work.model
-    pieces = [[group[index] for index in part] for part in model.split([[s] for s in group], micro_tokens)]
-    tally.computed_tokens += sum(map(model.cost, pieces))
+    pieces = [[group[index] for index in part] for part in model.split([[s] for s in group], micro_tokens, work.wants)]
+    tally.computed_tokens += sum(model.cost(piece, work.wants) for piece in pieces)
     with torch.no_grad(), model.hardware.replayed_randomness():
         found = {result.sequence: result for piece in pieces for result in model.run(piece, work.wants)}
     leaves = {sequence: [t.requires_grad_() for t in _outputs([result])] for sequence, result in found.items()}

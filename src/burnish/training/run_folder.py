@@ -12,6 +12,7 @@ import yaml
 from burnish.config.files import read_config_file
 from burnish.config.loading import flatten, validate
 from burnish.config.schema import Config
+from burnish.config.sections import Eval
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
 from burnish.training import files
@@ -19,11 +20,30 @@ from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_wh
 
 # These change how long, where or how visibly a run goes on, not what it computes.
 HARMLESS = (
-    *("steps", "epochs", "output", "format", "checkpoint", "log", "eval", "eval_data"),
-    *("micro_tokens", "recompute", "forward", "rollout.cache_tokens", "device", "parallel", "trust_remote_code"),
+    *("steps", "epochs", "output", "format", "checkpoint", "log", "eval_data"),
+    *(f"eval.{key}" for key in Eval.model_fields if key != "split"),
+    *(
+        "micro_tokens",
+        "recompute",
+        "forward",
+        "rollout.cache_tokens",
+        "device",
+        "precision",
+        "parallel",
+        "trust_remote_code",
+    ),
     "data",  # compared by content instead, so that a file may move
 )
-_OURS = ("config.yaml", "model", "checkpoints", "metrics.jsonl", "eval.jsonl", "samples.jsonl", "eval_samples.jsonl")
+_OURS = (
+    "config.yaml",
+    "model",
+    "checkpoints",
+    "metrics.jsonl",
+    "eval.jsonl",
+    "samples.jsonl",
+    "eval_samples.jsonl",
+    "statistics.jsonl",
+)
 
 
 class RunFolder:
@@ -36,7 +56,8 @@ class RunFolder:
             StepLog(self.path / "samples.jsonl"),
             StepLog(self.path / "eval_samples.jsonl"),
         )
-        self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples)
+        self.statistics = StepLog(self.path / "statistics.jsonl")
+        self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples, self.statistics)
 
     def saved_config(self) -> Config | None:
         if not self.config_file.is_file() or "format" not in (values := read_config_file(self.config_file)):
@@ -61,6 +82,7 @@ class RunFolder:
         config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
         config.precision = saved.precision if config.precision == "auto" else config.precision
         config.reward = config.reward or saved.reward
+        config.template_date = config.template_date or saved.template_date
         return saved
 
     def refuse_changes(self, saved: Config, config: Config) -> None:
@@ -96,8 +118,8 @@ class RunFolder:
         checkpoint = newest_whole(self.checkpoints)
         if checkpoint and checkpoint.manifest["data"] != fingerprint:
             raise InputError(
-                f"data: the rows differ from those that {self.path} was trained on. Restore them to resume, "
-                f"or start a new run from it with model={checkpoint.path} and another output."
+                f"data: the rows or their template differ from those that {self.path} was trained on. "
+                f"Restore them to resume, or start a new run from it with model={checkpoint.path} and another output."
             )
         if checkpoint and checkpoint.step > total_steps:
             raise InputError(f"steps: {self.path} is at step {checkpoint.step} already, beyond {total_steps}.")
@@ -110,6 +132,16 @@ class RunFolder:
         files.write_text(self.config_file, dump_yaml(config.as_dict()))
         for log in self.logs:
             log.rewind(step)
+
+
+def config_of_run(model: str) -> Config | None:
+    """The config of the run that `model` names: the run itself, its result or one of its checkpoints."""
+    path = Path(model).absolute()
+    for run in map(RunFolder, (path, *path.parents[:3]) if path.is_dir() else ()):
+        inside = path == run.path or any(path.is_relative_to(part) for part in (run.model, run.checkpoints))
+        if inside and (saved := run.saved_config()):
+            return saved
+    return None
 
 
 def dump_yaml(values: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -16,9 +16,8 @@ def stop_requests() -> Iterator[threading.Event]:
         if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
-        os.write(
-            2, b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
-        )  # print is not re-entrant
+        with suppress(OSError):  # not print, which cannot be re-entered
+            os.write(2, b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n")
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}

@@ -1,0 +1,93 @@
+"""The settings that belong to particular methods."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from burnish.config.sections import Beta, Section, Text, as_list
+
+Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "grpo"]
+
+DEFAULT_RATES: dict[Method, float] = {
+    **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "grpo": 1e-6},
+    **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
+}
+LORA_RATE_FACTOR = 10
+
+_ONLINE = ("grpo",)
+# A key that is not listed belongs to every method.
+KEY_METHODS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("reward", "kl", "rollout", "rl", "eval.samples", "eval.temperature", "log.samples"), _ONLINE),
+    **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
+    **{name: (name,) for name in ("dpo", "rrhf", "stable_alignment")},
+    **dict.fromkeys(
+        ("system_prompt", "chat_template", "template_kwargs", "template_date"),
+        tuple(m for m in DEFAULT_RATES if m != "pretrain"),
+    ),
+    "from_scratch": ("pretrain",),
+    "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *_ONLINE)),
+}
+LOSS_KEYS = (
+    *("rl.clip", "rl.clip_high", "rl.average", "dpo", "stable_alignment", "rrhf.length_penalty", "rrhf.weight"),
+    *("reward_model.loss", "reward_model.regularization"),
+)
+
+
+class Lora(Section):
+    """What is left unset comes from the adapter that the run starts from, or else from the defaults."""
+
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    dropout: Beta = 0.0
+    targets: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
+
+
+class Rl(Section):
+    baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
+    scale: bool = True
+    average: Literal["token", "sequence", "constant"] = "token"
+    clip: PositiveFloat = 0.2
+    clip_high: PositiveFloat | None = None
+    truncated: Literal["train", "mask"] = "train"
+
+
+class RewardModel(Section):
+    kind: Literal["reward", "cost"] = "reward"
+    loss: Literal["sequence", "token"] = "sequence"
+    regularization: NonNegativeFloat = 0.0
+    normalizer: Literal["none", "running", "moving_average"] = "none"
+    momentum: Beta = 0.9
+    freeze_backbone: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.momentum != RewardModel.model_fields["momentum"].default and self.normalizer != "moving_average":
+            raise ValueError("momentum needs normalizer moving_average")
+        return self
+
+
+class Dpo(Section):
+    variant: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
+    beta: PositiveFloat | None = None
+    margin: NonNegativeFloat | None = None
+    sft_weight: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        if self.variant == "simpo":
+            self.beta, self.margin = self.beta or 2.0, 1.0 if self.margin is None else self.margin
+        elif self.margin is not None:
+            raise ValueError("margin belongs to the variant simpo")
+        self.beta = self.beta or 0.1
+        return self
+
+
+class Rrhf(Section):
+    length_penalty: NonNegativeFloat = 1.0
+    weight: NonNegativeFloat = 1.0
+    candidates: Annotated[int, Field(ge=2)] | None = None
+
+
+class StableAlignment(Section):
+    margin: NonNegativeFloat = 1.0
+    weight: NonNegativeFloat = 0.5

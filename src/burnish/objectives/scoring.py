@@ -1,0 +1,75 @@
+"""Bradley-Terry losses for reward and cost models, and their normalisers. docs/offline.md has the formulas."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from burnish.config.methods import RewardModel
+from burnish.data.groups import ordered_pairs
+from burnish.data.tree import shared_length
+from burnish.objectives.terms import Term, TokenResults, ranking_metrics
+
+
+def bradley_terry(results: list[TokenResults], *, settings: RewardModel, lm_coef: float) -> dict[str, Term]:
+    """A ranking counts as the mean of its pairs."""
+    ranking, square, safety = [], [], []
+    for indices in ordered_pairs([result.sequence for result in results]):
+        pair = [results[index] for index in indices]
+        scores = _compared_scores(*pair) if settings.loss == "token" else torch.stack([r.scores[-1:] for r in pair])
+        ranking.append(-logsigmoid(scores[0] - scores[1]).mean())
+        square.append(scores.square().mean())
+        if settings.kind == "cost":
+            signs = scores.new_tensor([[1 if result.sequence.attached["unsafe"] else -1] for result in pair])
+            safety.append(-logsigmoid(signs * scores).mean(1).sum())
+
+    ends = torch.stack([result.scores[-1] for result in results])
+    terms = {
+        "ranking_loss": Term(torch.stack(ranking).mean(), "group", 1.0),
+        "mean_square": Term(torch.stack(square).mean(), "group", settings.regularization),
+        "score": Term(ends.sum(), "sequence"),
+        **ranking_metrics(ends, results),
+    }
+    if safety:
+        unsafe = torch.stack([result.sequence.attached["unsafe"] for result in results]).to(ends.device)
+        terms["safety_loss"] = Term(torch.stack(safety).mean(), "group", 1.0)
+        terms["safety_accuracy"] = Term(((ends > 0) == unsafe).sum(), "sequence")
+    if lm_coef:
+        terms["lm_loss"] = Term(-torch.cat([result.logprobs for result in results]).sum(), "token", lm_coef)
+    return terms
+
+
+def _compared_scores(first: TokenResults, second: TokenResults) -> Tensor:
+    """From the first token that differs to the later end. Past its end, the shorter answer holds its last score."""
+    start = shared_length(first.sequence.ids, second.sequence.ids)
+    span = torch.arange(start, max(len(first.scores), len(second.scores)), device=first.scores.device)
+    return torch.stack([result.scores[span.clamp(max=len(result.scores) - 1)] for result in (first, second)])
+
+
+@dataclass
+class Normalizer:
+    kind: str = "none"
+    momentum: float = 0.9
+    mean: float = 0.0
+    variance: float = 1.0
+    count: int = 0
+
+    def update(self, scores: Tensor) -> None:
+        """Takes a whole step's scores, and their sample variance."""
+        size, mean, variance = len(scores), float(scores.double().mean()), float(scores.double().var())
+        total = self.count + size
+        if self.kind == "moving_average":
+            self.mean = self.momentum * self.mean + (1 - self.momentum) * mean
+            self.variance = self.momentum * self.variance + (1 - self.momentum) * variance
+        elif self.kind == "running":
+            shift = mean - self.mean
+            self.variance = (
+                self.variance * self.count + variance * size + shift**2 * self.count * size / total
+            ) / total
+            self.mean += shift * size / total
+        self.count = total
+
+    def apply(self, score: float, *, center: bool) -> float:
+        """A cost is not centred, since its sign says whether the answer is safe."""
+        return score if self.kind == "none" else (score - self.mean * center) / (self.variance**0.5 + 1e-8)

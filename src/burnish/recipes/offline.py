@@ -1,0 +1,64 @@
+"""The source of the offline methods: batches of a dataset's groups."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from burnish.data.dataset import Dataset
+from burnish.data.dialogues import Limits
+from burnish.data.groups import Group
+from burnish.objectives.terms import Objective, Wants
+from burnish.recipes.base import Recipe
+from burnish.training.method import Evaluation, Work
+from burnish.training.passes import Pass, Tally, run_pass
+
+_EVALUATION_BATCH = 256  # groups in memory at once
+
+
+class OfflineRecipe(Recipe[Group]):
+    coupled = False  # whether the objective needs whole groups
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(self.blueprint.max_length, self.config.overlong, self.blueprint.vocabulary)
+
+    @property
+    def objective(self) -> Objective:
+        raise NotImplementedError
+
+    @property
+    def wants(self) -> Wants:
+        return Wants()
+
+    def sequences(self, record: Group) -> Group:
+        return record
+
+    def groups(self, data: Dataset[Group], indices: Sequence[int]) -> list[Group]:
+        """Copies, so that what a step attaches does not stay in the dataset."""
+        return [
+            [replace(s, source=data.source_of(index), attached=dict(s.attached)) for s in group]
+            for index, group in ((index, data[index]) for index in indices)
+            if group[0].num_trained  # a piece of a corpus may lie wholly between labels
+        ]
+
+    def _pass(self, groups: list[Group]) -> Pass:
+        if self.custom_objective:
+            return Pass(
+                self.model, self.custom_objective, replace(self.wants, entropy=self.wants.logprobs), groups, True
+            )
+        return Pass(self.model, self.objective, self.wants, groups, self.coupled)
+
+    def work(self, step: int) -> Work:
+        groups = self.groups(self.data, self.order.batch(step - 1))
+        return Work([self._pass(groups)], {"tokens": sum(len(sequence.ids) for group in groups for sequence in group)})
+
+    @torch.no_grad()
+    def evaluate(self) -> Evaluation:
+        assert self.held_out is not None
+        indices, tally = self.held_out_indices(), Tally()
+        for start in range(0, len(indices), _EVALUATION_BATCH):
+            groups = self.groups(self.held_out, indices[start : start + _EVALUATION_BATCH])
+            run_pass(self._pass(groups), self.micro_tokens, tally)
+        return Evaluation({**tally.metrics(), "records": len(indices)})

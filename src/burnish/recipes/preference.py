@@ -1,0 +1,105 @@
+"""DPO, RRHF and Stable Alignment: a policy learns from ranked answers."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.data.dataset import Dataset
+from burnish.data.groups import Group
+from burnish.data.rankings import RankingReader
+from burnish.data.readers import Row
+from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.model.forward import Model
+from burnish.model.loading import load_model
+from burnish.objectives import preference
+from burnish.objectives.terms import Objective, Wants
+from burnish.observe.terminal import note
+from burnish.recipes.offline import OfflineRecipe
+from burnish.training.run_folder import config_of_run
+
+
+class Rrhf(OfflineRecipe):
+    coupled = True
+
+    def convert(self, row: Row) -> Group:
+        return RankingReader(self.template, self.limits, candidates=self.config.rrhf.candidates, keep_ties=True)(
+            row.fields
+        )
+
+    @property
+    def objective(self) -> Objective:
+        return partial(preference.rrhf, settings=self.config.rrhf)
+
+
+class StableAlignment(OfflineRecipe):
+    coupled = True
+
+    def convert(self, row: Row) -> Group:
+        return RankingReader(self.template, self.limits, keep_ties=True)(row.fields)
+
+    @property
+    def objective(self) -> Objective:
+        return partial(preference.stable_alignment, settings=self.config.stable_alignment)
+
+
+class Dpo(OfflineRecipe):
+    """The reference's log-probs are computed when a record is first met, and kept. Then the reference is let go."""
+
+    coupled = True
+
+    def convert(self, row: Row) -> Group:
+        return RankingReader(self.template, self.limits)(row.fields)
+
+    @property
+    def objective(self) -> Objective:
+        return partial(preference.dpo, settings=self.config.dpo)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.config.dpo.variant in ("dpo", "ipo")
+
+    def load(self, checkpoint: Path | None) -> None:
+        start = self._starting_model() if self.needs_reference and not self.training else None
+        super().load(checkpoint)
+        if start:
+            self.reference: Model | None = load_model(start, self.config, self.hardware, self.longest, frozen=True)
+        else:
+            self.reference = self.load_reference() if self.needs_reference else None
+        self._known: dict[Dataset[Group], dict[int, list[float]]] = {self.data: {}, self.held_out or self.data: {}}
+        self._needed = (len(self.data) if self.training else 0) + (len(self.held_out_indices()) if self.held_out else 0)
+
+    def _starting_model(self) -> Blueprint:
+        """For `burnish eval`: the model that the evaluated one's run began with."""
+        run = config_of_run(self.config.model)
+        if run is None:
+            note("The model is not in a run folder, so it is its own reference, and every margin is 0.")
+            return self.blueprint
+        note(f"The reference is the model that the run started from: {run.model}.")
+        return read_blueprint(self.config.model_copy(update={"model": run.model, "tokenizer": run.tokenizer}))
+
+    def groups(self, data: Dataset[Group], indices: Sequence[int]) -> list[Group]:
+        groups, known = super().groups(data, indices), self._known[data]
+        if not self.needs_reference:
+            return groups
+        if new := {index: group for index, group in zip(indices, groups, strict=True) if index not in known}:
+            assert self.reference
+            with self.trace.span("reference"):
+                results = iter(self.reference.infer_groups(list(new.values()), Wants(), self.micro_tokens))
+            known |= {index: [float(r.logprobs.sum()) for r in islice(results, len(new[index]))] for index in new}
+        if sum(map(len, self._known.values())) >= self._needed:
+            self.reference = None
+        for index, group in zip(indices, groups, strict=True):
+            for sequence, total in zip(group, known[index], strict=True):
+                sequence.attached["reference_logprob"] = torch.tensor(total)
+        return groups
+
+    def state(self) -> dict[str, Any]:
+        # Computing them again in other batches would round differently.
+        return {"reference_logprobs": list(self._known[self.data].items())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._known[self.data] = dict(state["reference_logprobs"])

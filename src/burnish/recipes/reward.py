@@ -1,0 +1,73 @@
+"""Reward models, cost models and ScoreLMs."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.data.groups import Group
+from burnish.data.rankings import RankingReader
+from burnish.data.readers import Row
+from burnish.model.blueprint import model_folder
+from burnish.model.score_card import ScoreCard, choose_pad_token
+from burnish.objectives.scoring import Normalizer, bradley_terry
+from burnish.objectives.terms import Objective, Term, TokenResults, Wants
+from burnish.recipes.offline import OfflineRecipe
+from burnish.training.method import Work
+
+
+class RewardModel(OfflineRecipe):
+    coupled = True
+
+    def __init__(self, config: Config, *, training: bool = True) -> None:
+        if not training and (card := ScoreCard.read(model_folder(config.model))):  # evaluated as `score` would run it
+            config.reward_model.kind = card.kind
+            config.system_prompt = config.system_prompt or card.system_prompt
+            config.template_kwargs = config.template_kwargs or card.template_kwargs
+        super().__init__(config, training=training)
+        settings = config.reward_model
+        normalizer = Normalizer(settings.normalizer, settings.momentum)
+        self.card = ScoreCard(
+            settings.kind, bool(config.lm_coef), config.system_prompt, config.template_kwargs, normalizer
+        )
+        # A sequence that was cut ends anywhere, and is not what a user will score.
+        whole = (s for group in self.data for s in group if len(s.ids) < self.blueprint.max_length)
+        choose_pad_token(self.blueprint, {int(sequence.ids[-1]) for sequence in whole})
+
+    def convert(self, row: Row) -> Group:
+        cost = self.config.reward_model.kind == "cost"
+        return RankingReader(self.template, self.limits, whole_text=True, cost=cost)(row.fields)
+
+    @property
+    def wants(self) -> Wants:
+        return Wants(logprobs=bool(self.config.lm_coef), scores=True)
+
+    @property
+    def objective(self) -> Objective:
+        return partial(bradley_terry, settings=self.config.reward_model, lm_coef=self.config.lm_coef)
+
+    def work(self, step: int) -> Work:
+        work, ends = super().work(step), list[torch.Tensor]()
+        [only] = work.passes
+        loss = only.objective
+
+        def collecting(results: list[TokenResults]) -> dict[str, Term]:
+            ends.extend(result.scores[-1].detach() for result in results)
+            return loss(results)
+
+        only.objective = collecting
+        work.after_update = lambda: self.card.normalizer.update(torch.stack(ends).cpu())
+        return work
+
+    def save(self, checkpoint: Path) -> None:
+        super().save(checkpoint)
+        self.card.write(checkpoint / "model")
+
+    def state(self) -> dict[str, Any]:
+        return {"normalizer": asdict(self.card.normalizer)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.card.normalizer = Normalizer(**state["normalizer"])

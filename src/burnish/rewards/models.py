@@ -1,0 +1,65 @@
+"""Reward models as scorers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from burnish.config.loading import load_config
+from burnish.data import layouts
+from burnish.data.groups import TokenSequence
+from burnish.data.layouts import RowError
+from burnish.data.template import Template
+from burnish.model.blueprint import model_folder, read_blueprint
+from burnish.model.forward import Model
+from burnish.model.hardware import choose_hardware
+from burnish.model.loading import load_model
+from burnish.model.score_card import ScoreCard
+from burnish.objectives.terms import Wants
+from burnish.rewards.base import Answer, Scorer, Verdict
+
+_MICRO_TOKENS = 4096
+
+
+class ModelScorer(Scorer):
+    """Renders each conversation with the reward model's own template and tokenizer."""
+
+    def __init__(self, path: str, placement: dict[str, object]) -> None:
+        self._card = ScoreCard.read(model_folder(path)) or ScoreCard()
+        prompting = {"system_prompt": self._card.system_prompt, "template_kwargs": self._card.template_kwargs}
+        head = {"method": "reward", "lm_coef": float(self._card.language_head)}
+        self._config = load_config({"model": path, "data": "none", **head, **prompting, **placement})
+        self._blueprint = read_blueprint(self._config)
+        self._template = Template(self._blueprint.tokenizer, self._config, self._blueprint.eos_ids)
+
+    @cached_property
+    def model(self) -> Model:
+        hardware = choose_hardware(self._config.device, self._config.precision)
+        return load_model(self._blueprint, self._config, hardware, self._blueprint.max_length, frozen=True)
+
+    def load(self) -> None:
+        _ = self.model
+
+    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+        verdicts: dict[int, Verdict] = {}
+        sequences: dict[int, TokenSequence] = {}
+        for index, answer in enumerate(answers):
+            try:
+                sequences[index] = self._sequence(answer)
+            except RowError as error:
+                verdicts[index] = Verdict(error=str(error))
+        results = self.model.infer(list(sequences.values()), Wants(logprobs=False, scores=True), _MICRO_TOKENS)
+        for index, result in zip(sequences, results, strict=True):
+            verdicts[index] = Verdict(
+                self._card.normalizer.apply(float(result.scores[-1]), center=self._card.kind != "cost")
+            )
+        return [verdicts[index] for index in range(len(answers))]
+
+    def _sequence(self, answer: Answer) -> TokenSequence:
+        if answer.prompt:
+            prompt = layouts.conversation(answer.columns, answer.prompt)
+            reply = [{"role": "assistant", "content": answer.text}]
+            sequence = self._template.closed_sequence(prompt, reply, layouts.tools_of(answer.columns))
+        else:
+            sequence = self._template.raw_sequence(answer.text)
+        if len(sequence.ids) > self._blueprint.max_length:  # a cut text would get a score that is not its own
+            raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self._blueprint.max_length}")
+        return sequence

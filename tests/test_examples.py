@@ -1,0 +1,22 @@
+import math
+from pathlib import Path
+from typing import get_args
+
+import burnish
+from burnish.config.files import read_config_file
+from burnish.config.methods import Method
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "grpo"]
+
+
+def test_the_examples_chain_from_nothing_on_a_tiny_tokenizer(llama):
+    assert sorted(ORDER) == sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
+    assert {read_config_file(EXAMPLES / f"{name}.yaml")["method"] for name in ORDER} == set(get_args(Method))
+    Path("examples").symlink_to(EXAMPLES)
+    Path("shape.json").write_text((EXAMPLES / "small-llama.json").read_text().replace("49152", "260"))
+    pretrained = {"model": "runs/pretrain/model"}
+    changes = {"pretrain": {"model": "shape.json", "tokenizer": llama}, "sft": pretrained, "sft-lora": pretrained}
+    for name in ORDER:
+        outcome = burnish.train(f"examples/{name}.yaml", steps=2, **changes.get(name, {}))
+        assert all(math.isfinite(line["loss"]) and line["grad_norm"] > 0 for line in outcome.metrics), name
