@@ -15,6 +15,7 @@ from burnish.data.template import Template
 from burnish.objectives.terms import Wants
 from burnish.rollout import cache
 from burnish.rollout.draw import advance, gumbel_max, truncate
+from burnish.rollout.fused import probe_fusion
 from burnish.rollout.producer import Writer
 from burnish.rollout.samples import Rules, Sample
 
@@ -82,6 +83,7 @@ def test_prefixes_run_once_and_finished_samples_make_room(llama):
     model.network.get_input_embeddings().register_forward_hook(lambda _, given, __: widths.append(given[0].numel()))
     prompts = [np.array([*range(40, 60), tail], np.int32) for tail in (70, 71)]
     lengths = [len(ids) for ids in ids_of(write(model, prompts, cache_tokens=22 + 4 * 12, group_size=8))]
+    del widths[:2]  # the probe of the fused layers
     assert widths[0] == 22
     assert sum(widths[1:]) == sum(length - 1 for length in lengths)
     assert max(widths[1:]) == 4
@@ -173,3 +175,16 @@ def test_streams_differ_by_sample_prompt_place_and_key_and_repeat(llama):
     first, again, other = (ids_of(write(model, PROMPTS[:1] * 2, key=(seed,), max_new_tokens=32)) for seed in (0, 0, 1))
     assert first == again
     assert len({tuple(ids) for ids in first + other}) == 12
+
+
+def test_fused_layers_are_used_only_where_they_equal_the_models_own(model_of):
+    models = {name: tiny.load(model_of(name)) for name in tiny.FAST}
+    assert [name for name, model in models.items() if probe_fusion(model, model.backend)] == [
+        "llama",
+        "qwen2",
+        "window",
+    ]
+    changed = models["llama"]
+    changed.network.model.layers[1].register_forward_hook(lambda _, __, output: output + 0.01)
+    assert probe_fusion(changed, changed.backend) is None
+    assert largest_gap(changed, write(changed)) < 1e-4

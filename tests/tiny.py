@@ -62,8 +62,8 @@ def make_model(folder, architecture="llama", *, tokenizer=None, seed=0, **change
     torch.manual_seed(seed)
     network = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in network.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(weight, std=0.1)
+        if name.endswith(("bias", "norm.weight")):  # zeros and ones would hide a mistake
+            weight.data += 0.1 * torch.randn_like(weight)
     network.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)

@@ -1,8 +1,9 @@
 """Linear layers made ready for many small batches, for the length of one rollout."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,38 +14,56 @@ from burnish.model.forward import Model
 _TYPICAL_ROWS = 16
 
 
-@contextmanager
-def prepared_weights(model: Model) -> Iterator[None]:
-    """Packs weights for oneDNN on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
-    device, dtype = model.hardware.device, model.hardware.dtype
-    pack = device.type == "cpu" and dtype == torch.float32 and _packing_works()
-    # A layer whose `forward` someone else replaced is left alone.
-    layers = [m for m in model.network.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)]
+class Packed:
+    """One or more layers on the same input, as one product with weights in oneDNN's layout."""
+
+    def __init__(self, *layers: Any) -> None:
+        weight = torch.cat([_matrix(layer) for layer in layers]) if len(layers) > 1 else _matrix(layers[0])
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+        self._linear = torch.ops.mkldnn._linear_pointwise
+
+    def __call__(self, inputs: Tensor, activation: str = "none") -> Tensor:
+        return self._linear.default(inputs, self._weight, self._bias, activation, [], "")
+
+    def combined(self, inputs: Tensor, operation: str, other: Tensor) -> Tensor:
+        return self._linear.binary(inputs, other, self._weight, self._bias, operation)
+
+
+def can_pack(model: Model) -> bool:
+    """The operators are private to PyTorch, and some builds have no oneDNN."""
+    if model.hardware.device.type != "cpu" or model.hardware.dtype != torch.float32:
+        return False
+    layer = nn.utils.skip_init(nn.Linear, 8, 8, bias=False)
+    layer.weight.data = weight = torch.arange(64.0).view(8, 8)
     try:
-        for layer in layers if pack or dtype != torch.float32 else ():
-            weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().to(dtype)
-            bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-            layer.forward = _packed(weight, bias) if pack else partial(_cast, weight=weight, bias=bias)
+        return torch.allclose(Packed(layer)(weight), weight @ weight.T)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+@contextmanager
+def prepared_weights(model: Model, part: nn.Module) -> Iterator[None]:
+    """Packs `part`'s weights on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
+    dtype, pack = model.hardware.dtype, can_pack(model)
+    # A layer whose `forward` someone else replaced is left alone.
+    layers: list[Any] = [m for m in part.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)]
+    try:
+        for layer in layers:
+            if pack:
+                layer.forward = Packed(layer)
+            elif dtype != torch.float32:
+                bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+                layer.forward = partial(_cast, weight=_matrix(layer).to(dtype), bias=bias)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
 
 
+def _matrix(layer: Any) -> Tensor:
+    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach()
+
+
 def _cast(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return nn.functional.linear(inputs.to(weight.dtype), weight, bias)
-
-
-def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: linear(inputs, packed, bias, "none", [], "")
-
-
-def _packing_works() -> bool:
-    """These operators are private to PyTorch, and some builds have no oneDNN."""
-    weight = torch.arange(64.0).view(8, 8)
-    try:
-        return torch.allclose(_packed(weight, None)(weight), weight @ weight.T)
-    except (AttributeError, RuntimeError):
-        return False
