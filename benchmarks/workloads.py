@@ -24,7 +24,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "long-answer": Workload("grpo", 2, (1, 2, 4, 8), steps=4, max_new_tokens=128),
+    "long-answer": Workload("grpo", 2, (1, 2, 4), max_new_tokens=128),
     "long-prompt": Workload("grpo", 2, (1, 2, 4), max_new_tokens=32),
     "sft": Workload("sft", 8, (1, 2, 4)),
     "reward": Workload("reward", 8, (1, 2)),

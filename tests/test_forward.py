@@ -12,10 +12,12 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
 from burnish.model import output_layer, segment_attention
 from burnish.model.segment_attention import SegmentAttention
 from burnish.objectives.terms import Wants
+from burnish.training.optimizer import Optimizer
 
 PORTABLE = partial(SegmentAttention, flash=False)
 
@@ -27,11 +29,13 @@ def results_and_gradients(model, sequences):
     return values.detach(), tiny.gradients(model.network)
 
 
-@pytest.mark.parametrize("variant", ["default", "portable", "recompute"])
+@pytest.mark.parametrize("variant", ["default", "buffers", "portable", "recompute"])
 @pytest.mark.parametrize("architecture", tiny.FAST)
 def test_values_and_gradients_equal_the_plain_path(model_of, architecture, variant, monkeypatch):
     fast = tiny.load(model_of(architecture), recompute=variant == "recompute")
     assert fast.backend is SegmentAttention
+    if variant == "buffers":  # as in training, where gradients are added in place
+        Optimizer(fast, Optim())
     if variant == "portable":  # with several tiles, of which some are kept and some computed again
         fast.backend = PORTABLE
         monkeypatch.setattr(segment_attention, "TILE", 4)
@@ -130,6 +134,8 @@ def test_length_dependent_rotary_scaling_is_fast_below_its_threshold(tmp_path):
 MEASURE = """
 import json, resource, sys, numpy as np, tiny
 from burnish.data.groups import TokenSequence
+from burnish.config.sections import Optim
+from burnish.training.optimizer import Optimizer
 from burnish.objectives.terms import Wants
 def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 growth = []
