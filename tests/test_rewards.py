@@ -205,3 +205,9 @@ def test_a_batch_that_fails_only_as_a_batch_is_reported(capsys):
     with reward_of(lambda completions: [1 / (2 - len(completions))]) as reward:
         assert totals(reward, answers("a", "b")) == [1, 1]
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("gold", ["2,5", "1 250", "1.250,50", "#DIV/0!"])
+def test_a_gold_number_that_could_be_misread_is_refused(gold):
+    with reward_of("number") as reward, pytest.raises(InputError, match="not one clear number"):
+        reward.check([("line 1", {"answer": "1,250."}), ("line 2", {"answer": gold})])

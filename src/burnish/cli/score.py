@@ -24,6 +24,8 @@ class _Settings(Section):
 def run_score(spec: str, file: Path) -> None:
     with closing(Reward(validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward)) as reward:
         rows = [layouts.with_standard_names(row, {}) for row in read_rows(file, layouts.KNOWN_COLUMNS)]
+        if not rows:
+            raise InputError(f"{file} has no rows.")
         answers = [_answer(row) for row in rows]
         reward.check(((row.where, answer.columns) for row, answer in zip(rows, answers, strict=True)), every_row=False)
         for start in range(0, len(rows), _BATCH):

@@ -1,5 +1,6 @@
 """The built-in rules: 1 for the gold answer in the `answer` column, else 0."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -11,6 +12,8 @@ from burnish.rewards.extraction import final_number, gold_text, whole_number
 from burnish.rewards.verifier import Verifier
 
 _NO_GOLD = "there is no gold answer. Put it in the column 'answer', or set columns.answer=NAME"
+# Such as 2,5 or 1 250, whose last number is not what was meant, and a spreadsheet's #DIV/0!
+_NUMBER_LIKE = re.compile(r"[-\d\s.,'$]+|#[A-Z].*")
 
 
 class Rule(Scorer):
@@ -39,6 +42,8 @@ class NumberRule(Rule):
         gold = gold_text(columns.get("answer"))
         if gold is not None and final_number(gold) is None:
             return f"the gold answer {gold!r:.60} holds no number. Correct it, or use the reward boxed"
+        if gold is not None and _NUMBER_LIKE.fullmatch(gold) and whole_number(gold.rstrip(".")) is None:
+            return f"the gold answer {gold!r:.60} is not one clear number. Write it as in 1250.5"
         return super().objection(columns)
 
     def judge(self, text: str, gold: str) -> bool | None:
