@@ -72,9 +72,9 @@ class FusedBackbone:
             )
             query, key = (turning * cos).addcmul_(turning.roll(dim // 2, -1), sin).split_with_sizes([heads, key_heads])
             mixed = attention(query, key, value, scoring).transpose(0, 1).reshape(len(ids), -1)
-            states = layer.output(mixed).add_(states)
+            states = layer.output.combined(mixed, "add", states)
             normed = layer.mlp_norm(states)
-            states = layer.down(layer.gate(normed, "swish").mul_(layer.up(normed))).add_(states)
+            states = layer.down.combined(layer.up.combined(normed, "mul", layer.gate(normed, "swish")), "add", states)
         return backbone.norm(states)
 
 

@@ -12,32 +12,22 @@ from transformers.pytorch_utils import Conv1D
 from burnish.model.forward import Model
 
 _TYPICAL_ROWS = 16
-_GEOMETRY = ([0, 0], [1, 1], [1, 1], 1)  # padding, stride, dilation and groups
 
 
 class Packed:
-    """One or more layers on the same input, as one product with weights in oneDNN's layout.
-
-    It runs as a 1 x 1 convolution over the rows, whose kernel reads the weights faster than the linear one's.
-    """
+    """One or more layers on the same input, as one product with weights in oneDNN's layout."""
 
     def __init__(self, *layers: Any) -> None:
         weight = torch.cat([_matrix(layer) for layer in layers]) if len(layers) > 1 else _matrix(layers[0])
-        typical = [1, weight.shape[1], _TYPICAL_ROWS, 1]
-        self._weight = torch.ops.mkldnn._reorder_convolution_weight(
-            weight.contiguous()[..., None, None], *_GEOMETRY, typical
-        )
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
-        self._convolve = torch.ops.mkldnn._convolution_pointwise
+        self._linear = torch.ops.mkldnn._linear_pointwise
 
     def __call__(self, inputs: Tensor, activation: str = "none") -> Tensor:
-        image = inputs.contiguous().view(1, -1, 1, inputs.shape[-1])
-        single = image.shape[1] == 1  # one pixel has no clear layout, and oneDNN would repack the weights for it
-        image = (image.repeat(1, 2, 1, 1) if single else image).permute(0, 3, 1, 2)
-        image = self._convolve.default(image, self._weight, self._bias, *_GEOMETRY, activation, [], "").permute(
-            0, 2, 3, 1
-        )
-        return (image[:, :1] if single else image).reshape(*inputs.shape[:-1], -1)
+        return self._linear.default(inputs, self._weight, self._bias, activation, [], "")
+
+    def combined(self, inputs: Tensor, operation: str, other: Tensor) -> Tensor:
+        return self._linear.binary(inputs, other, self._weight, self._bias, operation)
 
 
 def can_pack(model: Model) -> bool:
