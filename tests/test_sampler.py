@@ -1,4 +1,6 @@
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,9 @@ from burnish.config.sections import Rollout
 from burnish.data.groups import TokenSequence
 from burnish.data.template import Template
 from burnish.objectives.terms import Wants
-from burnish.rollout import cache
+from burnish.rollout import cache, compiled
+from burnish.rollout.builtin import TreeSampler
 from burnish.rollout.draw import advance, gumbel_max, truncate
-from burnish.rollout.fused import probe_fusion
 from burnish.rollout.producer import Writer
 from burnish.rollout.samples import Rules, Sample
 
@@ -27,6 +29,13 @@ def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
     settings = {"group_size": 3, "max_new_tokens": 12, **settings}
     template = Template(model.blueprint.tokenizer, load_config({"model": "unused", "data": "unused"}), frozenset())
     return Writer(model, template, cache_tokens).write(prompts, Rollout(**settings), key)
+
+
+def is_compiled(model):
+    return TreeSampler(model, model.backend, 100).compiled
+
+
+needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 
 
 def ids_of(written):
@@ -83,7 +92,7 @@ def test_prefixes_run_once_and_finished_samples_make_room(llama):
     model.network.get_input_embeddings().register_forward_hook(lambda _, given, __: widths.append(given[0].numel()))
     prompts = [np.array([*range(40, 60), tail], np.int32) for tail in (70, 71)]
     lengths = [len(ids) for ids in ids_of(write(model, prompts, cache_tokens=22 + 4 * 12, group_size=8))]
-    del widths[:2]  # the probe of the fused layers
+    del widths[: 3 * compiled.can_compile(model)]  # the probe of the compiled decoder
     assert widths[0] == 22
     assert sum(widths[1:]) == sum(length - 1 for length in lengths)
     assert max(widths[1:]) == 4
@@ -177,14 +186,36 @@ def test_streams_differ_by_sample_prompt_place_and_key_and_repeat(llama):
     assert len({tuple(ids) for ids in first + other}) == 12
 
 
-def test_fused_layers_are_used_only_where_they_equal_the_models_own(model_of):
+@needs_gcc
+def test_the_kernel_is_used_only_where_it_equals_the_models_own_layers(model_of):
     models = {name: tiny.load(model_of(name)) for name in tiny.FAST}
-    assert [name for name, model in models.items() if probe_fusion(model, model.backend)] == [
-        "llama",
-        "qwen2",
-        "window",
-    ]
+    assert [name for name, model in models.items() if is_compiled(model)] == ["llama", "qwen2", "qwen3", "window"]
     changed = models["llama"]
     changed.network.model.layers[1].register_forward_hook(lambda _, __, output: output + 0.01)
-    assert probe_fusion(changed, changed.backend) is None
+    assert not is_compiled(changed)
     assert largest_gap(changed, write(changed)) < 1e-4
+
+
+@needs_gcc
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "alpha": 8, "targets": "all-linear"}])
+@pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 41])
+def test_the_kernel_draws_what_the_stock_layers_draw(tmp_path, monkeypatch, rows, lora):
+    odd = {"intermediate_size": 53, "head_dim": 24, "attention_bias": True, "mlp_bias": True}
+    model = tiny.load(tiny.make_model(tmp_path / "odd", **odd), lora=lora, rollout={"eos_ids": MANY_ENDS})
+    for name, weight in model.trainable().items():
+        weight.data += 0.1 * torch.randn_like(weight) * ("lora_B" in name)
+    prompts = [np.arange(300, dtype=np.int32) % 200 + 30]  # longer than one chunk of scores
+    assert is_compiled(model)
+    written = write(model, prompts, group_size=rows)
+    assert largest_gap(model, written) < 1e-4
+    monkeypatch.setattr("burnish.rollout.builtin.can_compile", lambda _: False)
+    assert ids_of(write(model, prompts, group_size=rows)) == ids_of(written)
+
+
+@needs_gcc
+def test_without_a_compiler_the_stock_layers_sample_and_the_run_says_so(llama, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(compiled, "_library", compiled._library.__wrapped__)
+    model = tiny.load(llama)
+    assert largest_gap(model, write(model)) < 1e-4
+    assert "gcc" in capsys.readouterr().err

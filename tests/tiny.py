@@ -27,6 +27,7 @@ _SIZES = {
 ARCHITECTURES = {
     "llama": ("llama", _SIZES),
     "qwen2": ("qwen2", {**_SIZES, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {**_SIZES, "head_dim": 16}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "window": ("mistral", {**_SIZES, "sliding_window": 5}),
     "capped": (
@@ -41,7 +42,7 @@ ARCHITECTURES = {
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
 }
-FAST = ["llama", "qwen2", "gpt2", "window", "capped", "scaled", "cohere", "biased", "experts"]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "window", "capped", "scaled", "cohere", "biased", "experts"]
 
 
 def make_tokenizer(template=TEMPLATE, *, adds_bos=True, pad="<pad>"):
@@ -120,3 +121,19 @@ def untimed(metrics):
 def checksum(completion_ids, **_):
     """A reward that varies within every group."""
     return [sum(ids) % 97 / 97 for ids in completion_ids]
+
+
+def share_from(least):
+    """A toy task: the share of an answer's token ids that are at least this."""
+    return lambda completion_ids, **_: [float(np.mean(np.array(ids) >= least)) for ids in completion_ids]
+
+
+def mean_of(metrics, name):
+    return float(np.mean([line[name] for line in metrics]))
+
+
+def logprobs_by_hand(network, sequence, temperature=1.0):
+    """Every log-prob at each trained token, and the tokens' own, from a stock forward."""
+    ids = torch.tensor(sequence.ids).long()
+    rows = (network(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)[sequence.trained[1:]]
+    return rows, rows.gather(1, ids[sequence.trained][:, None])[:, 0]

@@ -15,9 +15,9 @@ from burnish.data.tree import Tree
 from burnish.model.attention import Scoring
 
 TILE = 512  # the portable kernel holds at most TILE x TILE scores per head
-_HIDDEN = -1e30  # finite, so that a query that sees none of a tile's keys gives no NaN
+HIDDEN = -1e30  # finite, so that a query that sees none of a tile's keys gives no NaN
 
-_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -32,7 +32,7 @@ class _FlashKernel:
         return ((slice(start, end), slice(start, stop)) for start, stop, end in self.segments)
 
     def forward(self, block: tuple[slice, slice], *tensors: Tensor) -> list[Tensor]:
-        return [part[0] for part in _flash_forward(*(t[None] for t in tensors), 0.0, True, scale=self.scale)]
+        return [part[0] for part in flash_forward(*(t[None] for t in tensors), 0.0, True, scale=self.scale)]
 
     def backward(self, block: tuple[slice, slice], *tensors: Tensor) -> list[Tensor]:
         return [part[0] for part in _flash_backward(*(t[None] for t in tensors), 0.0, True, scale=self.scale)]
@@ -65,7 +65,7 @@ class _PortableKernel:
             scores = torch.tanh(scores / cap)
             scores, slope = scores * cap, (1 - scores.square()) * scale
         distance = self.positions[block[0], None] - self.positions[None, block[1]]
-        return scores.masked_fill_((distance < 0) | (distance >= (window or len(self.tree))), _HIDDEN), slope
+        return scores.masked_fill_((distance < 0) | (distance >= (window or len(self.tree))), HIDDEN), slope
 
     def forward(self, block: tuple[slice, slice], *tensors: Tensor) -> list[Tensor]:
         query, key, value = tensors

@@ -1,17 +1,20 @@
 """The built-in sampler: the trainer's own weights, shared prefixes and continuous batching."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.data.tree import Indices, Tree, pack
-from burnish.model.attention import Attention
 from burnish.model.forward import Backend, Model
 from burnish.rollout.cache import Cache
+from burnish.rollout.compiled import CompiledDecoder, can_compile
 from burnish.rollout.draw import advance
-from burnish.rollout.fused import FusedBackbone, probe_fusion
 from burnish.rollout.samples import Rules, Sample
 from burnish.rollout.weights import prepared_weights
 
@@ -20,33 +23,64 @@ _MOST_ROWS = {"cpu": 128, "cuda": 1024}
 _MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the cache budget does not cover
 
 
-Backbone = Callable[[Tensor, Tensor, Attention], Tensor]  # ids, positions and attention to hidden states
+class Decoder(Protocol):
+    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+        """The final hidden state of one new token per row. Its keys and values are stored at `slots`."""
+
+    def project(self, states: Tensor) -> Tensor:
+        """Through the output layer's weights."""
+
+
+@dataclass(frozen=True)
+class StockDecoder:
+    model: Model
+
+    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+        return self.model.hidden_states(ids, positions, cache.decoding(slots, positions))
+
+    def project(self, states: Tensor) -> Tensor:
+        return self.model.output_layer.linear(states)
 
 
 class TreeSampler:
     def __init__(self, model: Model, backend: Backend, cache_tokens: int) -> None:
         self.model, self.backend, self.cache_tokens = model, backend, cache_tokens
-        self.fusion = probe_fusion(model, backend)
+        self.compiled = can_compile(model) and self._kernel_agrees()
+
+    @torch.inference_mode()
+    def _kernel_agrees(self) -> bool:
+        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.blueprint.vocabulary // 9)
+        tree = Tree.build([ids[:8]])
+        cache, _ = self._prefill(tree, 1, 1)
+        cache.seat(tree.paths)
+        token, slot, position = model.tensor([[ids[8]], [0], [8]])
+        expected, actual = (
+            decoder.project(decoder.decode(token, slot, position, cache))
+            for decoder in (StockDecoder(model), CompiledDecoder(model))
+        )
+        return bool((actual - expected).norm() < 1e-4 * expected.norm())
 
     @torch.inference_mode()
     def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
-        model = self.model
-        backbone: Backbone = FusedBackbone(model, self.fusion) if self.fusion else model.hidden_states
+        decoder: Decoder = CompiledDecoder(self.model) if self.compiled else StockDecoder(self.model)
         # Prompts take at most half of the cache at a time, so that answers have the rest.
         waves = pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS))
-        with prepared_weights(model, model.output_layer.linear if self.fusion else model.network):
+        with nullcontext() if self.compiled else prepared_weights(self.model):
             for wave in waves:
-                self._finish([samples[index] for index in wave], rules, backbone)
+                self._finish([samples[index] for index in wave], rules, decoder)
 
-    def _finish(self, samples: list[Sample], rules: Rules, backbone: Backbone) -> None:
+    def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[Cache, Tensor]:
+        model, cache = self.model, Cache(tree, rows, new_tokens, self.model.hardware.device)
+        attention = cache.filling(self.backend(tree, model.hardware.device))
+        return cache, model.hidden_states(model.tensor(tree.ids), model.tensor(tree.positions), attention)
+
+    def _finish(self, samples: list[Sample], rules: Rules, decoder: Decoder) -> None:
         model, device = self.model, self.model.hardware.device
         tree = Tree.build([sample.prompt for sample in samples])
         longest = max(sample.limit for sample in samples)
         most = _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"])
         capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
-        cache = Cache(tree, capacity, longest, device)
-        attention = cache.filling(self.backend(tree, device))
-        prompt_states = backbone(model.tensor(tree.ids), model.tensor(tree.positions), attention)
+        cache, prompt_states = self._prefill(tree, capacity, longest)
 
         waiting = deque(zip(samples, tree.paths, strict=True))
         running: list[tuple[Sample, Indices]] = []
@@ -54,20 +88,19 @@ class TreeSampler:
         while running or waiting:
             if running and changed:
                 cache.seat([path for _, path in running])
-            states = [self._decode([sample for sample, _ in running], cache, backbone)] if running else []
+            states = [self._decode([sample for sample, _ in running], cache, decoder)] if running else []
             joining = [waiting.popleft() for _ in range(min(len(waiting), capacity - len(running)))]
             if joining:
                 states.append(prompt_states[model.tensor([path[-1] for _, path in joining])])
             running += joining
-            logits = output_layer.finish(output_layer.linear(torch.cat(states)))
+            logits = output_layer.finish(decoder.project(torch.cat(states)))
             advance([sample for sample, _ in running], logits, rules)
             changed = _release_finished(running, cache) or bool(joining)
 
-    def _decode(self, samples: list[Sample], cache: Cache, backbone: Backbone) -> Tensor:
+    def _decode(self, samples: list[Sample], cache: Cache, decoder: Decoder) -> Tensor:
         slots = [len(sample.ids) - 1 for sample in samples]
         inputs = self.model.tensor([[s.ids[-1] for s in samples], slots, [len(s.prompt) for s in samples]])
-        positions = inputs[1] + inputs[2]
-        return backbone(inputs[0], positions, cache.decoding(inputs[1], positions, max(slots) + 1))
+        return decoder.decode(inputs[0], inputs[1], inputs[1] + inputs[2], cache)
 
 
 def _release_finished(running: list[tuple[Sample, Indices]], cache: Cache) -> bool:

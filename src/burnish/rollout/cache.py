@@ -7,15 +7,14 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from burnish.data.tree import Indices, Tree
 from burnish.model.attention import Attention, Scoring
+from burnish.model.segment_attention import HIDDEN, flash_forward
 
-_HIDDEN = -1e30
 # Neighbouring rows attend together to the union of their prompts. More rows mean fewer calls and more masked work.
 _ROWS_PER_CALL = {"cpu": 32, "cuda": 128}
-
-_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 _Biases = tuple[Tensor, Tensor]  # added to the scores on the prompts, and on each row's answer
 _Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tensor]]  # the output and its log weight
@@ -27,6 +26,7 @@ class _Layer:
     prompt_values: Tensor
     keys: Tensor  # [rows, key heads, new tokens, dim]
     values: Tensor
+    scoring: Scoring
 
 
 @dataclass
@@ -41,26 +41,29 @@ class _Span:
 class Cache:
     def __init__(self, tree: Tree, rows: int, new_tokens: int, device: torch.device) -> None:
         self._tree, self._rows, self._new_tokens, self._device = tree, rows, new_tokens, device
-        self._layers: list[_Layer] = []
+        self.layers: list[_Layer] = []
         self._spans: list[_Span] = []
 
     def filling(self, attention: Attention) -> Attention:
         """Wraps the tree's attention to keep each layer's keys and values."""
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            own = (part.new_zeros(self._rows, len(part), self._new_tokens, part.shape[-1]) for part in (key, value))
-            self._layers.append(_Layer(key.contiguous(), value.contiguous(), *own))
+            keys, values = (
+                part.new_zeros(self._rows, len(part), self._new_tokens, part.shape[-1]) for part in (key, value)
+            )
+            self.layers.append(_Layer(key.contiguous(), value.contiguous(), keys, values, scoring))
             return attention(query, key, value, scoring)
 
         return call
 
     def move(self, source: int, target: int, length: int) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             for store in (layer.keys, layer.values):
                 store[target, :, :length] = store[source, :, :length]
 
     def seat(self, paths: Sequence[Indices]) -> None:
         """Says which prompt each row continues. Needed whenever rows change."""
+        self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
         self._spans, step = [], _ROWS_PER_CALL.get(self._device.type, _ROWS_PER_CALL["cpu"])
         for start in range(0, len(paths), step):
             own = paths[start : start + step]
@@ -72,20 +75,20 @@ class Cache:
             depths = np.where((used <= leaves) & (leaves < self._tree.ends[used]), self._tree.positions[used], -1)
             self._spans.append(_Span(slice(start, start + len(own)), tokens, torch.from_numpy(depths).to(self._device)))
 
-    def decoding(self, slots: Tensor, positions: Tensor, width: int) -> Attention:
-        """Attention for one new token per row, stored at `slots`, all of which are below `width`."""
-        layers, rows = count(), torch.arange(len(slots), device=self._device)
+    def decoding(self, slots: Tensor, positions: Tensor) -> Attention:
+        """Attention for one new token per row, stored at `slots`."""
+        layers, rows, width = count(), torch.arange(len(slots), device=self._device), int(slots.max()) + 1
         age = slots[:, None] - torch.arange(width, device=self._device)
         biases: dict[int | None, list[_Biases]] = {}
 
         def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
             prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
             hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
-            on_prompt, on_answer = (torch.where(mask, _HIDDEN, 0.0) for mask in hidden)
+            on_prompt, on_answer = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
             return on_prompt.repeat(repeats, 1), on_answer[:, None, None]
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            layer = self._layers[next(layers)]
+            layer = self.layers[next(layers)]
             layer.keys[rows, :, slots] = key.transpose(0, 1)
             layer.values[rows, :, slots] = value.transpose(0, 1)
             if scoring.window not in biases:
@@ -119,7 +122,7 @@ def _attend(
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    return _flash_forward(query, key, value, attn_mask=bias, scale=scoring.scale)
+    return flash_forward(query, key, value, attn_mask=bias, scale=scoring.scale)
 
 
 def _portable(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

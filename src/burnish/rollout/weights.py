@@ -15,19 +15,14 @@ _TYPICAL_ROWS = 16
 
 
 class Packed:
-    """One or more layers on the same input, as one product with weights in oneDNN's layout."""
+    """A linear layer with its weights in oneDNN's layout."""
 
-    def __init__(self, *layers: Any) -> None:
-        weight = torch.cat([_matrix(layer) for layer in layers]) if len(layers) > 1 else _matrix(layers[0])
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-        self._bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
-        self._linear = torch.ops.mkldnn._linear_pointwise
+    def __init__(self, layer: Any) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(_matrix(layer).contiguous(), _TYPICAL_ROWS)
+        self._bias = None if layer.bias is None else layer.bias.detach()
 
-    def __call__(self, inputs: Tensor, activation: str = "none") -> Tensor:
-        return self._linear.default(inputs, self._weight, self._bias, activation, [], "")
-
-    def combined(self, inputs: Tensor, operation: str, other: Tensor) -> Tensor:
-        return self._linear.binary(inputs, other, self._weight, self._bias, operation)
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
 
 
 def can_pack(model: Model) -> bool:
@@ -43,11 +38,13 @@ def can_pack(model: Model) -> bool:
 
 
 @contextmanager
-def prepared_weights(model: Model, part: nn.Module) -> Iterator[None]:
-    """Packs `part`'s weights on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
+def prepared_weights(model: Model) -> Iterator[None]:
+    """Packs the weights on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
     dtype, pack = model.hardware.dtype, can_pack(model)
     # A layer whose `forward` someone else replaced is left alone.
-    layers: list[Any] = [m for m in part.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)]
+    layers: list[Any] = [
+        m for m in model.network.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)
+    ]
     try:
         for layer in layers:
             if pack:
