@@ -120,7 +120,8 @@ def test_a_config_error_exits_with_2_without_importing_torch():
 
 def test_every_key_is_documented():
     docs = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    keys = [key.removeprefix("eval_") if key.startswith("eval_data.") else key for key in known_keys(Config)]
+    same = {"eval_data.": "data.", "ptx.data.": "data.", "safety.cost.": "reward.", "critic.optim.": "optim."}
+    keys = [re.sub("|".join(same), lambda start: same[start[0]], key) for key in known_keys(Config)]
     assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`.]", docs)] == []
 
 

@@ -2,12 +2,15 @@ import math
 from pathlib import Path
 from typing import get_args
 
+import pytest
+from servers import serving
+
 import burnish
 from burnish.config.files import read_config_file
 from burnish.config.methods import Method
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "grpo"]
+ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
 
 
 def test_the_examples_chain_from_nothing_on_a_tiny_tokenizer(llama):
@@ -18,5 +21,11 @@ def test_the_examples_chain_from_nothing_on_a_tiny_tokenizer(llama):
     pretrained = {"model": "runs/pretrain/model"}
     changes = {"pretrain": {"model": "shape.json", "tokenizer": llama}, "sft": pretrained, "sft-lora": pretrained}
     for name in ORDER:
-        outcome = burnish.train(f"examples/{name}.yaml", steps=2, **changes.get(name, {}))
+        if name == "ppo":
+            with serving("model:runs/reward/model") as url:
+                outcome = burnish.train("examples/ppo.yaml", steps=2, reward=url, critic={"head_start": 0})
+            local = burnish.train("examples/ppo.yaml", steps=1, reward="model:runs/reward/model", output="local")
+            assert local.evaluations[0]["reward"] == pytest.approx(outcome.evaluations[0]["reward"], abs=1e-6)
+        else:
+            outcome = burnish.train(f"examples/{name}.yaml", steps=2, **changes.get(name, {}))
         assert all(math.isfinite(line["loss"]) and line["grad_norm"] > 0 for line in outcome.metrics), name

@@ -97,6 +97,24 @@ def score(
 
 
 @app.command()
+def serve(
+    reward: Annotated[str, typer.Argument(help="As for the key `reward`.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8731,
+    token_env: Annotated[
+        str | None, typer.Option(help="A variable that holds the token that clients must send.")
+    ] = None,
+    max_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**24,
+    device: Annotated[str, typer.Option(help="Where a reward model runs.")] = "auto",
+    trust_remote_code: Annotated[bool, typer.Option(help="Let a reward model run its own code.")] = False,
+) -> None:
+    """Serve a reward over HTTP, and print its URL."""
+    from burnish.cli.serve import run_server
+
+    run_server(reward, {"device": device, "trust_remote_code": trust_remote_code}, (host, port), token_env, max_bytes)
+
+
+@app.command()
 def export(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
     target: Annotated[Path, typer.Argument(metavar="DIR")],

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from burnish.config.loading import merge, parse_overrides, validate
-from burnish.config.sections import RewardParts, Section
+from burnish.config.sections import RewardPart, RewardParts, Section
 from burnish.data import layouts
 from burnish.data.answers import reply_messages
 from burnish.data.readers import Row, read_rows
@@ -21,8 +21,12 @@ class _Settings(Section):
     reward: RewardParts
 
 
+def reward_parts(spec: str) -> list[RewardPart]:
+    return validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward
+
+
 def run_score(spec: str, file: Path) -> None:
-    with closing(Reward(validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward)) as reward:
+    with closing(Reward(reward_parts(spec))) as reward:
         rows = [layouts.with_standard_names(row, {}) for row in read_rows(file, layouts.KNOWN_COLUMNS)]
         if not rows:
             raise InputError(f"{file} has no rows.")

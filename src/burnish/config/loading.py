@@ -17,7 +17,7 @@ from burnish.errors import InputError, suggest
 
 S = TypeVar("S", bound=Section)
 
-_SHORTHANDS = {"data": "path", "eval_data": "path", "reward": "source"}
+_SHORTHANDS = {"data": "path", "eval_data": "path", "reward": "source", "cost": "source"}
 _FREE_TEXT = ("system_prompt", "chat_template")
 
 

@@ -4,20 +4,26 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from burnish.config.online import Rl
 from burnish.config.sections import Beta, Section, Text, as_list
 
-Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "grpo"]
+__all__ = ["Dpo", "Lora", "Method", "RewardModel", "Rl", "Rrhf", "StableAlignment"]
+
+Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
 
 DEFAULT_RATES: dict[Method, float] = {
-    **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "grpo": 1e-6},
+    **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "ppo": 1e-6, "grpo": 1e-6},
     **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
 LORA_RATE_FACTOR = 10
 
-_ONLINE = ("grpo",)
+_ONLINE = ("ppo", "grpo")
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("reward", "kl", "rollout", "rl", "eval.samples", "eval.temperature", "log.samples"), _ONLINE),
+    "ptx": _ONLINE,
+    **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale"), ("grpo",)),
+    **dict.fromkeys(("ppo", "critic", "bspo", "safety"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
     **{name: (name,) for name in ("dpo", "rrhf", "stable_alignment")},
     **dict.fromkeys(
@@ -28,7 +34,8 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
     "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *_ONLINE)),
 }
 LOSS_KEYS = (
-    *("rl.clip", "rl.clip_high", "rl.average", "dpo", "stable_alignment", "rrhf.length_penalty", "rrhf.weight"),
+    *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss"),
+    *("dpo", "stable_alignment", "rrhf.length_penalty", "rrhf.weight"),
     *("reward_model.loss", "reward_model.regularization"),
 )
 
@@ -40,15 +47,6 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     dropout: Beta = 0.0
     targets: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
-
-
-class Rl(Section):
-    baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
-    scale: bool = True
-    average: Literal["token", "sequence", "constant"] = "token"
-    clip: PositiveFloat = 0.2
-    clip_high: PositiveFloat | None = None
-    truncated: Literal["train", "mask"] = "train"
 
 
 class RewardModel(Section):

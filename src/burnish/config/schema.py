@@ -1,13 +1,13 @@
 """A run's settings, and the rules that tie them together."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from datetime import date
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from burnish.config.methods import (
     DEFAULT_RATES,
@@ -18,10 +18,10 @@ from burnish.config.methods import (
     Lora,
     Method,
     RewardModel,
-    Rl,
     Rrhf,
     StableAlignment,
 )
+from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
 from burnish.config.sections import (
     Checkpoint,
     Column,
@@ -36,38 +36,11 @@ from burnish.config.sections import (
     RewardParts,
     Rollout,
     Section,
+    Sources,
     Text,
 )
 
 FORMAT = 1  # of the run folder
-
-
-def _sources(value: Any) -> Any:
-    """A list is a list of sources, unless its items are rows."""
-    if not isinstance(value, list | tuple):
-        return [value]
-    first = value[0] if value else {}
-    is_row = isinstance(first, Mapping) and not ("path" in first and _names_source(first))
-    return [value] if is_row else list(value)
-
-
-def _names_source(item: Mapping[str, Any]) -> bool:
-    # A row may have a `path` column too, but its other columns are then not all settings or near misses of them.
-    return not item.keys() & {
-        "prompt",
-        "question",
-        "problem",
-        "messages",
-        "src",
-        "text",
-        "chosen",
-        "input_ids",
-        "instruction",
-        "content",
-    }
-
-
-Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
 
 
 class Config(Section):
@@ -106,6 +79,11 @@ class Config(Section):
     optim: Optim = Optim()
     rollout: Rollout = Rollout()
     rl: Rl = Rl()
+    ptx: Ptx | None = None
+    ppo: Ppo = Ppo()
+    critic: Critic = Critic()
+    bspo: Bspo | None = None
+    safety: Safety | None = None
     reward_model: RewardModel = RewardModel()
     dpo: Dpo = Dpo()
     rrhf: Rrhf = Rrhf()
@@ -120,12 +98,22 @@ class Config(Section):
         self.output = self.output or os.fspath(Path("runs", self.method).absolute())
         if self.optim.lr is None:
             self.optim.lr = round(DEFAULT_RATES[self.method] * self._rate_factor(), 12)
+        self._fill_unset(PPO_DEFAULTS if self.method == "ppo" else PRESETS.get(self.rl.preset or "", {}))
+        if self.method == "ppo" and self.critic.optim.lr is None:
+            self.critic.optim.lr = 1e-4 if self.critic.model == "head" or self.lora else 1e-5
         if self.steps is None and self.epochs is None:
             self.epochs = 1
         tasks = [source.path for source in self.data if str(source.path)[:5] == "task:" and not source.split]
         if "eval_data" not in self.model_fields_set and tasks and not self.eval.split:
             self.eval_data = [DataSource(path=task, split="test") for task in tasks]
         return self
+
+    def _fill_unset(self, values: dict[str, Any]) -> None:
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            owner = getattr(self, section) if section else self
+            if name not in owner.model_fields_set:
+                setattr(owner, name, value)
 
     def _rate_factor(self) -> int:
         return LORA_RATE_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
@@ -159,8 +147,11 @@ class Config(Section):
             raise ValueError("steps and epochs are both set; keep one")
         if self.optim.min_lr > (self.optim.lr or 0):
             raise ValueError(f"optim.min_lr is above optim.lr ({self.optim.lr})")
-        if len({source.weight is None for source in self.data}) > 1:
-            raise ValueError("data: give a weight to every source or to none")
+        if self.critic.optim.min_lr > (self.critic.optim.lr or 0):
+            raise ValueError(f"critic.optim.min_lr is above critic.optim.lr ({self.critic.optim.lr})")
+        for key, sources in (("data", self.data), ("ptx.data", self.ptx.data if self.ptx else [])):
+            if len({source.weight is None for source in sources}) > 1:
+                raise ValueError(f"{key}: give a weight to every source or to none")
         if any(source.weight for source in self.eval_data or ()):
             raise ValueError("eval_data: every row is evaluated once, so remove the weights")
         return self
@@ -169,7 +160,8 @@ class Config(Section):
         """Rules that do not bind `burnish eval`, which takes the same keys."""
         if self.rollout.temperature == 0:
             raise ValueError("rollout.temperature must be above 0 to train; eval.temperature=0 evaluates greedily")
-        if self.rollout.group_size == 1 and self.rl.baseline in ("group", "leave_one_out"):
+        self.rl.check(self.rollout, has_baseline=self.method == "grpo" and self.rl.baseline != "none")
+        if self.method == "grpo" and self.rollout.group_size == 1 and self.rl.baseline in ("group", "leave_one_out"):
             raise ValueError(
                 f"rollout.group_size is 1, which leaves the {self.rl.baseline} baseline nothing to compare; "
                 "raise it, or set rl.baseline to batch or none"
@@ -189,9 +181,13 @@ class Config(Section):
         for key in ("data", "eval_data", "reward"):
             if getattr(self, key):
                 values[key] = _shorten(getattr(self, key))
+        if self.ptx:
+            values["ptx"]["data"] = _shorten(self.ptx.data)
+        if self.safety:
+            values["safety"]["cost"] = _shorten(self.safety.cost)
         for key in self._foreign_keys():
             section, _, name = key.rpartition(".")
-            del (values[section] if section else values)[name]
+            (values.get(section, {}) if section else values).pop(name, None)
         return values
 
 
@@ -199,7 +195,7 @@ def _plain(value: Any) -> Any:
     return value.model_dump() if isinstance(value, Section) else value
 
 
-def _shorten(parts: list[Section]) -> Any:
+def _shorten(parts: Sequence[Section]) -> Any:
     items = [part.model_dump(mode="json", exclude_defaults=True) for part in parts]
     short = [next(iter(item.values())) if len(item) == 1 else item for item in items]
     return short[0] if len(short) == 1 else short

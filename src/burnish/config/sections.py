@@ -105,6 +105,34 @@ class DataSource(Section):
     name: Text | None = None
 
 
+def _sources(value: Any) -> Any:
+    """A list is a list of sources, unless its items are rows."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    first = value[0] if value else {}
+    is_row = isinstance(first, Mapping) and not ("path" in first and _names_source(first))
+    return [value] if is_row else list(value)
+
+
+def _names_source(item: Mapping[str, Any]) -> bool:
+    # A row may have a `path` column too, but its other columns are then not all settings or near misses of them.
+    return not item.keys() & {
+        "prompt",
+        "question",
+        "problem",
+        "messages",
+        "src",
+        "text",
+        "chosen",
+        "input_ids",
+        "instruction",
+        "content",
+    }
+
+
+Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
+
+
 class RewardPart(Section):
     shorthand = "source"
 
@@ -113,6 +141,15 @@ class RewardPart(Section):
     name: Text | None = None
     timeout: PositiveFloat | None = None
     marker: Text | None = None
+    label: Text | None = None
+    logit: bool = False
+    input: Literal["chat", "joined", "pair", "completion"] | None = None
+    retries: NonNegativeInt | None = None
+    token_env: Text | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.source, str) and self.source.lower().startswith(("http://", "https://"))
 
 
 RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
@@ -145,6 +182,8 @@ class Rollout(Section):
     max_new_tokens: PositiveInt = 256
     min_new_tokens: NonNegativeInt = 0
     temperature: NonNegativeFloat = 1.0
+    final_temperature: PositiveFloat | None = None
+    temperature_steps: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0
     repetition_penalty: PositiveFloat = 1.0
@@ -161,6 +200,8 @@ class Rollout(Section):
     def _check(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("min_new_tokens is above max_new_tokens")
+        if self.temperature_steps and not self.final_temperature:
+            raise ValueError("temperature_steps needs final_temperature")
         if self.workers or self.max_staleness:
             raise ValueError("this version samples in the training process; set workers and max_staleness to 0")
         return self

@@ -18,7 +18,7 @@ from burnish.observe.terminal import note
 Heads = Literal["language", "score", "both"]
 
 _NO_LIMIT = 2**31 - 1
-_PRETRAINING_LENGTH = 1024
+PRETRAINING_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def read_blueprint(config: Config) -> Blueprint:
     eos_ids = _eos_ids(path, text_config, tokenizer, config.rollout.eos_ids)
     max_length = _max_length(text_config, config.max_length)
     if config.method == "pretrain" and not config.max_length:
-        max_length = min(max_length, _PRETRAINING_LENGTH)
+        max_length = min(max_length, PRETRAINING_LENGTH)
     return Blueprint(path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.data.groups import Group, Ids, TokenSequence
-from burnish.data.tree import Tree, pack, tree_size
+from burnish.data.tree import Indices, Tree, pack, tree_size
 from burnish.model.adapters import swapped
 from burnish.model.attention import Attention
 from burnish.model.blueprint import Blueprint
@@ -30,6 +30,7 @@ class Model:
     adapter: Any = None  # PEFT's wrapper of `network`, if an adapter is trained
     starting_adapter: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)
     stand_ins: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)  # values to run with instead
+    value_head: torch.nn.Module | None = None  # outside the network, so that the saved policy stays a plain one
 
     @property
     def output_layer(self) -> OutputLayer:
@@ -72,19 +73,24 @@ class Model:
             return [self._run_plain(sequence, wants) for sequence in sequences]
         tree = Tree.build(_inputs(sequences, wants))
         attention = self.backend(tree, self.hardware.device)
-        hidden = self.hidden_states(self.tensor(tree.ids), self.tensor(tree.positions), attention)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not wants.head_only):
+            hidden = self.hidden_states(self.tensor(tree.ids), self.tensor(tree.positions), attention)
         logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
+        parents = [path[np.flatnonzero(s.trained) - 1] for path, s in zip(tree.paths, sequences, strict=True)]
         if wants.logprobs:
-            logprobs, entropy = self._predict(hidden, tree, sequences, wants)
+            logprobs, entropy = self._predict(hidden, parents, sequences, wants)
         if wants.scores:
             scores = self._spread(self._score(hidden), np.concatenate(tree.paths), list(map(len, tree.paths)))
-        return [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
+        results = [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
+        if wants.values:
+            values = self._spread(self._values(hidden), np.concatenate(parents), list(map(len, parents)))
+            results = [replace(result, values=own) for result, own in zip(results, values, strict=True)]
+        return results
 
     def _predict(
-        self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], wants: Wants
+        self, hidden: Tensor, parents: list[Indices], sequences: Sequence[TokenSequence], wants: Wants
     ) -> list[list[Tensor]]:
         """A target is predicted at its parent. Sequences that share both share the result."""
-        parents = [path[np.flatnonzero(s.trained) - 1] for path, s in zip(tree.paths, sequences, strict=True)]
         targets = [sequence.ids[sequence.trained] for sequence in sequences]
         pairs, inverse = np.unique(np.concatenate(parents) << 32 | np.concatenate(targets), return_inverse=True)
         rows = hidden.index_select(0, self.tensor(pairs >> 32))
@@ -98,17 +104,22 @@ class Model:
     def _score(self, hidden: Tensor) -> Tensor:
         return self.network.score(hidden.float())[:, 0]
 
+    def _values(self, hidden: Tensor) -> Tensor:
+        return (self.value_head or self.network.score)(hidden.float())
+
     def _run_plain(self, sequence: TokenSequence, wants: Wants) -> TokenResults:
         inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
         results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
-        if wants.scores:
-            with self.hardware.autocast():
+        parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
+        if wants.scores or wants.values:
+            with self.hardware.autocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not wants.head_only):
                 hidden = self.network.base_model(**inputs).last_hidden_state[0]
-            results.scores = self._score(hidden)
+            results.scores = self._score(hidden) if wants.scores else results.scores
+            results.values = self._values(hidden[parents]) if wants.values else None
         if wants.logprobs:
             with self.hardware.autocast():
                 output = self.network(**inputs)
-            logits = output.logits[0, self.tensor(np.flatnonzero(sequence.trained) - 1)]
+            logits = output.logits[0, parents]
             logprobs = (logits.float() / wants.temperature).log_softmax(-1)
             results.logprobs = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
             if wants.entropy:

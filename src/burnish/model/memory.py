@@ -26,6 +26,7 @@ class Footprint:
     activations_per_token: int
     cache_per_token: int
     hardware: Hardware
+    others: int = 0  # critics with their optimizers, and reward models
 
     @classmethod
     def estimate(cls, blueprint: Blueprint, config: Config, hardware: Hardware, *, reference: bool) -> Self:
@@ -55,7 +56,7 @@ class Footprint:
 
     @property
     def _free(self) -> float:
-        return 0.85 * self.hardware.memory - self.weights - self.optimizer - self.reference
+        return 0.85 * self.hardware.memory - self.weights - self.optimizer - self.reference - self.others
 
     def micro_tokens(self, longest: int) -> int:
         """Room for a shared prompt and its answers, if that fits."""
@@ -72,6 +73,12 @@ class Footprint:
             "weights": self.weights,
             "gradients and optimizer": self.optimizer,
             "reference": self.reference,
+            "critics and reward models": self.others,
             "activations": micro_tokens * self.activations_per_token,
             "sampler cache": cache_tokens * self.cache_per_token,
         }
+
+
+def frozen_bytes(blueprint: Blueprint, hardware: Hardware) -> int:
+    with torch.device("meta"):
+        return random_network(blueprint).num_parameters() * hardware.dtype.itemsize

@@ -1,7 +1,10 @@
 """Rewards to advantages."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 EPSILON = 1e-6
 
@@ -18,12 +21,34 @@ def advantages(groups: list[Tensor], baseline: str, scale: bool) -> list[Tensor]
     return centered
 
 
-def _center(rewards: Tensor, scale: bool) -> Tensor:
+def whiten(parts: list[Tensor]) -> list[Tensor]:
+    """To mean 0 and deviation 1 over all of them together."""
+    return list(_center(torch.cat(parts), True, 1e-8).split([len(part) for part in parts])) if parts else []
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """One answer's advantages and returns. `values` are of the states before its tokens; the last state's is 0."""
+    deltas = rewards.double() + gamma * pad(values.double()[1:], (0, 1)) - values
+    backwards = accumulate(reversed(deltas.tolist()), lambda later, delta: delta + gamma * lam * later)
+    estimates = values.new_tensor(list(backwards)).flip(0)
+    return estimates, estimates + values
+
+
+def sums_to_go(per_token: Tensor) -> Tensor:
+    return per_token.flip(0).cumsum(0).flip(0)
+
+
+def overlength(length: int, limit: int, buffer: int) -> float:
+    """Rises from 0 to 1 over the last `buffer` tokens before `limit`."""
+    return max(0, length - (limit - buffer)) / buffer
+
+
+def _center(rewards: Tensor, scale: bool, epsilon: float = EPSILON) -> Tensor:
     if is_flat(rewards):  # a mean of equal numbers can round, and scaling would blow that up
         return torch.zeros(len(rewards))
     rewards = rewards.double()
     centered = rewards - rewards.mean()
-    return (centered / (rewards.std() + EPSILON) if scale else centered).float()
+    return (centered / (rewards.std() + epsilon) if scale else centered).float()
 
 
 def is_flat(rewards: Tensor) -> bool:

@@ -57,7 +57,8 @@ class Normalizer:
 
     def update(self, scores: Tensor) -> None:
         """Takes a whole step's scores, and their sample variance."""
-        size, mean, variance = len(scores), float(scores.double().mean()), float(scores.double().var())
+        size, mean = len(scores), float(scores.double().mean())
+        variance = float(scores.double().var()) if size > 1 else 0.0
         total = self.count + size
         if self.kind == "moving_average":
             self.mean = self.momentum * self.mean + (1 - self.momentum) * mean

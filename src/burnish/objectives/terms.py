@@ -18,6 +18,8 @@ class Wants:
     entropy: bool = False
     scores: bool = False
     temperature: float = 1.0
+    values: bool = False
+    head_only: bool = False  # no gradient reaches the backbone
 
 
 @dataclass
@@ -30,6 +32,7 @@ class TokenResults:
     entropy: Tensor  # at each trained token
     scores: Tensor  # the score head's output at every token
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
+    values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
 
 
 class Term(NamedTuple):

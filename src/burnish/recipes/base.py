@@ -1,6 +1,7 @@
 """What all recipes share. Building one reads and checks the data, and loads no weights."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -21,7 +22,7 @@ from burnish.model.loading import load_model, save_model
 from burnish.model.memory import Footprint
 from burnish.observe.terminal import note
 from burnish.observe.trace import Trace
-from burnish.training.method import Evaluation, Work
+from burnish.training.method import Evaluation, Learner, Work
 
 R = TypeVar("R")
 
@@ -38,7 +39,8 @@ class Recipe(Generic[R]):
         self.hardware = choose_hardware(config.device, config.precision)
         self.data, self.held_out = self.read_data()
         self.longest = max(self.length(data) for data in (self.data, self.held_out) if data is not None)
-        self.footprint = Footprint.estimate(self.blueprint, config, self.hardware, reference=self.needs_reference)
+        own = Footprint.estimate(self.blueprint, config, self.hardware, reference=self.needs_reference)
+        self.footprint = replace(own, others=self.plan_other_models())
         config.precision = self.hardware.precision
         self.micro_tokens = config.micro_tokens = config.micro_tokens or self.footprint.micro_tokens(self.longest)
 
@@ -83,6 +85,10 @@ class Recipe(Generic[R]):
     def needs_reference(self) -> bool:
         return False
 
+    def plan_other_models(self) -> int:
+        """Checks whatever models the method needs beside `model`, and returns the bytes that they will take."""
+        return 0
+
     @cached_property
     def order(self) -> Order:
         return self.data.order(self.config)
@@ -114,6 +120,9 @@ class Recipe(Generic[R]):
         if self.model.adapter:
             return self.model.as_it_started()
         return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
+
+    def learners(self) -> list[Learner]:
+        return [Learner("", self.model, self.model.trainable(), self.config.optim)]
 
     def work(self, step: int) -> Work:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from burnish.observe.terminal import note
 from burnish.observe.trackers import check_installed
 from burnish.recipes.base import Recipe
 from burnish.recipes.grpo import Grpo
+from burnish.recipes.ppo import Ppo
 from burnish.recipes.preference import Dpo, Rrhf, StableAlignment
 from burnish.recipes.pretrain import Pretrain
 from burnish.recipes.reward import RewardModel
@@ -23,6 +24,7 @@ RECIPES: dict[str, type[Recipe[Any]]] = {
     "dpo": Dpo,
     "rrhf": Rrhf,
     "stable_alignment": StableAlignment,
+    "ppo": Ppo,
     "grpo": Grpo,
 }
 

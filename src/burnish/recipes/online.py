@@ -1,6 +1,7 @@
 """The source of the RL methods: rounds of sampling and scoring, each of which feeds one or more steps."""
 
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
 from burnish.training.method import Evaluation, Work
 from burnish.training.passes import Pass
 
-_TRAINING, _EVALUATION = 0, 1  # keep their random streams apart
+_TRAINING, _EVALUATION, _REFILL = 0, 1, 2  # keep their random streams apart
 _MOST_FAILED_ROUNDS = 3
 
 
@@ -31,24 +32,27 @@ class Batch:
 
     groups: list[Group]
     metrics: dict[str, Any]
+    temperature: float
 
     def state(self) -> dict[str, Any]:
-        return {"groups": [[sequence.state() for sequence in group] for group in self.groups], "metrics": self.metrics}
+        groups = [[sequence.state() for sequence in group] for group in self.groups]
+        return {"groups": groups, "metrics": self.metrics, "temperature": self.temperature}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls([list(map(TokenSequence.from_state, group)) for group in state["groups"]], state["metrics"])
+        groups = [list(map(TokenSequence.from_state, group)) for group in state["groups"]]
+        return cls(groups, state["metrics"], state["temperature"])
 
 
 class OnlineRecipe(Recipe[Prompt]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         placement = {key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code")}
-        named = (
-            Reward(config.reward, placement) if config.reward else None
-        )  # a wrong name fails before the data is read
+        # A wrong name fails before the data is read.
+        self.reward = Reward(config.reward or [], placement, config.safety.cost if config.safety else ())
         super().__init__(config, training=training)
-        config.reward = config.reward or [RewardPart(source=self._default_rule())]
-        self.reward = named or Reward(config.reward)
+        if not config.reward:
+            config.reward = [RewardPart(source=self._default_rule())]
+            self.reward.add(config.reward[0])
         self.reward.check((p.where, p.columns) for data in (self.data, self.held_out or ()) for p in data)
         self.cache_tokens = config.rollout.cache_tokens = config.rollout.cache_tokens or self.footprint.cache_tokens()
         room = self.blueprint.max_length - config.rollout.max_new_tokens
@@ -56,6 +60,8 @@ class OnlineRecipe(Recipe[Prompt]):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")
         if worked := sum(prompt.had_reply for prompt in self.data):
             note(f"{worked} prompts end with an assistant turn. It is taken off, and the model writes that turn anew.")
+        if config.rl.refill and config.epochs and training:
+            note("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
         self._round: list[Batch] = []
         self._age = 0  # steps that the round has fed
         self._drawn = 0  # batches of prompts so far
@@ -82,16 +88,19 @@ class OnlineRecipe(Recipe[Prompt]):
     def steps_per_epoch(self) -> int:
         return super().steps_per_epoch * self.config.rollout.passes
 
+    def plan_other_models(self) -> int:
+        return self.reward.memory()
+
     def load(self, checkpoint: Path | None) -> None:
         self.reward.load()
         super().load(checkpoint)
         self.producer = Producer(Writer(self.model, self.template, self.cache_tokens), self.reward, self.trace)
 
-    def prepare(self, groups: list[list[Attempt]]) -> list[Group]:
-        """One step's attempts to the sequences to train on."""
+    def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
+        """Fills `batch` with the sequences to train on, from one step's attempts."""
         raise NotImplementedError
 
-    def passes(self, groups: list[Group]) -> list[Pass]:
+    def passes(self, batch: Batch, step: int) -> list[Pass]:
         raise NotImplementedError
 
     def work(self, step: int) -> Work:
@@ -101,29 +110,54 @@ class OnlineRecipe(Recipe[Prompt]):
         batch = self._round[self._age % len(self._round)]
         metrics = {**batch.metrics, "logprob_gap": 0.0, "staleness": self._age}
         self._age += 1
-        return Work(self.passes(batch.groups), metrics, samples)
+        return Work(self.passes(batch, step), metrics, samples)
 
     def _sample_round(self, step: int) -> list[dict[str, Any]]:
         config, count = self.config, self.config.rollout.steps_per_round
         if config.epochs:
-            count = max(1, min(count, config.epochs * self.order.batches_per_epoch - self._drawn))
-        batches = [[self.data[row] for row in self.order.batch(self._drawn + index)] for index in range(count)]
-        prompts = [prompt for batch in batches for prompt in batch]
-        groups = self.producer.produce(prompts, config.rollout, (config.seed, _TRAINING, step))
-        attempts = [attempt for group in groups for attempt in group]
+            count = max(1, min(count, (self.total_steps - step + 1) // config.rollout.passes))
+        settings = config.rollout.model_copy(update={"temperature": self._temperature(step)})
+        batches = [self._prompts(self._drawn + index) for index in range(count)]
+        prompts, drawn = [prompt for batch in batches for prompt in batch], self._drawn + count
+        groups = iter(self.producer.produce(prompts, settings, (config.seed, _TRAINING, step)))
+        sampled = [list(islice(groups, len(batch))) for batch in batches]
+        for own, batch in zip(sampled, batches, strict=True):
+            for _ in range(config.rl.refill):
+                if sum(map(_differs, own)) >= len(batch) or not any(map(_rewards, own[-len(batch) :])):
+                    break
+                own += self.producer.produce(self._prompts(drawn), settings, (config.seed, _REFILL, drawn))
+                drawn += 1
+        attempts = [attempt for own in sampled for group in own for attempt in group]
         self._check_scores(attempts, patient=self._drawn > 0)
-        remaining = iter(groups)
-        self._round = [self._batch([next(remaining) for _ in batch]) for batch in batches]
-        self._age, self._drawn = 0, self._drawn + count
+        self._round = [
+            self._batch(own, len(batch), settings.temperature) for own, batch in zip(sampled, batches, strict=True)
+        ]
+        self._age, self._drawn = 0, drawn
         return [attempt.record() for attempt in attempts]
 
-    def _batch(self, groups: list[list[Attempt]]) -> Batch:
-        attempts = [attempt for group in groups for attempt in group]
-        flat = sum(len({attempt.score.total for attempt in group} - {None}) < 2 for group in groups)
-        tokens = sum(len(attempt.prompt.ids) + len(attempt.sample.ids) for attempt in attempts)
-        return Batch(
-            self.prepare(groups), {"tokens": tokens, **attempt_metrics(attempts), "flat_groups": flat / len(groups)}
+    def _prompts(self, batch: int) -> list[Prompt]:
+        return [self.data[row] for row in self.order.batch(batch)]
+
+    def _temperature(self, step: int) -> float:
+        settings = self.config.rollout
+        progress = min(1.0, (step - 1) / (settings.temperature_steps or max(1, self.total_steps - 1)))
+        return (
+            settings.temperature
+            + ((settings.final_temperature or settings.temperature) - settings.temperature) * progress
         )
+
+    def _batch(self, sampled: list[list[Attempt]], size: int, temperature: float) -> Batch:
+        """The metrics cover all that was sampled: among the groups that refilling keeps, reward says little."""
+        kept = [group for group in sampled if _differs(group)][:size] if self.config.rl.refill else sampled
+        metrics = {
+            "tokens": sum(len(attempt.prompt.ids) + len(attempt.sample.ids) for group in kept for attempt in group),
+            **attempt_metrics([attempt for group in sampled for attempt in group]),
+            "flat_groups": sum(not _differs(group) for group in sampled) / len(sampled),
+            **({"sampled_groups": len(sampled), "kept_groups": len(kept)} if self.config.rl.refill else {}),
+            **({"temperature": temperature} if self.config.rollout.final_temperature else {}),
+        }
+        self.prepare(batch := Batch([], metrics, temperature), kept)
+        return batch
 
     def _check_scores(self, attempts: list[Attempt], *, patient: bool) -> None:
         """A reward that has worked gets a few rounds to recover. One that never has stops the run at once."""
@@ -146,7 +180,12 @@ class OnlineRecipe(Recipe[Prompt]):
         attempts = [attempt for group in groups for attempt in group]
         if all(attempt.score.total is None for attempt in attempts):
             raise InputError(f"Scoring failed for every evaluation sample. The first: {attempts[0].score.error}")
-        return Evaluation({**attempt_metrics(attempts), "records": len(groups)}, [a.record() for a in attempts])
+        metrics = {**attempt_metrics(attempts), **self.measure(groups), "records": len(groups)}
+        return Evaluation(metrics, [attempt.record() for attempt in attempts])
+
+    def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
+        """The method's own metrics of an evaluation's samples."""
+        return {}
 
     def state(self) -> dict[str, Any]:
         unfinished = self._age < len(self._round) * self.config.rollout.passes
@@ -154,11 +193,19 @@ class OnlineRecipe(Recipe[Prompt]):
         return {"round": batches, "age": age, "drawn": self._drawn, "failed_rounds": self._failed_rounds}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._round = list(map(Batch.from_state, state["round"]))
+        self._round = [Batch.from_state({"temperature": self.config.rollout.temperature, **b}) for b in state["round"]]
         self._age, self._drawn, self._failed_rounds = state["age"], state["drawn"], state["failed_rounds"]
 
     def close(self) -> None:
         self.reward.close()
+
+
+def _rewards(group: list[Attempt]) -> set[float]:
+    return {attempt.score.total for attempt in group if attempt.score.total is not None}
+
+
+def _differs(group: list[Attempt]) -> bool:
+    return len(_rewards(group)) > 1
 
 
 def to_sequence(attempt: Attempt) -> TokenSequence:

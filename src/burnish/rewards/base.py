@@ -1,8 +1,17 @@
 """What every kind of reward takes and returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """An exchange in the policy's own template, which is what other tools send to their reward servers."""
+
+    plain_prompt: str  # without special tokens
+    prompt: str
+    whole: str
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,12 @@ class Answer:
     ids: list[int]
     columns: Mapping[str, Any]
     opening: str = ""  # a tag that the rendered prompt left open, such as <think>
+    transcript: Callable[[], Transcript] | None = None
+    verbatim: str | None = None  # the prompt and the text as a server's client sent them, in one piece
+
+    @property
+    def prompt_text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else "\n\n".join(str(m["content"]) for m in self.prompt)
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,10 @@ class Scorer:
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these columns cannot be scored, if it cannot. Asked before the model loads."""
         return None
+
+    def memory(self) -> int:
+        """The bytes that its weights will take."""
+        return 0
 
     def load(self) -> None:
         """Loads any weights now, so that a fault shows before training starts."""

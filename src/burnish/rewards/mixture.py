@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.sections import RewardPart
 from burnish.errors import InputError, suggest
+from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
 from burnish.rewards.functions import FunctionScorer
@@ -15,6 +16,13 @@ from burnish.rewards.rules import MathRule, NumberRule
 
 RULES = ("boxed", "number", "think_answer")
 _RULE_SECONDS, _FUNCTION_SECONDS = 5.0, 300.0
+_OWNERS = {
+    "marker": "the reward number",
+    "timeout": "rewards that can hang: boxed, think_answer, functions and servers",
+    "input": "classifiers that Burnish did not train",
+    **dict.fromkeys(("label", "logit"), "classifiers with several labels"),
+    **dict.fromkeys(("retries", "token_env"), "reward servers"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,20 +31,38 @@ class Score:
     parts: dict[str, float | None]
     error: str | None = None
     no_answer: bool = False
+    cost: float | None = None
 
 
 class Reward:
-    def __init__(self, parts: Sequence[RewardPart], placement: Mapping[str, Any] | None = None) -> None:
-        """`placement` has the config keys that say where and how a reward model runs."""
+    def __init__(
+        self, parts: Sequence[RewardPart], placement: Mapping[str, Any] | None = None, cost: Sequence[RewardPart] = ()
+    ) -> None:
+        """`placement` has the config keys that say where and how a reward model runs. `cost` is summed apart."""
+        self._placement, self._cost = placement or {}, Reward(cost, placement) if cost else None
         self._parts: dict[str, tuple[float, Scorer]] = {}
         for part in parts:
-            name, scorer = _build(part, placement or {})
-            name = part.name or name
-            self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part.weight, scorer
+            self.add(part)
+
+    def add(self, part: RewardPart) -> None:
+        name, scorer = _build(part, self._placement)
+        name = part.name or name
+        self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part.weight, scorer
+
+    def trained_on(self, *, cost: bool = False) -> list[Scorer]:
+        """The scorers of the reward, or of the cost, without those that are only logged."""
+        if cost:
+            return self._cost.trained_on() if self._cost else []
+        return [scorer for weight, scorer in self._parts.values() if weight]
+
+    def _scorers(self) -> list[Scorer]:
+        return [scorer for _, scorer in self._parts.values()] + (self._cost._scorers() if self._cost else [])
 
     def check(self, rows: Iterable[tuple[str, Mapping[str, Any]]], *, every_row: bool = True) -> None:
         """Refuses data of which any row, or without `every_row` all, cannot be scored. Rows are (place, columns)."""
         rows = list(rows)
+        if self._cost:
+            self._cost.check(rows, every_row=every_row)
         for name, (_, scorer) in self._parts.items():
             objections = [(where, text) for where, columns in rows if (text := scorer.objection(columns))]
             if objections and (every_row or len(objections) == len(rows)):
@@ -45,50 +71,77 @@ class Reward:
                 given = ", ".join(["prompts", "completions", "completion_ids", *sorted(scorer.columns)])
                 raise InputError(f"The reward {name} needs '{min(missing)}', which is no column. It can take: {given}.")
 
+    def memory(self) -> int:
+        return sum(scorer.memory() for scorer in self._scorers())
+
     def load(self) -> None:
-        for _, scorer in self._parts.values():
+        for scorer in self._scorers():
             scorer.load()
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         verdicts = [scorer.score(answers) for _, scorer in self._parts.values()]
-        return [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
+        scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
+        for name, own in zip(self._parts, verdicts, strict=True):
+            if name not in self._counted and (errors := [verdict.error for verdict in own if verdict.error]):
+                note(f"Warning: the logged reward {name} failed for {len(errors)} of {len(own)} samples: {errors[0]}")
+        return list(map(_with_cost, scores, self._cost.score(answers))) if self._cost else scores
+
+    @property
+    def _counted(self) -> list[str]:
+        """A part of weight 0 is only logged, so its failures cost no sample."""
+        return [name for name, (weight, _) in self._parts.items() if weight] or list(self._parts)
 
     def _combine(self, verdicts: dict[str, Verdict]) -> Score:
         parts = {name: verdict.value for name, verdict in verdicts.items()}
-        if errors := [f"{name}: {verdict.error}" for name, verdict in verdicts.items() if verdict.error]:
+        counted = {name: verdicts[name] for name in self._counted}
+        if errors := [f"{name}: {verdict.error}" for name, verdict in counted.items() if verdict.error]:
             return Score(None, parts, errors[0])
-        weighted = [self._parts[name][0] * value for name, value in parts.items() if value is not None]
+        weighted = [self._parts[name][0] * own.value for name, own in counted.items() if own.value is not None]
         if not weighted or not math.isfinite(sum(weighted)):
             return Score(None, parts, "the sum is not finite" if weighted else "every reward returned None")
-        return Score(sum(weighted), parts, no_answer=any(verdict.no_answer for verdict in verdicts.values()))
+        return Score(sum(weighted), parts, no_answer=any(verdict.no_answer for verdict in counted.values()))
 
     def close(self) -> None:
-        for _, scorer in self._parts.values():
+        for scorer in self._scorers():
             scorer.close()
+
+
+def _with_cost(score: Score, cost: Score) -> Score:
+    if cost.total is None:
+        return replace(score, total=None, error=score.error or f"the cost {cost.error}")
+    return replace(score, cost=cost.total)
 
 
 def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]:
     source = part.source
-    if part.marker and source != "number":
-        raise InputError("reward.marker belongs to the reward number. Remove it.")
-    is_model = isinstance(source, str) and source.startswith("model:")
-    if part.timeout and (is_model or source == "number"):
-        raise InputError(f"reward.timeout: the reward {source} cannot hang, and takes no time limit. Remove it.")
+    if part.is_remote:
+        from burnish.rewards.client import RemoteScorer
+
+        _allow(part, "timeout", "retries", "token_env", *(["label", "logit"] if "/classify" in str(source) else []))
+        return "server", RemoteScorer(part)
+    if isinstance(source, str) and source.startswith("model:"):
+        from burnish.rewards.classifiers import ClassifierScorer, is_classifier  # torch, which rules do not need
+        from burnish.rewards.models import ModelScorer
+
+        if is_classifier(path := source.removeprefix("model:"), part, placement):
+            _allow(part, "label", "logit", "input")
+            return "model", ClassifierScorer(path, part, placement)
+        _allow(part)
+        return "model", ModelScorer(path, dict(placement))
+    _allow(part, "marker" if source == "number" else "timeout")
     if source == "number":
         return "number", NumberRule(part.marker)
-    if is_model:
-        from burnish.rewards.models import ModelScorer  # imports torch, which rules do not need
-
-        return "model", ModelScorer(str(source).removeprefix("model:"), dict(placement))
     if source in RULES:
         return str(source), MathRule(last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS)
     if isinstance(source, str):
         refuse_placeholder(source, "reward")
-        if source.startswith(("http://", "https://")):
-            raise InputError("reward: this version has no client for reward servers. Call yours from file.py:function.")
         if ".py" not in source:
-            raise InputError(
-                f"reward: '{source}' is unknown. {suggest(source, [*RULES, 'model:PATH', 'file.py:function'])}"
-            )
+            known = [*RULES, "model:PATH", "file.py:function", "http://HOST:PORT"]
+            raise InputError(f"reward: '{source}' is unknown. {suggest(source, known)}")
     scorer = FunctionScorer(load_function(source, "reward"), part.timeout or _FUNCTION_SECONDS)
     return scorer.name, scorer
+
+
+def _allow(part: RewardPart, *keys: str) -> None:
+    for key in part.model_dump(exclude_defaults=True, exclude={"source", "weight", "name", *keys}):
+        raise InputError(f"reward.{key} belongs to {_OWNERS[key]}. Remove it.")

@@ -12,6 +12,7 @@ from burnish.model.blueprint import model_folder, read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
 from burnish.model.loading import load_model
+from burnish.model.memory import frozen_bytes
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.terms import Wants
 from burnish.rewards.base import Answer, Scorer, Verdict
@@ -23,17 +24,20 @@ class ModelScorer(Scorer):
     """Renders each conversation with the reward model's own template and tokenizer."""
 
     def __init__(self, path: str, placement: dict[str, object]) -> None:
-        self._card = ScoreCard.read(model_folder(path)) or ScoreCard()
-        prompting = {"system_prompt": self._card.system_prompt, "template_kwargs": self._card.template_kwargs}
-        head = {"method": "reward", "lm_coef": float(self._card.language_head)}
+        self.card = ScoreCard.read(model_folder(path)) or ScoreCard()
+        prompting = {"system_prompt": self.card.system_prompt, "template_kwargs": self.card.template_kwargs}
+        head = {"method": "reward", "lm_coef": float(self.card.language_head)}
         self._config = load_config({"model": path, "data": "none", **head, **prompting, **placement})
-        self._blueprint = read_blueprint(self._config)
-        self._template = Template(self._blueprint.tokenizer, self._config, self._blueprint.eos_ids)
+        self.blueprint = read_blueprint(self._config)
+        self._template = Template(self.blueprint.tokenizer, self._config, self.blueprint.eos_ids)
+        self.path, self._hardware = path, choose_hardware(self._config.device, self._config.precision)
 
     @cached_property
     def model(self) -> Model:
-        hardware = choose_hardware(self._config.device, self._config.precision)
-        return load_model(self._blueprint, self._config, hardware, self._blueprint.max_length, frozen=True)
+        return load_model(self.blueprint, self._config, self._hardware, self.blueprint.max_length, frozen=True)
+
+    def memory(self) -> int:
+        return frozen_bytes(self.blueprint, self._hardware)
 
     def load(self) -> None:
         _ = self.model
@@ -49,17 +53,20 @@ class ModelScorer(Scorer):
         results = self.model.infer(list(sequences.values()), Wants(logprobs=False, scores=True), _MICRO_TOKENS)
         for index, result in zip(sequences, results, strict=True):
             verdicts[index] = Verdict(
-                self._card.normalizer.apply(float(result.scores[-1]), center=self._card.kind != "cost")
+                self.card.normalizer.apply(float(result.scores[-1]), center=self.card.kind != "cost")
             )
         return [verdicts[index] for index in range(len(answers))]
 
     def _sequence(self, answer: Answer) -> TokenSequence:
-        if answer.prompt:
+        special = self.blueprint.tokenizer.all_special_tokens
+        if answer.verbatim and any(token in answer.verbatim for token in special):  # its sender rendered it
+            sequence = TokenSequence.from_parts([], self._template.encode(answer.verbatim))
+        elif answer.prompt:
             prompt = layouts.conversation(answer.columns, answer.prompt)
             reply = [{"role": "assistant", "content": answer.text}]
             sequence = self._template.closed_sequence(prompt, reply, layouts.tools_of(answer.columns))
         else:
             sequence = self._template.raw_sequence(answer.text)
-        if len(sequence.ids) > self._blueprint.max_length:  # a cut text would get a score that is not its own
-            raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self._blueprint.max_length}")
+        if len(sequence.ids) > self.blueprint.max_length:  # a cut text would get a score that is not its own
+            raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self.blueprint.max_length}")
         return sequence

@@ -13,7 +13,7 @@ from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Answer, Transcript
 from burnish.rewards.mixture import Reward, Score
 from burnish.rollout.builtin import TreeSampler
 from burnish.rollout.plain import PlainSampler
@@ -36,6 +36,7 @@ class Attempt:
             "answer": self.prompt.columns.get("answer"),
             "reward": self.score.total,
             "rewards": self.score.parts,
+            **({} if self.score.cost is None else {"cost": self.score.cost}),
             "tokens": len(self.sample.ids),
             "truncated": self.sample.truncated,
             **failure,
@@ -63,6 +64,11 @@ class Writer:
         self._sampler(samples, rules)
         return [(sample, self._text(sample, rules)) for sample in samples]
 
+    def transcript(self, sample: Sample) -> Transcript:
+        decode = self._template.decode
+        whole = decode([*sample.prompt, *sample.ids], special=True)
+        return Transcript(decode(sample.prompt), decode(sample.prompt, special=True), whole)
+
     def _text(self, sample: Sample, rules: Rules) -> str:
         if sample.ids[-1] in rules.eos_ids:
             return self._template.decode(sample.ids[:-1])
@@ -83,7 +89,10 @@ class Producer:
             written = self.writer.write([prompt.ids for prompt in prompts], settings, key)
         asked = [(prompts[index // size], sample, text) for index, (sample, text) in enumerate(written)]
         with self.trace.span("score"):
-            answers = [Answer(p.value, text, sample.ids, p.columns, p.opening) for p, sample, text in asked]
+            answers = [
+                Answer(p.value, text, sample.ids, p.columns, p.opening, partial(self.writer.transcript, sample))
+                for p, sample, text in asked
+            ]
             scores = self.reward.score(answers)
         attempts = [Attempt(*parts, score) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
@@ -97,9 +106,11 @@ def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
         return sum(known) / len(known) if known else None
 
     scores = [attempt.score for attempt in attempts]
+    cost = mean([score.cost for score in scores])
     return {
         "reward": mean([score.total for score in scores]),
         **{f"reward/{name}": mean([score.parts[name] for score in scores]) for name in scores[0].parts},
+        **({} if cost is None else {"cost": cost}),
         "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),
         "completion_length": mean([len(attempt.sample.ids) for attempt in attempts]),
         "truncated": mean([attempt.sample.truncated for attempt in attempts]),

@@ -37,8 +37,7 @@ class Outcome:
 def train(method: Method, folder: RunFolder) -> Outcome:
     total = method.total_steps
     checkpoint = folder.resume_point(method.fingerprint, total)
-    evaluated = not method.config.evaluates or total in [line["step"] for line in folder.evaluations.read()]
-    if checkpoint and checkpoint.step == total and evaluated:
+    if checkpoint and checkpoint.step == total and (not method.config.evaluates or folder.has_evaluated(total)):
         note(f"This run finished at step {total}. Raise steps to train on.")
         folder.begin(method.config, total)  # a kill may have cut its tidying short
         prune(folder.checkpoints, total, method.config.checkpoint.keep)
@@ -55,10 +54,11 @@ class Loop:
         self.between_steps = True
         seed_everything(self.config.seed, 0)
         method.load(checkpoint.path if checkpoint else None)
-        self.optimizer = Optimizer(method.model, self.config.optim)
+        self.learners = [(own, Optimizer(own.model, own.settings, own.weights)) for own in method.learners()]
         if checkpoint:
             state = checkpoint.state()
-            self.optimizer.restore(state["optimizer"])
+            for learner, optimizer in self.learners:
+                optimizer.restore(state[f"{learner.prefix}optimizer"])
             method.restore(state["method"])
             self.skips = state["skips"]
             note(f"Resuming from step {self.step}.")
@@ -71,7 +71,7 @@ class Loop:
     def run(self) -> Checkpoint:
         config = self.config
         with stop_requests() as stop, tracking(config, self.step + bool(self.step)) as self.track:
-            if self.due(config.eval) and self.step not in [line["step"] for line in self.folder.evaluations.read()]:
+            if self.due(config.eval) and not self.folder.has_evaluated(self.step):
                 self.folder.eval_samples.rewind(self.step - 1)
                 self.evaluate()  # the first, or one that a stop came before
             with progress(self.step, self.total) as show:
@@ -105,20 +105,15 @@ class Loop:
         with trace.span("train"):
             tallies = [run_pass(part, self.config.micro_tokens or 1) for part in work.passes]
         measured = [tally.metrics() for tally in tallies]
-        loss, rate = sum(part["loss"] for part in measured), learning_rate(self.config.optim, self.step, self.total)
+        loss = sum(part["loss"] for part in measured)
         with trace.span("update"):
-            norm = self.optimizer.gradient_norm()
-            finite = math.isfinite(loss) and math.isfinite(norm)
-            if (every := self.config.log.statistics_every) and step % every == 0:
-                self.log_statistics(step)
+            finite, updates = self.update(step, loss)
             if finite:
-                self.optimizer.update(rate, norm)
                 work.after_update()
-            self.optimizer.clear()
 
         self.between_steps = True
         self.step, self.skips = step, 0 if finite else self.skips + 1
-        metrics = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate, **work.metrics}
+        metrics = {"step": step, "loss": loss, **updates, **work.metrics}
         metrics |= {name: value for part in measured for name, value in part.items() if name != "loss"}
         metrics |= {"computed_tokens": tallies[0].computed_tokens, "skipped": int(not finite)}
         metrics["seconds"] = time.perf_counter() - start
@@ -136,8 +131,23 @@ class Loop:
             )
         return metrics
 
+    def update(self, step: int, loss: float) -> tuple[bool, dict[str, float]]:
+        """Updates every learner, or none if anything is not finite. Returns which, and their metrics."""
+        norms, metrics = [optimizer.gradient_norm() for _, optimizer in self.learners], dict[str, float]()
+        finite = all(map(math.isfinite, [loss, *norms]))
+        if (every := self.config.log.statistics_every) and step % every == 0:
+            self.log_statistics(step)
+        for (learner, optimizer), norm in zip(self.learners, norms, strict=True):
+            done = self.step - learner.delay
+            rate = learning_rate(learner.settings, done, self.total - learner.delay) if done >= 0 else 0.0
+            if finite and done >= 0:
+                optimizer.update(rate, norm)
+            optimizer.clear()
+            metrics |= {f"{learner.prefix}grad_norm": norm, f"{learner.prefix}lr": rate}
+        return finite, metrics
+
     def log_statistics(self, step: int) -> None:
-        rows = self.optimizer.statistics()
+        rows = {own.prefix + name: row for own, o in self.learners for name, row in o.statistics().items()}
         self.folder.statistics.append({"step": step, "name": name, **row} for name, row in rows.items())
         self.track(
             step, {f"statistics/{name}/{key}": value for name, row in rows.items() for key, value in row.items()}
@@ -162,7 +172,8 @@ class Loop:
         with self.method.trace.span("save"):
             for log in self.folder.logs:  # a checkpoint must never be ahead of the logs
                 log.sync()
-            state = {"optimizer": self.optimizer.state(), "method": self.method.state(), "skips": self.skips}
+            state: dict[str, Any] = {f"{own.prefix}optimizer": optimizer.state() for own, optimizer in self.learners}
+            state |= {"method": self.method.state(), "skips": self.skips}
             facts = {"steps": self.total, "data": self.method.fingerprint}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, state, facts, self.method.save)
             prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep)

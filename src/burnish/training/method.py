@@ -5,10 +5,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch.nn import Parameter
+
 from burnish.config.schema import Config
+from burnish.config.sections import Optim
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
 from burnish.training.passes import Pass
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Weights with an optimizer of their own."""
+
+    prefix: str  # of its metrics and its state; the policy's is empty
+    model: Model
+    weights: dict[str, Parameter]
+    settings: Optim
+    delay: int = 0  # steps before its schedule starts
 
 
 @dataclass
@@ -44,6 +58,9 @@ class Method(Protocol):
 
     def load(self, checkpoint: Path | None) -> None:
         """Loads the models; the trained ones from `checkpoint`, if there is one."""
+
+    def learners(self) -> list[Learner]:
+        """The policy first."""
 
     def work(self, step: int) -> Work:
         """Steps count from 1. If this raises, `state` must still describe the step before."""

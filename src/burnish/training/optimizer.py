@@ -10,8 +10,8 @@ from burnish.model.forward import Model
 
 
 class Optimizer:
-    def __init__(self, model: Model, settings: Optim) -> None:
-        self.settings, self._weights = settings, model.trainable()
+    def __init__(self, model: Model, settings: Optim, weights: dict[str, torch.nn.Parameter] | None = None) -> None:
+        self.settings, self._weights = settings, weights or model.trainable()
         # Gradients live for the whole run: they do not fragment the heap, and a skipped pass equals one of zeros.
         for weight in self._weights.values():
             weight.grad = torch.zeros_like(weight)

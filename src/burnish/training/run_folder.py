@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
 from burnish.config.files import read_config_file
 from burnish.config.loading import flatten, validate
 from burnish.config.schema import Config
-from burnish.config.sections import Eval
+from burnish.config.sections import Eval, RewardPart
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
 from burnish.training import files
@@ -32,7 +33,8 @@ HARMLESS = (
         "parallel",
         "trust_remote_code",
     ),
-    "data",  # compared by content instead, so that a file may move
+    "critic.recompute",
+    *("data", "ptx.data"),  # compared by content instead, so that a file may move
 )
 _OURS = (
     "config.yaml",
@@ -58,6 +60,9 @@ class RunFolder:
         )
         self.statistics = StepLog(self.path / "statistics.jsonl")
         self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples, self.statistics)
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(line["step"] == step for line in self.evaluations.read())
 
     def saved_config(self) -> Config | None:
         if not self.config_file.is_file() or "format" not in (values := read_config_file(self.config_file)):
@@ -86,7 +91,7 @@ class RunFolder:
         return saved
 
     def refuse_changes(self, saved: Config, config: Config) -> None:
-        before, now = flatten(saved.as_dict()), flatten(config.as_dict())
+        before, now = _settings(saved), _settings(config)
         changed = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in before | now
@@ -132,6 +137,19 @@ class RunFolder:
         files.write_text(self.config_file, dump_yaml(config.as_dict()))
         for log in self.logs:
             log.rewind(step)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """A reward server may come back at another address, and how long it is waited for changes no score."""
+
+    def lasting(part: RewardPart) -> RewardPart:
+        source = f"server:{urlsplit(str(part.source)).path.rstrip('/')}" if part.is_remote else part.source
+        return part.model_copy(update={"source": source, "timeout": None, "retries": None, "token_env": None})
+
+    changes: dict[str, Any] = {"reward": config.reward and [lasting(part) for part in config.reward]}
+    if config.safety:
+        changes["safety"] = config.safety.model_copy(update={"cost": [lasting(part) for part in config.safety.cost]})
+    return flatten(config.model_copy(update=changes).as_dict())
 
 
 def config_of_run(model: str) -> Config | None:

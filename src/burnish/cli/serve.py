@@ -1,0 +1,44 @@
+"""`burnish serve`."""
+
+import ipaddress
+import socket
+from contextlib import closing, suppress
+from typing import Any
+
+from burnish.cli.score import reward_parts
+from burnish.errors import InputError
+from burnish.observe.terminal import note
+from burnish.rewards.client import read_token
+from burnish.rewards.mixture import Reward
+
+
+def run_server(
+    spec: str, placement: dict[str, Any], address: tuple[str, int], token_env: str | None, max_bytes: int
+) -> None:
+    try:
+        import uvicorn
+
+        from burnish.rewards.server import create_app
+    except ImportError as error:
+        raise InputError(f"serve needs {error.name}. Install it with: pip install fastapi uvicorn") from error
+    token = read_token(token_env, "--token-env") if token_env else None
+    with closing(Reward(reward_parts(spec), placement)) as reward, _listen(*address) as listener:
+        reward.load()  # clients that connect meanwhile wait
+        host, port = listener.getsockname()[:2]
+        if not token and not ipaddress.ip_address(host).is_loopback:
+            note(f"Warning: anyone who can reach {host} can use this server. --token-env restricts it.")
+        print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+        settings = uvicorn.Config(
+            create_app(reward, token, max_bytes), log_level="warning", timeout_graceful_shutdown=30
+        )
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(settings).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, TypeError) as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error

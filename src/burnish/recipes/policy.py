@@ -1,0 +1,143 @@
+"""What PPO and GRPO share: shaping rewards, the reference, and the policy's pass."""
+
+from dataclasses import asdict
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.config.online import PRESETS
+from burnish.config.schema import Config
+from burnish.data.dataset import Dataset
+from burnish.data.groups import Group, TokenSequence
+from burnish.data.prompts import Prompt
+from burnish.model.forward import Model
+from burnish.objectives.advantages import overlength, whiten
+from burnish.objectives.policy import entropy_bonus, kl_penalty, logprob_gap, policy_gradient
+from burnish.objectives.scoring import Normalizer
+from burnish.objectives.terms import Term, TokenResults, Wants
+from burnish.observe.terminal import note
+from burnish.recipes.online import Batch, OnlineRecipe, to_sequence
+from burnish.recipes.ptx import PretrainingMix
+from burnish.rollout.producer import Attempt
+from burnish.training.passes import Pass
+
+
+class PolicyRecipe(OnlineRecipe):
+    def __init__(self, config: Config, *, training: bool = True) -> None:
+        super().__init__(config, training=training)
+        self.normalizer = Normalizer("running" if config.rl.normalize_reward else "none")
+        preset = PRESETS.get(config.rl.preset or "", {})
+        if changed := [key for key, value in preset.items() if attrgetter(key)(config) != value]:
+            note(f"Your own {', '.join(changed)} replace those of the preset {config.rl.preset}.")
+
+    def read_data(self) -> tuple[Dataset[Prompt], Dataset[Prompt] | None]:
+        config = self.config
+        self.mix = (
+            PretrainingMix(config.ptx, config, self.blueprint, self.template) if config.ptx and self.training else None
+        )
+        return super().read_data()
+
+    def length(self, data: Dataset[Prompt]) -> int:
+        return max(super().length(data), self.mix.longest if self.mix else 0)
+
+    @property
+    def fingerprint(self) -> str:
+        return super().fingerprint + (self.mix.data.fingerprint if self.mix else "")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.training and self.config.kl > 0
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.needs_reference and self.config.rl.kl_in == "reward"
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """Otherwise the training pass itself gives them."""
+        rollout, lora = self.config.rollout, self.config.lora
+        return self.kl_in_reward or rollout.steps_per_round * rollout.passes > 1 or bool(lora and lora.dropout)
+
+    def load(self, checkpoint: Path | None) -> None:
+        super().load(checkpoint)
+        self.reference = self.load_reference() if self.needs_reference else None
+
+    def shape_rewards(self, attempts: list[Attempt]) -> Tensor:
+        """Of one step's scored attempts."""
+        settings, limit = self.config.rl, self.config.rollout.max_new_tokens
+        buffer = settings.length_buffer or max(1, limit // 5)
+        lengths = [overlength(len(attempt.sample.ids), limit, buffer) for attempt in attempts]
+        totals, excess = torch.tensor([[attempt.score.total for attempt in attempts], lengths], dtype=torch.float64)
+        rewards = totals - settings.length_penalty * excess
+        if settings.normalize_reward and attempts:
+            self.normalizer.update(rewards)
+            rewards = rewards.apply_(partial(self.normalizer.apply, center=True))
+        bound = settings.reward_clip or torch.inf
+        return (rewards + settings.reward_bias).clamp(-bound, bound)
+
+    def trains_on(self, attempt: Attempt) -> bool:
+        return self.config.rl.truncated == "train" or not attempt.sample.truncated
+
+    def infer(self, name: str, model: Model, groups: list[Group], wants: Wants) -> list[TokenResults]:
+        with self.trace.span(name):
+            return model.infer_groups([group for group in groups if group], wants, self.micro_tokens)
+
+    def attach_logprobs(self, name: str, model: Model, groups: list[Group], temperature: float) -> None:
+        for result in self.infer(name, model, groups, Wants(temperature=temperature)):
+            result.sequence.attached[name] = result.logprobs.cpu()
+
+    def kl_rewards(self, sequence: TokenSequence) -> Tensor:
+        return -self.config.kl * _log_ratio(sequence) if self.kl_in_reward else torch.zeros(sequence.num_trained)
+
+    def finish(self, batch: Batch) -> None:
+        """The steps of `prepare` that come after the advantages."""
+        sequences = [sequence for group in batch.groups for sequence in group]
+        if self.config.rl.whiten:
+            for sequence, values in zip(sequences, whiten([s.attached["advantages"] for s in sequences]), strict=True):
+                sequence.attached["advantages"] = values
+        if self.kl_in_reward:
+            batch.metrics["answer_kl"] = _answer_kl(sequences)
+
+    def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
+        if not (self.reference and self.kl_in_reward):
+            return {}
+        sampled, temperature = [list(map(to_sequence, group)) for group in groups], self.config.rollout.temperature
+        self.attach_logprobs("old_logprobs", self.model, sampled, temperature)
+        self.attach_logprobs("reference_logprobs", self.reference, sampled, temperature)
+        return {"answer_kl": _answer_kl([sequence for group in sampled for sequence in group])}
+
+    def policy_terms(self, results: list[TokenResults]) -> dict[str, Term]:
+        config, longest = self.config, self.config.rollout.max_new_tokens
+        terms = (self.custom_objective or partial(policy_gradient, settings=config.rl, max_new_tokens=longest))(results)
+        if not isinstance(terms, dict):
+            return terms  # the pass refuses it, with a message
+        if config.kl and not self.kl_in_reward:
+            terms["kl"] = kl_penalty(results, config.kl, config.rl, longest)
+        if config.rl.entropy:
+            terms["entropy"] = entropy_bonus(results, config.rl, longest)
+        return {**terms, "logprob_gap": logprob_gap(results)}
+
+    def policy_passes(self, batch: Batch, step: int) -> list[Pass]:
+        custom = bool(self.custom_objective)
+        wants = Wants(entropy=custom or self.config.rl.entropy > 0, temperature=batch.temperature)
+        own = Pass(self.model, self.policy_terms, wants, batch.groups, coupled=custom)
+        return [own, self.mix.work(self.model, step)] if self.mix else [own]
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "normalizer": asdict(self.normalizer)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.normalizer = Normalizer(**state.get("normalizer", {}))
+
+
+def _log_ratio(sequence: TokenSequence) -> Tensor:
+    return sequence.attached["old_logprobs"] - sequence.attached["reference_logprobs"]
+
+
+def _answer_kl(sequences: list[TokenSequence]) -> float | None:
+    return sum(float(_log_ratio(sequence).sum()) for sequence in sequences) / len(sequences) if sequences else None

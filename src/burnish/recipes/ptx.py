@@ -1,0 +1,48 @@
+"""The pretraining mix: a supervised loss beside an RL method's own."""
+
+from burnish.config.online import Ptx
+from burnish.config.schema import Config
+from burnish.config.sections import DataSource
+from burnish.data.corpus import Corpus, load_corpus
+from burnish.data.dataset import Dataset, Part, load_part
+from burnish.data.dialogues import Limits, read_dialogue
+from burnish.data.groups import Group
+from burnish.data.readers import TEXT_KINDS, file_kind
+from burnish.data.sources import local_files
+from burnish.data.template import Template
+from burnish.model.blueprint import PRETRAINING_LENGTH, Blueprint
+from burnish.model.forward import Model
+from burnish.objectives.supervised import cross_entropy
+from burnish.objectives.terms import Term, TokenResults, Wants
+from burnish.training.passes import Pass
+
+
+class PretrainingMix:
+    """Its position in the data follows from the step, so it has no state to save."""
+
+    def __init__(self, settings: Ptx, config: Config, blueprint: Blueprint, template: Template) -> None:
+        # The run's `columns` describe its prompts, not this data.
+        own = {"batch_size": settings.batch_size or config.batch_size, "drop_last": False, "columns": {}}
+        self._config, self._weight, self.longest = config.model_copy(update=own), settings.weight, 0
+        parts = [self._read(source, blueprint, template).in_proportion(config.seed) for source in settings.data]
+        self.data = Dataset(parts)
+        self._order = self.data.order(self._config)
+
+    def _read(self, source: DataSource, blueprint: Blueprint, template: Template) -> Part[Group]:
+        config, limits = self._config, Limits(blueprint.max_length, "cut", blueprint.vocabulary)
+        if any(file_kind(file) in TEXT_KINDS for file in local_files(source, "train", text=True) or ()):
+            length = min(limits.max_length, config.max_length or PRETRAINING_LENGTH)
+            part = load_corpus(source, config, template, "train", length, limits.vocabulary)
+            assert isinstance(part.records, Corpus)
+            self.longest = max(self.longest, part.records.longest)
+        else:
+            part = load_part(source, config, lambda row: read_dialogue(row.fields, template, limits), "train")
+            self.longest = max(self.longest, *(len(sequence.ids) for group in part.records for sequence in group))
+        return part
+
+    def work(self, model: Model, step: int) -> Pass:
+        groups = [self.data[index] for index in self._order.batch(step - 1)]
+        return Pass(model, self._terms, Wants(), [group for group in groups if group[0].num_trained])
+
+    def _terms(self, results: list[TokenResults]) -> dict[str, Term]:
+        return {"ptx_loss": cross_entropy(results)["loss"]._replace(weight=self._weight)}

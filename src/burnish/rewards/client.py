@@ -1,0 +1,138 @@
+"""A reward server as a scorer. Whatever is not a well-formed score is a failure, never a zero."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import httpx
+
+from burnish.config.sections import RewardPart
+from burnish.errors import InputError, summarize
+from burnish.observe.logs import to_json
+from burnish.observe.terminal import note
+from burnish.rewards import protocols
+from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.protocols import BadMessage
+
+_SECONDS, _RETRIES = 180.0, 9
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0  # nine retries wait a minute in all, which outlasts a restart
+_CONNECTIONS = 8
+_MOST_TIMEOUTS = 16  # in a row; then the rest of the batch fails untried
+_MOST_REPLY_BYTES = 2**24
+_BUSY, _REFUSED = (429, 502, 503, 504), (401, 403, 404, 405)
+
+
+class _Away(Exception):
+    """The server is down or busy, and may come back."""
+
+
+class RemoteScorer(Scorer):
+    def __init__(self, part: RewardPart) -> None:
+        try:
+            self._url = httpx.URL(str(part.source))
+        except httpx.InvalidURL as error:
+            raise InputError(f"reward: the URL is not valid: {error}.") from error
+        if not self._url.host or not 0 < (self._url.port or 80) < 2**16:
+            raise InputError("reward: the URL has no valid host and port. Write it as http://HOST:PORT.")
+        if self._url.userinfo:
+            raise InputError("reward: a password in the URL would be saved with the run. Use reward.token_env.")
+        self._protocol, self._timeout = _protocol(self._url.path.rstrip("/"), part), part.timeout or _SECONDS
+        self._retries = _RETRIES if part.retries is None else part.retries
+        headers = {"Content-Type": "application/json", protocols.ROWS_HEADER: "1"}
+        if part.token_env:
+            headers["Authorization"] = f"Bearer {read_token(part.token_env, 'reward.token_env')}"
+        local = self._url.host in ("localhost", "127.0.0.1", "::1")  # a proxy could not reach it
+        self._client = httpx.Client(headers=headers, timeout=self._timeout, trust_env=not local)
+        self._sends_rows, self._timeouts = False, 0
+        self._outage: str | None = None  # once set, the rest of the batch is not tried
+
+    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+        """A request that fails is repeated for each sample alone, which finds those that caused it."""
+        self._outage, self._timeouts, size = None, 0, self._protocol.batch
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            batches = [answers[start : start + size] for start in range(0, len(answers), size)]
+            verdicts = [verdict for own in pool.map(self._try, batches) for verdict in own]
+            failed = [index for index, verdict in enumerate(verdicts) if verdict.error and self._retries]
+            for index, [verdict] in zip(failed, pool.map(self._try, ([answers[i]] for i in failed)), strict=True):
+                verdicts[index] = verdict
+        return verdicts
+
+    def _try(self, answers: Sequence[Answer]) -> list[Verdict]:
+        for retries in count():
+            if error := self._outage:
+                break
+            try:
+                scores, self._timeouts = self._protocol.read_reply(self._post(answers), len(answers)), 0
+                return list(map(Verdict, scores))
+            except BadMessage as problem:
+                error = str(problem)
+                break
+            except httpx.TimeoutException:
+                error, self._timeouts = f"no reply within its timeout of {self._timeout:g} s", self._timeouts + 1
+                self._outage = error if self._timeouts >= _MOST_TIMEOUTS else self._outage
+                break
+            except _Away as problem:
+                if retries >= self._retries:
+                    self._outage = f"gave up after {retries + 1} tries: {problem}"
+                    continue
+                if retries == 2:
+                    note(f"Waiting for the reward server {self._url.netloc.decode()}: {problem}")
+                time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10)))
+        return [Verdict(error=error)] * len(answers)
+
+    def _post(self, answers: Sequence[Answer]) -> Any:
+        with_rows = self._sends_rows
+        request = {**self._protocol.request(answers), **({"rows": protocols.rows_of(answers)} if with_rows else {})}
+        status, body = self._exchange(to_json(request).encode())
+        if status == protocols.ROWS_WANTED and not with_rows:
+            self._sends_rows = True
+            return self._post(answers)
+        reply: Any = body.decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            reply = json.loads(body)
+        if status == 200:
+            return reply
+        message = f"the server replied {status}: {protocols.message_in(reply)}"
+        self._outage = message if status in _REFUSED else self._outage
+        raise _Away(message) if status in _BUSY else BadMessage(message)
+
+    def _exchange(self, request: bytes) -> tuple[int, bytes]:
+        deadline, body = time.monotonic() + self._timeout, bytearray()
+        try:
+            with self._client.stream("POST", self._url, content=request) as response:
+                for piece in response.iter_bytes():  # httpx's own limit is per read, which a trickle never meets
+                    body += piece
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("")
+                    if len(body) > _MOST_REPLY_BYTES:
+                        raise BadMessage(f"the reply has over {_MOST_REPLY_BYTES} bytes")
+                return response.status_code, bytes(body)
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            raise
+        except httpx.DecodingError as error:
+            raise BadMessage(summarize(error)) from error
+        except httpx.TransportError as error:
+            raise _Away(summarize(error)) from error
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def read_token(variable: str, key: str) -> str:
+    token = os.environ.get(variable, "").strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise InputError(f"{key} must name an environment variable that holds the token, in printable ASCII.")
+    return token
+
+
+def _protocol(path: str, part: RewardPart) -> protocols.Protocol:
+    if not path.endswith("/classify"):
+        return protocols.OpenRlhf() if path.endswith("/get_reward") else protocols.PaddleNlp()
+    if part.label is not None and not part.label.isdecimal():
+        raise InputError("reward.label: a server's labels go by number, from 0.")
+    return protocols.VllmClassify(None if part.label is None else int(part.label), part.logit)

@@ -1,0 +1,149 @@
+"""What reward servers are sent and what they reply. docs/serving.md lists the fields."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from burnish.data.layouts import RowError, to_messages
+from burnish.rewards.base import Answer, Transcript
+
+# A client offers whole rows with this header. Burnish's server asks for them with the status; others never see them.
+ROWS_HEADER, ROWS_WANTED = "X-Burnish-Rows", 428
+_END_MARKER = re.compile(r"(</s>|<eos>|<end_of_turn>|<\|[\w]+\|>)\s*\Z")
+
+
+class BadMessage(ValueError):
+    pass
+
+
+class Protocol:
+    batch: ClassVar[int] = 64  # samples in a request
+
+    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def scores(self, reply: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def read_reply(self, reply: Any, count: int) -> list[float]:
+        if not isinstance(reply, dict):
+            raise BadMessage("the reply is not a JSON object")
+        if reply.get("error_code") not in (None, 0) or reply.get("error"):
+            raise BadMessage(f"the server replied: {message_in(reply)}")
+        try:
+            values = self.scores(reply)
+        except (KeyError, IndexError, TypeError) as error:
+            raise BadMessage(f"the reply has no scores: {reply!r:.200}") from error
+        if not isinstance(values, list) or len(values) != count:
+            raise BadMessage(f"the reply does not have {count} scores: {values!r:.200}")
+        if not all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values):
+            raise BadMessage(f"the reply has a score that is not a finite number: {values!r:.200}")
+        return [float(value) for value in values]
+
+
+class PaddleNlp(Protocol):
+    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        prompts = [_transcript(answer).plain_prompt for answer in answers]
+        return {"src": prompts, "tgt": list(map(_label, answers)), "response": [answer.text for answer in answers]}
+
+    def scores(self, reply: dict[str, Any]) -> Any:
+        return reply["score"]
+
+    def read_request(self, body: dict[str, Any]) -> list[Answer]:
+        rows = zip(*_columns(body, "response", "src", "tgt"), strict=True)
+        return [Answer(prompt or "", text, [], {"answer": label}) for text, prompt, label in rows]
+
+    def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
+        """A failure has status 200, as in PaddleNLP's server, but null where that has zeros."""
+        return 200, {"error_code": 500 if error else 0, "error_msg": error or "Success", "score": scores}
+
+
+class OpenRlhf(Protocol):
+    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        transcripts = list(map(_transcript, answers))
+        queries, prompts = [own.whole for own in transcripts], [own.prompt for own in transcripts]
+        return {"query": queries, "prompts": prompts, "labels": list(map(_label, answers))}
+
+    def scores(self, reply: dict[str, Any]) -> Any:
+        return [reply["rewards"]] if type(reply["rewards"]) in (int, float) else reply["rewards"]
+
+    def read_request(self, body: dict[str, Any]) -> list[Answer]:
+        answers = []
+        for query, prompt, label in zip(*_columns(body, "query", "prompts", "labels"), strict=True):
+            prompt = prompt if prompt and query.startswith(prompt) else ""
+            text = _END_MARKER.sub("", query.removeprefix(prompt))
+            answers.append(Answer(prompt, text, [], {"answer": label}, verbatim=query))
+        return answers
+
+    def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
+        return (500, {"error": error}) if error else (200, {"rewards": scores, "scores": scores, "extra_logs": parts})
+
+
+@dataclass(frozen=True)
+class VllmClassify(Protocol):
+    batch = 1
+
+    label: int | None
+    logit: bool
+
+    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        return {"input": _transcript(answers[0]).whole, "use_activation": self.label is not None and not self.logit}
+
+    def scores(self, reply: dict[str, Any]) -> Any:
+        return [item["probs"][-1 if self.label is None else self.label] for item in reply["data"]]
+
+
+def rows_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:
+    """All that a reward could read in the training process."""
+    return [
+        {"prompt": a.prompt, "text": a.text, "ids": a.ids, "columns": a.columns, "opening": a.opening} for a in answers
+    ]
+
+
+def read_rows(rows: Any) -> list[Answer]:
+    kinds = {"prompt": str | list, "text": str, "ids": list, "columns": dict, "opening": str}
+    if not isinstance(rows, list) or not all(isinstance(row, dict) and row.keys() == kinds.keys() for row in rows):
+        raise BadMessage(f"'rows' must be a list of objects with {', '.join(kinds)}")
+    if wrong := [name for row in rows for name, kind in kinds.items() if not isinstance(row[name], kind)]:
+        raise BadMessage(f"'rows' has a '{wrong[0]}' of the wrong type")
+    try:
+        return [
+            Answer(**row | {"prompt": to_messages(p) if isinstance(p := row["prompt"], list) else p}) for row in rows
+        ]
+    except RowError as error:
+        raise BadMessage(f"'rows': {error}") from error
+
+
+def message_in(reply: Any) -> str:
+    """The text of an error reply, whichever server wrote it."""
+    while isinstance(reply, dict) and (
+        key := next(filter(reply.get, ("error_msg", "error", "message", "detail")), None)
+    ):
+        reply = reply[key]
+    return " ".join(str(reply).split())[:400]
+
+
+def _transcript(answer: Answer) -> Transcript:
+    prompt = answer.prompt_text
+    return answer.transcript() if answer.transcript else Transcript(prompt, prompt, prompt + answer.text)
+
+
+def _label(answer: Answer) -> str:
+    label = answer.columns.get("answer")
+    return "" if label is None else str(label)
+
+
+def _columns(body: dict[str, Any], texts: str, prompts: str, labels: str) -> list[list[Any]]:
+    """Only the texts are required."""
+    if not isinstance(body.get(texts), list) or not all(isinstance(text, str) for text in body[texts]):
+        raise BadMessage(f"'{texts}' must be a list of strings")
+    count = len(body[texts])
+    columns = {name: [None] * count if body.get(name) is None else body[name] for name in (texts, prompts, labels)}
+    for name, values in columns.items():
+        if not isinstance(values, list) or len(values) != count:
+            raise BadMessage(f"'{name}' must be a list as long as '{texts}', which has {count}")
+    if not all(prompt is None or isinstance(prompt, str) for prompt in columns[prompts]):
+        raise BadMessage(f"'{prompts}' must be a list of strings")
+    return list(columns.values())
