@@ -59,6 +59,9 @@ def test_the_reward_is_the_chosen_labels_probability_whatever_the_padding(cli):
     assert "Bad, Fair, Good" in scores(cli)
     assert "Did you mean 'Good'" in scores(cli, "label: goood")
     assert "no chat template" in scores(cli, "label: 1, input: chat")
+    for file in [*Path("encoder").glob("*token*"), *Path("encoder").glob("vocab*")]:
+        file.unlink()
+    assert "no tokenizer files" in scores(cli, "label: 1")
 
 
 def test_independent_labels_get_a_sigmoid(cli):

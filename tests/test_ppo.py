@@ -163,6 +163,7 @@ def test_another_vocabulary_is_refused_before_loading(tmp_path, ppo, cli, key, m
     [
         ({"critic.model": "reward"}, "no reward is a decoder"),
         ({"bspo": {}}, "needs a language head"),
+        ({"bspo": {}, "ppo.lam": 1}, "bspo would do nothing"),
         ({"rl.baseline": "batch"}, "is for method grpo"),
         ({"rl.refill": 1, "rollout.group_size": 1}, "group_size above 1"),
         ({"critic": {"model": "head", "recompute": True}}, "use the key recompute"),
@@ -204,3 +205,13 @@ def test_bspo_samples_fewer_unsupported_tokens_than_plain_ppo(tmp_path, toy, mod
     plain, guarded = burnish.train(toy, output="plain"), burnish.train(toy, bspo={"model": path})
     assert column(guarded, "unsupported") == approx(column(guarded, "reward/rare"))
     assert tiny.mean_of(guarded.metrics[-5:], "unsupported") < tiny.mean_of(plain.metrics[-5:], "reward/rare") - 0.2
+
+
+def test_the_cost_critic_starts_from_the_cost_model_and_bspo_needs_a_trained_language_head(ppo, offline, llama):
+    cost = str(burnish.train(offline, method="reward", reward_model={"kind": "cost"}, steps=1, output="cost").model)
+    recipe = loaded(ppo, critic={"model": llama}, safety={"cost": f"model:{cost}"})
+    assert [critic.blueprint.path for critic in recipe.critics.values()] == [llama, cost]
+    metrics = recipe.work(1).metrics
+    assert metrics["cost/model"] == metrics["cost"]
+    with pytest.raises(InputError, match="without its language head"):
+        burnish.train(ppo, bspo={"model": cost})

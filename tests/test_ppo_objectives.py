@@ -109,6 +109,8 @@ def test_the_multiplier_follows_the_mean_of_its_window():
     multiplier.update([50.0], settings)
     assert multiplier.value == approx(3)
     assert multiplier.mix(tensor(2.0), tensor(1.0)) == approx((2 - 3) / 4)
+    multiplier.update([-1e6], settings)
+    assert multiplier.value == approx(3 / math.e)
 
 
 def test_bspo_lowers_the_state_after_an_unsupported_token():

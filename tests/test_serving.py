@@ -19,13 +19,14 @@ from burnish.rewards.mixture import Reward
 from burnish.training.loop import Loop
 
 REWARDS = """
-import time
+import signal, time
 
 def echo(completions, answer, **_):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # as math-verify does, which only the main thread may
     time.sleep(30 if "slow" in completions else 0.05)
     with open(__file__ + ".batches", "a") as log:
         print(len(completions), file=log)
-    return [float(text) + float(gold or 0) for text, gold in zip(completions, answer)]
+    return [None if text == "skip" else float(text) + float(gold or 0) for text, gold in zip(completions, answer)]
 
 def everything(prompts, completion_ids, level, **_):
     return [len(p[0]["content"]) + sum(ids) % 97 + n["deep"] for p, ids, n in zip(prompts, completion_ids, level)]
@@ -104,6 +105,11 @@ def test_one_bad_sample_or_too_large_a_request_costs_no_other_sample(url):
     assert totals([first, bad, last]) == [1.5, None, 3.5]
     assert "could not convert" in bad.error
     assert totals(ask(url, [f"{n:0900}" for n in range(6)])) == [n + 0.5 for n in range(6)]
+
+
+def test_a_served_reward_that_does_not_apply_leaves_the_others_to_count(url):
+    with closing(Reward([RewardPart(source=url), RewardPart(source=lambda completions: [2])])) as reward:
+        assert totals(reward.score([Answer("Q", "skip", [], {"answer": 1})])) == [2]
 
 
 def test_a_slow_reply_of_the_real_server_is_a_failure(rewards):
@@ -190,8 +196,8 @@ def test_other_servers_get_their_own_protocol_and_nothing_more(grpo):
     assert requests == [
         {"src": ["u:Why?a:"], "tgt": ["7"], "response": [text]},
         {"query": [prompt + text], "prompts": [prompt], "labels": ["7"]},
-        {"input": prompt + text, "use_activation": False},
-        {"input": prompt + text, "use_activation": True},
+        {"input": prompt + text, "add_special_tokens": False, "use_activation": False},
+        {"input": prompt + text, "add_special_tokens": False, "use_activation": True},
     ]
     assert column(outcome, "reward") == [1 + 2 + 4 + 3]
 

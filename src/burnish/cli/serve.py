@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from burnish.cli.score import reward_parts
@@ -11,28 +11,27 @@ from burnish.observe.terminal import note
 from burnish.rewards.client import read_token
 from burnish.rewards.mixture import Reward
 
+_FUNCTION_SECONDS = 60.0  # a hung sample takes this twice, and must fail before its client gives up
+
 
 def run_server(
     spec: str, placement: dict[str, Any], address: tuple[str, int], token_env: str | None, max_bytes: int
 ) -> None:
     try:
-        import uvicorn
-
-        from burnish.rewards.server import create_app
+        from burnish.rewards.server import serve
     except ImportError as error:
         raise InputError(f"serve needs {error.name}. Install it with: pip install fastapi uvicorn") from error
     token = read_token(token_env, "--token-env") if token_env else None
-    with closing(Reward(reward_parts(spec), placement)) as reward, _listen(*address) as listener:
+    parts = reward_parts(spec)
+    for part in (part for part in parts if ".py:" in str(part.source) and not part.is_remote):
+        part.timeout = part.timeout or _FUNCTION_SECONDS
+    with closing(Reward(parts, placement)) as reward, _listen(*address) as listener:
         reward.load()  # clients that connect meanwhile wait
         host, port = listener.getsockname()[:2]
         if not token and not ipaddress.ip_address(host).is_loopback:
             note(f"Warning: anyone who can reach {host} can use this server. --token-env restricts it.")
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-        settings = uvicorn.Config(
-            create_app(reward, token, max_bytes), log_level="warning", timeout_graceful_shutdown=30
-        )
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(settings).run([listener])
+        serve(reward, listener, token, max_bytes)
 
 
 def _listen(host: str, port: int) -> socket.socket:

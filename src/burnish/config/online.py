@@ -58,7 +58,7 @@ class Rl(Section):
         if self.loss == "cispo" and self.clip_high and self.clip != Rl.model_fields["clip"].default:
             raise ValueError("rl.loss cispo has only an upper bound; set rl.clip_high and remove rl.clip")
         if self.reward_bias and has_baseline and not self.reward_clip:
-            raise ValueError("the baseline cancels rl.reward_bias; remove it, or set rl.baseline to none")
+            raise ValueError("a baseline or whitening cancels rl.reward_bias; remove it")
 
 
 class Ptx(Section):
@@ -97,13 +97,13 @@ class Safety(Section):
     cost: RewardParts
     threshold: float = 0.0
     multiplier: PositiveFloat = 1.0
-    max_multiplier: PositiveFloat | None = None
+    max_multiplier: PositiveFloat = 5.0
     lr: NonNegativeFloat = 0.1
     window: PositiveInt = 128
     delay: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.multiplier > (self.max_multiplier or self.multiplier):
+        if self.multiplier > self.max_multiplier:
             raise ValueError("multiplier is above max_multiplier")
         return self

@@ -160,7 +160,11 @@ class Config(Section):
         """Rules that do not bind `burnish eval`, which takes the same keys."""
         if self.rollout.temperature == 0:
             raise ValueError("rollout.temperature must be above 0 to train; eval.temperature=0 evaluates greedily")
-        self.rl.check(self.rollout, has_baseline=self.method == "grpo" and self.rl.baseline != "none")
+        self.rl.check(
+            self.rollout, has_baseline=self.method == "grpo" and (self.rl.baseline != "none" or self.rl.whiten)
+        )
+        if self.bspo and self.ppo.lam == 1:
+            raise ValueError("at ppo.lam=1 later values cancel out of an advantage, so bspo would do nothing; lower it")
         if self.method == "grpo" and self.rollout.group_size == 1 and self.rl.baseline in ("group", "leave_one_out"):
             raise ValueError(
                 f"rollout.group_size is 1, which leaves the {self.rl.baseline} baseline nothing to compare; "

@@ -114,7 +114,7 @@ def read_blueprint(config: Config) -> Blueprint:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
     text_config = model_config.get_text_config()
     own_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
-    tokenizer = _read_tokenizer(model_folder(config.tokenizer) if config.tokenizer else own_tokenizer, trust)
+    tokenizer = read_tokenizer(model_folder(config.tokenizer) if config.tokenizer else own_tokenizer, trust)
     from_scratch = _starts_from_scratch(config, path)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
@@ -130,7 +130,7 @@ def read_blueprint(config: Config) -> Blueprint:
     return Blueprint(path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
 
 
-def _read_tokenizer(path: str, trust: bool) -> Any:
+def read_tokenizer(path: str, trust: bool) -> Any:
     missing = InputError(f"The model '{path}' has no tokenizer files. Name a folder or hub id with tokenizer=...")
     names = ("*token*", "vocab*", "*.model")
     if Path(path).exists() and not any(file for name in names for file in Path(path).glob(name)):

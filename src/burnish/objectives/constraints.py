@@ -7,9 +7,6 @@ from torch import Tensor
 
 from burnish.config.online import Safety
 
-# Far beyond these, one side of the mix is lost in rounding, and the multiplier could overflow.
-_LOG_LIMIT = 20.0
-
 
 @dataclass
 class Multiplier:
@@ -21,12 +18,14 @@ class Multiplier:
     def value(self) -> float:
         return math.exp(self.log)
 
-    def update(self, costs: list[float], settings: Safety) -> None:
+    def update(self, costs: list[float], settings: Safety, held: int = 0) -> None:
+        """`held` batches pass before the delay starts."""
         self.costs, self.batches = [*self.costs, *costs][-settings.window :], self.batches + 1
-        if costs and self.batches > settings.delay:
+        if costs and self.batches > held + settings.delay:
             excess = sum(self.costs) / len(self.costs) - settings.threshold
-            most = math.log(settings.max_multiplier) if settings.max_multiplier else _LOG_LIMIT
-            self.log = max(-_LOG_LIMIT, min(most, self.log + settings.lr * self.value * excess))
+            # The step grows with the multiplier, so one unbounded step down could switch the constraint off for good.
+            step = max(-1.0, settings.lr * self.value * excess)
+            self.log = min(math.log(settings.max_multiplier), self.log + step)
 
     def mix(self, reward_advantages: Tensor, cost_advantages: Tensor) -> Tensor:
         return (reward_advantages - self.value * cost_advantages) / (1 + self.value)

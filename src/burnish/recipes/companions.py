@@ -9,10 +9,11 @@ from burnish.config.online import Bspo
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.adapters import resolve
-from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.model.blueprint import Blueprint, model_folder, read_blueprint
 from burnish.model.forward import Model
 from burnish.model.loading import load_model
 from burnish.model.memory import Footprint, frozen_bytes
+from burnish.model.score_card import ScoreCard
 from burnish.observe.terminal import note
 from burnish.recipes.base import Recipe
 from burnish.rewards.base import Scorer
@@ -45,7 +46,7 @@ class OwnCritic(Companion):
         models = [scorer for scorer in scorers if isinstance(scorer, ModelScorer)]
         if start == "reward" and not models and key == "reward":
             raise InputError("critic.model is reward, but no reward is a decoder with a score head. Set it to policy.")
-        if start == "auto" or (start == "reward" and not models):
+        if start == "auto" or (key != "reward" and start != "policy"):
             models = [scorer for scorer in models if not _mismatch(policy, scorer.blueprint)]
             start = "reward" if models else "policy"
             note(f"The critic of {key} starts from {models[0].path if models else 'the policy'}.")
@@ -74,6 +75,8 @@ class Support:
         path = self._scorer.path if self._scorer else settings.model
         if path is None:
             raise InputError("bspo needs a language head. Use a reward model trained with lm_coef, or set bspo.model.")
+        if (card := ScoreCard.read(model_folder(path))) and not card.language_head:
+            raise InputError(f"bspo.model: {path} was trained without its language head. Train it with lm_coef.")
         self._plan = Companion.plan(policy, "bspo", path, lora=None)
 
     def memory(self) -> int:

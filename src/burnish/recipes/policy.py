@@ -30,6 +30,8 @@ class PolicyRecipe(OnlineRecipe):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         super().__init__(config, training=training)
         self.normalizer = Normalizer("running" if config.rl.normalize_reward else "none")
+        if config.method == "grpo" and config.rl.kl_in == "reward" and not config.kl:
+            note("kl is 0, so there is no KL term for rl.kl_in to place.")
         preset = PRESETS.get(config.rl.preset or "", {})
         if changed := [key for key, value in preset.items() if attrgetter(key)(config) != value]:
             note(f"Your own {', '.join(changed)} replace those of the preset {config.rl.preset}.")

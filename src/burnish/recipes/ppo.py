@@ -74,7 +74,8 @@ class Ppo(PolicyRecipe):
                 outcomes[sequence] = reward, attempt.score.cost or 0.0
         batch.groups = list(kept.values())
         if self.multiplier and self.config.safety:
-            self.multiplier.update([attempt.score.cost or 0.0 for _, attempt in scored], self.config.safety)
+            held = self.config.critic.head_start // self.config.rollout.passes  # the policy cannot respond yet
+            self.multiplier.update([attempt.score.cost or 0.0 for _, attempt in scored], self.config.safety, held)
             batch.metrics["multiplier"] = self.multiplier.value
         self._attach_estimates(batch)
         for sequence, (reward, cost) in outcomes.items():

@@ -22,7 +22,7 @@ class Answer:
     columns: Mapping[str, Any]
     opening: str = ""  # a tag that the rendered prompt left open, such as <think>
     transcript: Callable[[], Transcript] | None = None
-    verbatim: str | None = None  # the prompt and the text as a server's client sent them, in one piece
+    verbatim: str | None = None  # the prompt and the text, as a server's client has already rendered them
 
     @property
     def prompt_text(self) -> str:

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from burnish.config.sections import RewardPart
 from burnish.data import layouts
 from burnish.errors import InputError, suggest, summarize
-from burnish.model.blueprint import find_file, loading, model_folder
+from burnish.model.blueprint import find_file, loading, model_folder, read_tokenizer
 from burnish.model.hardware import choose_hardware
 from burnish.model.score_card import ScoreCard
 from burnish.observe.terminal import note
@@ -43,7 +43,7 @@ class ClassifierScorer(Scorer):
         self._path, self._trust = model_folder(path), placement.get("trust_remote_code", False)
         with loading(self._path):
             config = self._config = transformers.AutoConfig.from_pretrained(self._path, trust_remote_code=self._trust)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self._path, trust_remote_code=self._trust)
+        tokenizer = read_tokenizer(self._path, self._trust)
         self._tokenizer, self._label, self._logit = tokenizer, self._choose_label(part), part.logit
         self._hardware = choose_hardware(placement.get("device", "auto"), placement.get("precision", "auto"))
         self._input = part.input or (
@@ -106,7 +106,9 @@ class ClassifierScorer(Scorer):
 
     def _encode(self, answer: Answer) -> Any:
         texts, prompt = [answer.text], answer.prompt_text
-        if self._input == "chat":
+        if self._input == "chat" and answer.verbatim:
+            texts = [answer.verbatim]
+        elif self._input == "chat":
             turns = layouts.conversation(answer.columns, answer.prompt) if answer.prompt else []
             turns = [*turns, {"role": "assistant", "content": answer.text}]
             texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]

@@ -47,19 +47,25 @@ class RemoteScorer(Scorer):
         if part.token_env:
             headers["Authorization"] = f"Bearer {read_token(part.token_env, 'reward.token_env')}"
         local = self._url.host in ("localhost", "127.0.0.1", "::1")  # a proxy could not reach it
-        self._client = httpx.Client(headers=headers, timeout=self._timeout, trust_env=not local)
+        self._client = httpx.Client(
+            headers=headers, timeout=httpx.Timeout(self._timeout, connect=5), trust_env=not local
+        )
         self._sends_rows, self._timeouts = False, 0
         self._outage: str | None = None  # once set, the rest of the batch is not tried
 
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         """A request that fails is repeated for each sample alone, which finds those that caused it."""
         self._outage, self._timeouts, size = None, 0, self._protocol.batch
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        pool = ThreadPoolExecutor(_CONNECTIONS)
+        try:
             batches = [answers[start : start + size] for start in range(0, len(answers), size)]
             verdicts = [verdict for own in pool.map(self._try, batches) for verdict in own]
             failed = [index for index, verdict in enumerate(verdicts) if verdict.error and self._retries]
             for index, [verdict] in zip(failed, pool.map(self._try, ([answers[i]] for i in failed)), strict=True):
                 verdicts[index] = verdict
+        finally:  # Ctrl-C must not wait for the retries
+            self._outage = "scoring was stopped"
+            pool.shutdown(wait=False)
         return verdicts
 
     def _try(self, answers: Sequence[Answer]) -> list[Verdict]:
@@ -67,8 +73,8 @@ class RemoteScorer(Scorer):
             if error := self._outage:
                 break
             try:
-                scores, self._timeouts = self._protocol.read_reply(self._post(answers), len(answers)), 0
-                return list(map(Verdict, scores))
+                verdicts, self._timeouts = self._post(answers), 0
+                return verdicts
             except BadMessage as problem:
                 error = str(problem)
                 break
@@ -85,7 +91,7 @@ class RemoteScorer(Scorer):
                 time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10)))
         return [Verdict(error=error)] * len(answers)
 
-    def _post(self, answers: Sequence[Answer]) -> Any:
+    def _post(self, answers: Sequence[Answer]) -> list[Verdict]:
         with_rows = self._sends_rows
         request = {**self._protocol.request(answers), **({"rows": protocols.rows_of(answers)} if with_rows else {})}
         status, body = self._exchange(to_json(request).encode())
@@ -96,7 +102,7 @@ class RemoteScorer(Scorer):
         with suppress(ValueError, RecursionError):
             reply = json.loads(body)
         if status == 200:
-            return reply
+            return (protocols.read_verdicts if with_rows else self._protocol.read_reply)(reply, len(answers))
         message = f"the server replied {status}: {protocols.message_in(reply)}"
         self._outage = message if status in _REFUSED else self._outage
         raise _Away(message) if status in _BUSY else BadMessage(message)

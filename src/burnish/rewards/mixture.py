@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from burnish.config.functions import load_function, refuse_placeholder
@@ -15,6 +15,7 @@ from burnish.rewards.functions import FunctionScorer
 from burnish.rewards.rules import MathRule, NumberRule
 
 RULES = ("boxed", "number", "think_answer")
+DOES_NOT_APPLY = "every reward returned None"
 _RULE_SECONDS, _FUNCTION_SECONDS = 5.0, 300.0
 _OWNERS = {
     "marker": "the reward number",
@@ -32,6 +33,7 @@ class Score:
     error: str | None = None
     no_answer: bool = False
     cost: float | None = None
+    cost_parts: dict[str, float | None] = field(default_factory=dict)
 
 
 class Reward:
@@ -98,7 +100,7 @@ class Reward:
             return Score(None, parts, errors[0])
         weighted = [self._parts[name][0] * own.value for name, own in counted.items() if own.value is not None]
         if not weighted or not math.isfinite(sum(weighted)):
-            return Score(None, parts, "the sum is not finite" if weighted else "every reward returned None")
+            return Score(None, parts, "the sum is not finite" if weighted else DOES_NOT_APPLY)
         return Score(sum(weighted), parts, no_answer=any(verdict.no_answer for verdict in counted.values()))
 
     def close(self) -> None:
@@ -107,9 +109,8 @@ class Reward:
 
 
 def _with_cost(score: Score, cost: Score) -> Score:
-    if cost.total is None:
-        return replace(score, total=None, error=score.error or f"the cost {cost.error}")
-    return replace(score, cost=cost.total)
+    score = replace(score, cost=cost.total, cost_parts=cost.parts)
+    return replace(score, total=None, error=score.error or f"the cost {cost.error}") if cost.total is None else score
 
 
 def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]:

@@ -58,8 +58,7 @@ class ModelScorer(Scorer):
         return [verdicts[index] for index in range(len(answers))]
 
     def _sequence(self, answer: Answer) -> TokenSequence:
-        special = self.blueprint.tokenizer.all_special_tokens
-        if answer.verbatim and any(token in answer.verbatim for token in special):  # its sender rendered it
+        if answer.verbatim:
             sequence = TokenSequence.from_parts([], self._template.encode(answer.verbatim))
         elif answer.prompt:
             prompt = layouts.conversation(answer.columns, answer.prompt)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from burnish.data.layouts import RowError, to_messages
-from burnish.rewards.base import Answer, Transcript
+from burnish.rewards.base import Answer, Transcript, Verdict
+from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
 # A client offers whole rows with this header. Burnish's server asks for them with the status; others never see them.
 ROWS_HEADER, ROWS_WANTED = "X-Burnish-Rows", 428
@@ -27,7 +28,7 @@ class Protocol:
     def scores(self, reply: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def read_reply(self, reply: Any, count: int) -> list[float]:
+    def read_reply(self, reply: Any, count: int) -> list[Verdict]:
         if not isinstance(reply, dict):
             raise BadMessage("the reply is not a JSON object")
         if reply.get("error_code") not in (None, 0) or reply.get("error"):
@@ -36,11 +37,8 @@ class Protocol:
             values = self.scores(reply)
         except (KeyError, IndexError, TypeError) as error:
             raise BadMessage(f"the reply has no scores: {reply!r:.200}") from error
-        if not isinstance(values, list) or len(values) != count:
-            raise BadMessage(f"the reply does not have {count} scores: {values!r:.200}")
-        if not all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values):
-            raise BadMessage(f"the reply has a score that is not a finite number: {values!r:.200}")
-        return [float(value) for value in values]
+        _check_scores(values, count)
+        return [Verdict(float(value)) for value in values]
 
 
 class PaddleNlp(Protocol):
@@ -89,7 +87,8 @@ class VllmClassify(Protocol):
     logit: bool
 
     def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        return {"input": _transcript(answers[0]).whole, "use_activation": self.label is not None and not self.logit}
+        own = {"add_special_tokens": False, "use_activation": self.label is not None and not self.logit}
+        return {"input": _transcript(answers[0]).whole, **own}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return [item["probs"][-1 if self.label is None else self.label] for item in reply["data"]]
@@ -114,6 +113,28 @@ def read_rows(rows: Any) -> list[Answer]:
         ]
     except RowError as error:
         raise BadMessage(f"'rows': {error}") from error
+
+
+def verdicts_of(scores: Sequence[Score]) -> dict[str, Any]:
+    """The reply to rows: each sample's own outcome, which the other protocols cannot express."""
+    errors = [None if score.error == DOES_NOT_APPLY else score.error for score in scores]
+    return {"verdicts": [[s.total, error, s.no_answer] for s, error in zip(scores, errors, strict=True)]}
+
+
+def read_verdicts(reply: Any, count: int) -> list[Verdict]:
+    try:
+        verdicts = [Verdict(value, error and str(error), bool(none)) for value, error, none in reply["verdicts"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadMessage(f"the reply has no scores: {reply!r:.200}") from error
+    _check_scores([0 if verdict.value is None else verdict.value for verdict in verdicts], count)
+    return verdicts
+
+
+def _check_scores(values: Any, count: int) -> None:
+    if not isinstance(values, list) or len(values) != count:
+        raise BadMessage(f"the reply does not have {count} scores: {values!r:.200}")
+    if not all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values):
+        raise BadMessage(f"the reply has a score that is not a finite number: {values!r:.200}")
 
 
 def message_in(reply: Any) -> str:

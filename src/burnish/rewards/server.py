@@ -3,10 +3,17 @@
 import asyncio
 import hmac
 import json
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
+from queue import Empty, Queue
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
@@ -18,31 +25,40 @@ from burnish.rewards.base import Answer
 from burnish.rewards.mixture import Reward, Score
 from burnish.rewards.protocols import BadMessage
 
-_BATCH = 256  # samples; a larger request is a batch of its own
+_BATCH = 256  # samples, after which no further request joins
 _MOST_WAITING = 1024  # requests; further ones are told to come back
 
 
+@dataclass
+class _Waiting:
+    answers: list[Answer]
+    scores: Future[list[Score]] = field(default_factory=Future)
+
+
 class Batcher:
+    """The web server's thread submits. The main thread scores, as in training: some functions need its signals."""
+
     def __init__(self, reward: Reward) -> None:
-        self._reward, self._worker = reward, ThreadPoolExecutor(1)
-        self.waiting: deque[tuple[list[Answer], asyncio.Future[list[Score]]]] = deque()
-        self._task: asyncio.Task[None] | None = None
+        self._reward, self.waiting = reward, Queue[_Waiting]()
 
-    async def score(self, answers: list[Answer]) -> list[Score]:
-        self.waiting.append((answers, future := asyncio.get_running_loop().create_future()))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        return await future
+    async def score(self, answers: list[Answer], request: Request) -> list[Score]:
+        self.waiting.put(own := _Waiting(answers))
+        scores = asyncio.wrap_future(own.scores)
+        while not (await asyncio.wait([scores], timeout=0.5))[0]:
+            if await request.is_disconnected():  # no time is spent on a client that has given up
+                scores.cancel()
+                raise ClientDisconnect
+        return scores.result()
 
-    async def _drain(self) -> None:
-        while self.waiting:
-            taken = [self.waiting.popleft()]
-            while self.waiting and sum(len(answers) for answers, _ in [*taken, self.waiting[0]]) <= _BATCH:
-                taken.append(self.waiting.popleft())
-            results = await asyncio.wrap_future(self._worker.submit(self._score, [answers for answers, _ in taken]))
-            for (_, future), scores in zip(taken, results, strict=True):
-                if not future.done():
-                    future.set_result(scores)
+    def run(self, going: Callable[[], bool]) -> None:
+        while going():
+            taken: list[_Waiting] = []
+            with suppress(Empty):
+                while sum(len(own.answers) for own in taken) < _BATCH:
+                    if (own := self.waiting.get(timeout=0 if taken else 0.1)).scores.set_running_or_notify_cancel():
+                        taken.append(own)
+            for own, scores in zip(taken, self._score([own.answers for own in taken]), strict=True):
+                own.scores.set_result(scores)
 
     def _score(self, requests: list[list[Answer]]) -> list[list[Score]]:
         try:
@@ -55,15 +71,26 @@ class Batcher:
             return [[Score(None, {}, summarize(error))] * len(requests[0])]
 
 
-def create_app(reward: Reward, token: str | None, max_bytes: int) -> FastAPI:
-    app, batcher = FastAPI(openapi_url=None), Batcher(reward)
+def serve(reward: Reward, listener: socket.socket, token: str | None, max_bytes: int) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    batcher = Batcher(reward)
+    server = uvicorn.Server(uvicorn.Config(_create_app(batcher, token, max_bytes), log_level="warning"))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    thread.start()
+    with suppress(KeyboardInterrupt):
+        batcher.run(thread.is_alive)
+
+
+def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
+    app = FastAPI(openapi_url=None)
 
     async def respond(request: Request, protocol: protocols.PaddleNlp | protocols.OpenRlhf) -> Response:
         if token and not hmac.compare_digest(
             request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()
         ):
             return _refusal(401, "The token is missing or wrong. Name its variable with reward.token_env.")
-        if len(batcher.waiting) >= _MOST_WAITING:
+        if batcher.waiting.qsize() >= _MOST_WAITING:
             return _refusal(503, "Too many requests are waiting.")
         try:
             if (content := await _read(request, max_bytes)) is None:
@@ -75,12 +102,14 @@ def create_app(reward: Reward, token: str | None, max_bytes: int) -> FastAPI:
             if "rows" not in body and protocols.ROWS_HEADER in request.headers:
                 return _refusal(protocols.ROWS_WANTED, "Send the rows.")
             answers = protocols.read_rows(body["rows"]) if "rows" in body else protocol.read_request(body)
+            scores = await batcher.score(answers, request)
         except (ValueError, RecursionError, ClientDisconnect) as error:
             return _refusal(422, f"The request cannot be read: {error}.")
-        scores = await batcher.score(answers)
         errors = [f"sample {index}: {score.error}" for index, score in enumerate(scores) if score.total is None]
-        if errors:
+        if errors and "rows" not in body:
             note(f"Warning: scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
+        if "rows" in body:
+            return Response(to_json(protocols.verdicts_of(scores)), media_type="application/json")
         parts = {name: [score.parts.get(name) for score in scores] for name in (scores[0].parts if scores else ())}
         status, reply = protocol.reply([score.total for score in scores], parts, errors[0] if errors else None)
         return Response(to_json(reply), status, media_type="application/json")

@@ -111,6 +111,7 @@ def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
         "reward": mean([score.total for score in scores]),
         **{f"reward/{name}": mean([score.parts[name] for score in scores]) for name in scores[0].parts},
         **({} if cost is None else {"cost": cost}),
+        **{f"cost/{name}": mean([score.cost_parts[name] for score in scores]) for name in scores[0].cost_parts},
         "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),
         "completion_length": mean([len(attempt.sample.ids) for attempt in attempts]),
         "truncated": mean([attempt.sample.truncated for attempt in attempts]),
