@@ -3,7 +3,19 @@ from pathlib import Path
 
 import burnish
 
-LAYERS = ["cli", "recipes", "training", "rollout", "rewards", "model", "objectives", "data", "observe", "config"]
+LAYERS = [
+    "cli",
+    "recipes",
+    "training",
+    "rollout",
+    "rewards",
+    "parallel",
+    "model",
+    "objectives",
+    "data",
+    "observe",
+    "config",
+]
 
 
 def test_imports_point_down():

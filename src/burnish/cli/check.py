@@ -7,6 +7,7 @@ from typing import Any
 from burnish.config.schema import Config
 from burnish.data.groups import TokenSequence
 from burnish.data.template import Template
+from burnish.model.memory import advice
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import printable
 from burnish.recipes.base import Recipe
@@ -25,18 +26,23 @@ def run_check(config: Config, *, as_json: bool) -> None:
         samples = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[0])]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
         data[2:2] = [f"  {count:,} for {reason}" for reason, count in recipe.data.dropped.items()]
-        memory = recipe.footprint.table(recipe.micro_tokens, config.rollout.cache_tokens or 0)
         sections = {
             "Config": dump_yaml(config.as_dict()).rstrip(),
             "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
             "Data": "\n".join([*data, f"longest sequence: {recipe.longest:,}", f"steps: {steps:,}"]),
-            f"Estimated memory on {recipe.hardware.device}, of {recipe.hardware.memory / 2**30:.1f} GiB": "\n".join(
-                f"{name}: {size / 2**30:.2f} GiB"
-                for name, size in {**memory, "total": sum(memory.values())}.items()
-                if size
-            ),
+            f"Estimated memory per rank on {recipe.hardware.device}": _memory(recipe),
         }
         print(printable("\n\n".join(f"# {title}\n{body}" for title, body in sections.items())))
+
+
+def _memory(recipe: Recipe[Any]) -> str:
+    table, capacity = recipe.memory_table(), recipe.footprint.capacity
+    sizes = {**table, "total": sum(table.values())}
+    lines = [f"{name}: {size / 2**30:.2f} GiB" for name, size in sizes.items() if size]
+    verdict = f"It fits in {capacity / 2**30:.1f} GiB."
+    if sizes["total"] > capacity:
+        verdict = f"It does not fit in {capacity / 2**30:.1f} GiB. {advice(recipe.config, table)}"
+    return "\n".join([*lines, verdict])
 
 
 def _counts(recipe: Recipe[Any]) -> dict[str, int]:

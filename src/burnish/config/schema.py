@@ -69,6 +69,8 @@ class Config(Section):
     seed: NonNegativeInt = 0
     device: Text = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    tf32: bool = False
+    save_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     forward: Literal["auto", "plain"] = "auto"
     recompute: bool = False
     objective: Function | None = None

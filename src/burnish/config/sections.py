@@ -155,6 +155,19 @@ class RewardPart(Section):
 RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
 
 
+class LossScale(Section):
+    initial: PositiveFloat = 2**16
+    min: PositiveFloat = 1
+    max: PositiveFloat = 2**24
+    growth_interval: PositiveInt = 1000
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.min <= self.initial <= self.max:
+            raise ValueError("initial must lie between min and max")
+        return self
+
+
 class Optim(Section):
     lr: NonNegativeFloat | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential", "noam"] = "constant"
@@ -165,6 +178,7 @@ class Optim(Section):
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0
     clip: NonNegativeFloat = 1.0
+    loss_scale: LossScale = LossScale()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -241,9 +255,27 @@ class Parallel(Section):
     tensor: PositiveInt = 1
     pipeline: PositiveInt = 1
     shard: Literal["none", "optimizer", "gradients", "full"] = "none"
+    sequence: bool = False
+    offload: Annotated[list[Literal["optimizer", "parameters", "idle"]], BeforeValidator(as_list)] = []
+    timeout: PositiveFloat = 1800
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.data, self.tensor, self.pipeline, self.shard) != (1, 1, 1, "none"):
-            raise ValueError("this version trains on one device; remove the parallel settings")
+        if self.sequence and self.tensor == 1:
+            raise ValueError("sequence splits tokens among the tensor ranks, so it needs tensor above 1")
+        if "parameters" in self.offload and self.shard != "full":
+            raise ValueError("offloading parameters needs shard full")
         return self
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    @property
+    def needs_group(self) -> bool:
+        """FSDP does the offloading of parameters, and needs a process group even for one rank."""
+        return self.ranks > 1 or "parameters" in self.offload
+
+    @property
+    def divides_weights(self) -> bool:
+        return self.needs_group and (self.ranks > self.data or self.shard in ("gradients", "full"))

@@ -73,6 +73,9 @@ def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None) -> Any:
         warnings.simplefilter("ignore")  # about names and layouts that PEFT corrects itself
         ends = (network.get_input_embeddings(), network.get_output_embeddings())
         wrapper = peft.get_peft_model(network, config)
+    for layer in () if start else network.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):  # PEFT rounds its first draw to the base's type
+            layer.reset_lora_parameters("default", True)
     tied = ends[1] is not None and ends[0].weight is ends[1].weight
     if tied and ends != (network.get_input_embeddings(), network.get_output_embeddings()):
         raise InputError(

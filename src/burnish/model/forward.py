@@ -1,9 +1,10 @@
 """A model's token results: on a prefix tree, or by the model's own forward, one sequence at a time."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,17 @@ from burnish.objectives.terms import TokenResults, Wants
 Backend = Callable[[Tree, torch.device], Attention]
 
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A micro-batch, and what becomes of its results."""
+
+    sequences: Sequence[TokenSequence]
+    finish: Callable[[list[TokenResults]], Tensor | None]  # returns the loss, if there is one
+
+
 @dataclass(eq=False)
 class Model:
     network: Any  # a stock Transformers model
@@ -31,6 +43,12 @@ class Model:
     starting_adapter: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)
     stand_ins: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)  # values to run with instead
     value_head: torch.nn.Module | None = None  # outside the network, so that the saved policy stays a plain one
+    rests_on_host: bool = False  # a frozen model that visits the device only to run
+    has_dropout: bool = False
+
+    @property
+    def has_all_layers(self) -> bool:
+        return True
 
     @property
     def output_layer(self) -> OutputLayer:
@@ -62,19 +80,40 @@ class Model:
         """The only dropout there is, and only in the training pass."""
         modules = self.network.named_modules() if on and self.adapter else ()
         layers = [module.train() for name, module in modules if name.endswith(".lora_dropout")]
+        self.has_dropout = bool(layers)
         try:
             yield
         finally:
+            self.has_dropout = False
             for layer in layers:
                 layer.eval()
+
+    @contextmanager
+    def dropout_of(self, job: Job, stage: int = 0) -> Iterator[None]:
+        """Within a step, a micro-batch that runs twice drops the same units."""
+        with self.hardware.replayed_randomness() if self.has_dropout else nullcontext():
+            if self.has_dropout:
+                content = b"".join(sequence.ids.tobytes() for sequence in job.sequences)
+                torch.manual_seed(zlib.crc32(content, (torch.initial_seed() + stage) % 2**32))
+            yield
+
+    def backbone_mode(self, wants: Wants) -> AbstractContextManager[Any]:
+        return torch.no_grad() if wants.head_only else nullcontext()
+
+    def tree_of(self, sequences: Sequence[TokenSequence], wants: Wants) -> Tree:
+        return Tree.build(inputs_of(sequences, wants))
 
     def run(self, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
         if self.backend is None:
             return [self._run_plain(sequence, wants) for sequence in sequences]
-        tree = Tree.build(_inputs(sequences, wants))
+        tree = self.tree_of(sequences, wants)
         attention = self.backend(tree, self.hardware.device)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not wants.head_only):
+        with self.backbone_mode(wants):
             hidden = self.hidden_states(self.tensor(tree.ids), self.tensor(tree.positions), attention)
+        return self.read(hidden, tree, sequences, wants)
+
+    def read(self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
+        """From the tree's hidden states, through the heads."""
         logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
         parents = [path[np.flatnonzero(s.trained) - 1] for path, s in zip(tree.paths, sequences, strict=True)]
         if wants.logprobs:
@@ -112,7 +151,7 @@ class Model:
         results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
         parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
         if wants.scores or wants.values:
-            with self.hardware.autocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not wants.head_only):
+            with self.hardware.autocast(), self.backbone_mode(wants):
                 hidden = self.network.base_model(**inputs).last_hidden_state[0]
             results.scores = self._score(hidden) if wants.scores else results.scores
             results.values = self._values(hidden[parents]) if wants.values else None
@@ -130,13 +169,44 @@ class Model:
 
     def cost(self, sequences: Sequence[TokenSequence], wants: Wants) -> int:
         """How many tokens `run` computes."""
-        return tree_size(_inputs(sequences, wants)) if self.backend else sum(len(s.ids) for s in sequences)
+        return tree_size(inputs_of(sequences, wants)) if self.backend else sum(len(s.ids) for s in sequences)
 
     def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, wants: Wants) -> list[list[int]]:
         """Indices of units, as micro-batches of at most `budget` tokens. A larger unit is alone."""
         if self.backend is None:
             return [[index] for index in range(len(units))]
-        return pack([_inputs(unit, wants) for unit in units], budget)
+        return pack([inputs_of(unit, wants) for unit in units], budget)
+
+    def execute(self, jobs: Sequence[Job], wants: Wants) -> None:
+        """Runs each job, and accumulates its loss's gradient unless gradients are off."""
+        for job in jobs:
+            with self.dropout_of(job):
+                results = self.run(job.sequences, wants)
+            if (loss := job.finish(results)) is not None and loss.requires_grad:
+                loss.backward()
+
+    @torch.no_grad()
+    def results_of(self, parts: Sequence[Sequence[TokenSequence]], wants: Wants) -> dict[TokenSequence, TokenResults]:
+        """Of these micro-batches, without gradients."""
+        results: dict[TokenSequence, TokenResults] = {}
+        self.execute([Job(part, lambda found: results.update((r.sequence, r) for r in found)) for part in parts], wants)
+        return results
+
+    def standing_in(self) -> AbstractContextManager[None]:
+        return swapped(self.stand_ins)
+
+    def _on_device(self) -> AbstractContextManager[None]:
+        resting = self.network.parameters() if self.rests_on_host else ()
+        return swapped({weight: weight.data.to(self.hardware.device) for weight in resting})
+
+    def gathered(self, compute: Callable[[], T]) -> T:
+        """Calls `compute` with the weights at hand, for many small forward passes."""
+        with self._on_device():
+            return compute()
+
+    def project(self, states: Tensor) -> Tensor:
+        """Through the output layer's weights, for the whole vocabulary."""
+        return self.output_layer.linear(states)
 
     def infer(self, sequences: Sequence[TokenSequence], wants: Wants, budget: int) -> list[TokenResults]:
         """`run` in micro-batches and without gradients, in the order given."""
@@ -146,12 +216,15 @@ class Model:
     def infer_groups(self, groups: Sequence[Group], wants: Wants, budget: int) -> list[TokenResults]:
         """Keeps each group that fits in one micro-batch, so that its prompt is computed once."""
         units = [u for g in groups for u in ([g] if self.cost(g, wants) <= budget else [[sequence] for sequence in g])]
-        results: dict[TokenSequence, TokenResults] = {}
-        with swapped(self.stand_ins):
-            for part in self.split(units, budget, wants):
-                results |= {r.sequence: r for r in self.run([s for index in part for s in units[index]], wants)}
+        parts = [[sequence for index in part for sequence in units[index]] for part in self.split(units, budget, wants)]
+        with self.standing_in(), self._on_device():
+            results = self.results_of(parts, wants)
         return [results[sequence] for group in groups for sequence in group]
 
 
-def _inputs(sequences: Sequence[TokenSequence], wants: Wants) -> list[Ids]:
+def inputs_of(sequences: Sequence[TokenSequence], wants: Wants) -> list[Ids]:
     return [sequence.ids if wants.scores else sequence.context for sequence in sequences]
+
+
+def outputs_of(results: Sequence[TokenResults]) -> list[Tensor]:
+    return [v for result in results for v in vars(result).values() if isinstance(v, Tensor) and v.numel()]

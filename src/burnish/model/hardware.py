@@ -1,6 +1,7 @@
 """The device, its precision and its memory."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,9 @@ import torch
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
 
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -17,8 +21,8 @@ class Hardware:
     dtype: torch.dtype = torch.float32  # of the computation; trained weights are always float32
 
     @property
-    def precision(self) -> Literal["fp32", "bf16"]:
-        return "fp32" if self.dtype == torch.float32 else "bf16"
+    def precision(self) -> Precision:
+        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
 
     @property
     def memory(self) -> int:
@@ -39,13 +43,22 @@ class Hardware:
 
 def choose_hardware(device_name: str, precision: str) -> Hardware:
     device = _device(device_name)
-    dtype = torch.bfloat16 if precision != "fp32" and _has_bf16(device) else torch.float32
-    hardware = Hardware(device, dtype)
-    if precision == "fp16":
-        note(f"fp16 needs loss scaling, which this version lacks; running in {hardware.precision}.")
-    elif precision not in ("auto", hardware.precision):
-        note(f"This {device.type} has no fast bf16; running in float32 (fp32).")
+    wanted = torch.float16 if precision == "fp16" else torch.bfloat16
+    hardware = Hardware(device, wanted if precision != "fp32" and _is_fast(wanted, device) else torch.float32)
+    if precision not in ("auto", hardware.precision):
+        note(f"This {device.type} has no fast {precision}; running in float32 (fp32).")
     return hardware
+
+
+@contextmanager
+def tf32_products(on: bool) -> Iterator[None]:
+    backend = torch.backends.cuda.matmul
+    before = backend.fp32_precision
+    backend.fp32_precision = "tf32" if on else before
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before
 
 
 def _device(name: str) -> torch.device:
@@ -58,7 +71,7 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _has_bf16(device: torch.device) -> bool:
+def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cpu._is_amx_fp16_supported() if dtype == torch.float16 else torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cuda" and (dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False))

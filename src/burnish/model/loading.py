@@ -30,37 +30,80 @@ def load_model(
     resume: Path | None = None,
 ) -> Model:
     """`longest` is the most tokens that a sequence may have. `resume` is a folder that `save_model` wrote."""
-    lora = None if frozen else config.lora
-    if resume and not lora:
-        blueprint = replace(blueprint, path=str(resume), adapter=None, from_scratch=False)
-    # Weights that are neither trained nor merged need no float32 copy.
-    dtype = hardware.dtype if lora or (frozen and not blueprint.adapter) else torch.float32
-    network, wrapper = assemble(blueprint, lora, dtype, needs_head=frozen)
-    if not lora:
-        set_trainable(network, config, frozen=frozen)
-    for weight in network.parameters():
-        # A weight that is mapped from its file may be unaligned, which changes how products round.
-        mapped = not weight.untyped_storage().resizable()
-        weight.data = weight.data.to(hardware.device, torch.float32 if weight.requires_grad else None, copy=mapped)
-    if blueprint.heads != "language":
-        network.score.float()
-    model = Model(network.to(hardware.device).eval(), blueprint, hardware, adapter=wrapper)  # eval(): no dropout
-    if lora:
-        model.starting_adapter = {weight: weight.data.clone() for weight in model.trainable().values()}
-        if resume:
-            load_adapter_weights(wrapper, str(resume))
+    model = open_model(blueprint, config, hardware, frozen=frozen, resume=resume)
+    settle_weights(model, config, frozen=frozen)
     if config.forward == "auto":
         choose_path(model, longest)
-    if config.recompute and not frozen:
-        recompute_layers(network)
-    elif model.backend and not frozen:
-        recompute_cheap_steps(network)
-    if hardware.device.type == "cpu":
-        settle_heap()
+    choose_recomputation(model, config, frozen=frozen)
+    if frozen and "idle" in config.parallel.offload:
+        model.rests_on_host = True
+        settle_weights(model, config, frozen=frozen, on_host=True)
+    model.starting_adapter = {weight: value.to(weight.device) for weight, value in model.starting_adapter.items()}
+    settle_memory(hardware)
     return model
 
 
-def assemble(blueprint: Blueprint, lora: Lora | None, dtype: torch.dtype, *, needs_head: bool) -> tuple[Any, Any]:
+def open_model(
+    blueprint: Blueprint,
+    config: Config,
+    hardware: Hardware,
+    *,
+    frozen: bool,
+    resume: Path | None,
+    as_stored: bool = False,
+) -> Model:
+    """On the host. `as_stored` leaves the weights in their files' type, and so mapped from them, where it can."""
+    lora = None if frozen else config.lora
+    if resume and not lora:
+        blueprint = replace(blueprint, path=str(resume), adapter=None, from_scratch=False)
+    merges = blueprint.adapter and not lora
+    dtype = torch.float32 if merges else "auto" if as_stored else _frozen_dtype(config, hardware, frozen=frozen)
+    network, wrapper = assemble(blueprint, lora, dtype, needs_head=frozen)
+    model = Model(network.eval(), blueprint, hardware, adapter=wrapper)  # eval(): no dropout
+    if not lora:
+        set_trainable(network, config, frozen=frozen)
+        return model
+    model.starting_adapter = {weight: weight.data.clone() for weight in model.trainable().values()}
+    if resume:
+        load_adapter_weights(wrapper, str(resume))
+    return model
+
+
+def _frozen_dtype(config: Config, hardware: Hardware, *, frozen: bool) -> torch.dtype:
+    """Weights that are neither trained nor saved need no float32 copy."""
+    return hardware.dtype if frozen or config.lora else torch.float32
+
+
+def settle_weights(model: Model, config: Config, *, frozen: bool, on_host: bool = False) -> None:
+    """Gives each weight its type, and memory of its own on the device."""
+    network, device = model.network, model.hardware.device
+    heads = set(network.score.parameters()) if model.blueprint.heads != "language" else set()
+    merged = frozen and model.blueprint.adapter  # rounding the sum would lose much of the adapter
+    for weight in network.parameters():
+        exact = weight.requires_grad or weight in heads or merged
+        dtype = torch.float32 if exact else _frozen_dtype(config, model.hardware, frozen=frozen)
+        # A weight that is mapped from its file may be unaligned, which changes how products round.
+        mapped = not weight.untyped_storage().resizable()
+        weight.data = weight.data.to("cpu" if on_host else device, dtype, copy=mapped)
+    for buffer in network.buffers():
+        buffer.data = buffer.data.to(device)
+
+
+def choose_recomputation(model: Model, config: Config, *, frozen: bool, layers: list[Any] | None = None) -> None:
+    """`layers` are those that this rank runs, if not all."""
+    if config.recompute and not frozen:
+        recompute_layers(model.network, layers)
+    elif model.backend and not frozen:
+        for part in layers or [model.network]:
+            recompute_cheap_steps(part)
+
+
+def settle_memory(hardware: Hardware) -> None:
+    if hardware.device.type == "cpu":
+        settle_heap()
+
+
+def assemble(blueprint: Blueprint, lora: Lora | None, dtype: torch.dtype | str, *, needs_head: bool) -> tuple[Any, Any]:
     """The network, and PEFT's wrapper if `lora` is to be trained. Otherwise a starting adapter is merged in."""
     network, has_head = (
         (random_network(blueprint), False) if blueprint.from_scratch else pretrained_network(blueprint, dtype)
@@ -87,10 +130,10 @@ def set_trainable(network: Any, config: Config, *, frozen: bool = False) -> None
             raise InputError("lm_coef would train nothing: the language head is the frozen embedding. Set it to 0.")
 
 
-def save_model(model: Model, folder: Path) -> None:
+def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
     if model.adapter:
         with quiet():
-            model.adapter.save_pretrained(folder, save_embedding_layers=False)
+            model.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=adapter_weights)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     else:
         save_network(model.network, folder)
@@ -108,5 +151,9 @@ def save_network(network: Any, folder: Path) -> None:
     finally:
         if settings:
             network.generation_config = settings
-    if settings:
-        settings.to_json_file(folder / "generation_config.json", use_diff=True)
+    save_generation_config(network, folder)
+
+
+def save_generation_config(network: Any, folder: Path) -> None:
+    if network.can_generate():
+        network.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)

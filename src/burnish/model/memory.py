@@ -11,14 +11,17 @@ from burnish.model.blueprint import Blueprint, loading
 from burnish.model.hardware import Hardware
 from burnish.model.loading import set_trainable
 from burnish.model.networks import random_network
+from burnish.model.output_layer import KEPT_LOGITS
+from burnish.model.plan import Counts, check_layout, count_share
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
+_RUNTIME = 2**29  # Python and its libraries, or a CUDA context
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """In bytes, on the fullest rank."""
 
     weights: int
     optimizer: int  # gradients and AdamW's two moments
@@ -27,6 +30,8 @@ class Footprint:
     cache_per_token: int
     hardware: Hardware
     others: int = 0  # critics with their optimizers, and reward models
+    working: int = 0  # the runtime, kept logits, and the weights and gradients that sharding gathers
+    ranks: int = 1
 
     @classmethod
     def estimate(cls, blueprint: Blueprint, config: Config, hardware: Hardware, *, reference: bool) -> Self:
@@ -37,7 +42,8 @@ class Footprint:
                     add_adapter(skeleton, config.lora, blueprint.adapter.settings if blueprint.adapter else None)
             else:
                 set_trainable(skeleton, config)
-        count, trained = skeleton.num_parameters(), skeleton.num_parameters(only_trainable=True)
+        layout = config.parallel
+        check_layout(skeleton, blueprint.path, layout)
         text, size = blueprint.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
@@ -46,17 +52,26 @@ class Footprint:
         )
         # A gated block keeps two inner tensors. GPT-2's, whose config has another name for the size, keeps five.
         inner = 2 * text.intermediate_size if isinstance(getattr(text, "intermediate_size", None), int) else 20 * width
-        per_layer = 8 * width + size * (4 * width + 2 * key_width + inner)  # the norms' inputs stay in float32
+        norms = 8 * width + 2 * size * width  # their inputs stay in float32
+        per_layer = (
+            norms // (layout.tensor if layout.sequence else 1)
+            + size * (2 * width + 2 * key_width + inner) // layout.tensor
+        )
+        # A first stage has a share of the layers, but as many micro-batches under way as there are stages.
         activations = per_layer + 4 * width * layers if config.recompute else per_layer * layers
-        # Under bf16, float32 weights have a second copy while they are in use.
-        exact = trained if config.lora else count
-        weights = 4 * exact + size * (count if size < 4 else count - exact)
-        copied = (4 * trained if config.lora else size * count) if reference else 0
-        return cls(weights, 12 * trained, copied, activations, 2 * layers * key_width * size, hardware)
+        cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
+        weights, optimizer, copy, gathered = _state_bytes(count_share(skeleton, layout), config, hardware)
+        working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (blueprint.heads != "score")
+        return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
+
+    @property
+    def capacity(self) -> int:
+        """Ranks on a CPU share its memory."""
+        return self.hardware.memory // (self.ranks if self.hardware.device.type == "cpu" else 1)
 
     @property
     def _free(self) -> float:
-        return 0.85 * self.hardware.memory - self.weights - self.optimizer - self.reference - self.others
+        return 0.85 * self.capacity - sum(self.table(0, 0).values())
 
     def micro_tokens(self, longest: int) -> int:
         """Room for a shared prompt and its answers, if that fits."""
@@ -74,9 +89,52 @@ class Footprint:
             "gradients and optimizer": self.optimizer,
             "reference": self.reference,
             "critics and reward models": self.others,
+            "runtime and buffers": self.working,
             "activations": micro_tokens * self.activations_per_token,
             "sampler cache": cache_tokens * self.cache_per_token,
         }
+
+
+def _state_bytes(counts: Counts, config: Config, hardware: Hardware) -> tuple[int, int, int, int]:
+    """Of the weights, the gradients and moments, a reference, and what sharding gathers."""
+    layout, size = config.parallel, hardware.dtype.itemsize
+    offload = layout.offload if hardware.device.type != "cpu" else []
+    level = ("none", "optimizer", "gradients", "full").index(layout.shard) if layout.needs_group else 0
+    exact = counts.trained if config.lora else counts.total
+    stored = 4 * exact + size * (counts.total - exact)
+    if level < 2:
+        weights, gradients, gathered = stored + size * exact * (size < 4), 4 * counts.trained, 0  # with 16-bit casts
+    else:
+        weights, gradients = (0 if "parameters" in offload else n // layout.data for n in (stored, 4 * counts.trained))
+        in_use = counts.total - counts.ends if level == 2 or config.method in ("ppo", "grpo") else 2 * counts.layer
+        # The ends stay in float32. While it is reduced, their gradient exists three times.
+        gathered = size * in_use + (4 if config.lora else 16) * counts.ends
+    on_host = "optimizer" in offload or "parameters" in offload
+    moments = 0 if on_host else 8 * counts.trained // (layout.data if level else 1)
+    frozen = 0 if "idle" in offload else size * counts.total // (layout.data if level == 3 else 1)
+    return weights, gradients + moments, 4 * counts.trained if config.lora else frozen, gathered
+
+
+def advice(config: Config, table: dict[str, int]) -> str:
+    """The settings that would free the most, for a run with this `Footprint.table`."""
+    layout = config.parallel
+    sharding = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
+    spread = (
+        "more devices, with parallel.data, parallel.tensor or parallel.pipeline" if layout.shard == "full" else sharding
+    )
+    fewer = f"micro_tokens={max(1, (config.micro_tokens or 2) // 2)}"
+    remedies = {
+        "weights": spread,
+        "gradients and optimizer": f"{spread}, or lora={{}}, or on a GPU parallel.offload=optimizer",
+        "reference": "lora={}, which needs no second model, or on a GPU parallel.offload=idle",
+        "critics and reward models": "critic.model=head, or a reward server",
+        "activations": f"{fewer}, a lower max_length or parallel.tensor"
+        if config.recompute
+        else f"recompute=true or {fewer}",
+        "sampler cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
+    }
+    largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
+    return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)
 
 
 def frozen_bytes(blueprint: Blueprint, hardware: Hardware) -> int:

@@ -32,7 +32,7 @@ def random_network(blueprint: Blueprint) -> Any:
     return network
 
 
-def pretrained_network(blueprint: Blueprint, dtype: torch.dtype) -> tuple[Any, bool]:
+def pretrained_network(blueprint: Blueprint, dtype: torch.dtype | str) -> tuple[Any, bool]:
     """The network, and whether a score head came with the weights."""
     if getattr(blueprint.config, "quantization_config", None):
         raise InputError(f"The model '{blueprint.path}' is quantised. Use its unquantised release.")

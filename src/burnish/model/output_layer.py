@@ -18,6 +18,8 @@ class OutputLayer:
     dtype: torch.dtype
     scale: float = 1.0
     cap: float | None = None
+    ranks: Any = None  # if several ranks each hold some rows of the layer
+    first_token: int = 0  # of this rank's rows
 
     @classmethod
     def of(cls, network: Any, dtype: torch.dtype) -> Self:
@@ -38,7 +40,9 @@ class OutputLayer:
         kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
         with torch.autocast(hidden.device.type, enabled=False):
             settings = (self, temperature, entropy, kept)
-            return _Tiled.apply(hidden.to(self.dtype), self.linear.weight, self.linear.bias, targets, settings)
+            return _Tiled.apply(
+                hidden.to(self.dtype), self.linear.weight, self.linear.bias, targets - self.first_token, settings
+            )
 
 
 def _tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
@@ -76,6 +80,13 @@ class _Tiled(torch.autograd.Function):
             normalizer[rows] = torch.logaddexp(normalizer[rows], own)
             if (room := room - logits.numel()) >= 0:
                 ctx.kept[rows.start, columns.start] = logits
+        if layer.ranks:
+            picks, means, normalizers = layer.ranks.stack(torch.stack([picked, mean_logit, normalizer])).unbind(1)
+            picked, mean_logit, normalizer = (
+                picks.sum(0),
+                (means * normalizers.softmax(0)).sum(0),
+                normalizers.logsumexp(0),
+            )
         ctx.save_for_backward(hidden, weight, bias, targets, normalizer, mean_logit)
         ctx.set_materialize_grads(False)
         return picked - normalizer, normalizer - mean_logit if wants_entropy else picked.new_empty(0)
@@ -108,6 +119,8 @@ class _Tiled(torch.autograd.Function):
             _add_product(grad_hidden[rows], grad, weight[columns].to(grad))
             if grad_weight is not None:
                 _add_product(grad_weight[columns], grad.T, hidden[rows])
+        if layer.ranks:
+            layer.ranks.sum(grad_hidden)
         return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, grad_bias, None, None
 
 

@@ -20,25 +20,27 @@ from burnish.observe.terminal import note
 
 
 def choose_path(model: Model, longest: int) -> None:
-    """Gives the model the fastest back end that agrees with its own forward, for up to `longest` tokens."""
-    reason = _reason_in_config(model, longest)
-    if reason is None:
-        sequences = _sequences(model.blueprint.vocabulary, longest)
-        with torch.no_grad():
-            expected = _outputs(model, sequences)
-        own = model.network.config._attn_implementation
-        model.network.config._attn_implementation = IMPLEMENTATION
-        failures: list[str] = []
-        for backend in _candidates(model.hardware.device):
-            reason = _disagreement(model, backend, sequences, expected)
-            if reason is None:
-                model.backend = backend
-                if failures:
-                    note(f"Using portable attention, because the faster kernel failed: {failures[0]}.")
-                return
-            failures.append(reason)
-        model.network.config._attn_implementation = own
-    note(f"This model takes the plain path, which is slower, because {reason}.")
+    if reason := reason_in_config(model, longest) or find_backend(model, longest):
+        note(f"This model takes the plain path, which is slower, because {reason}.")
+
+
+def find_backend(model: Model, longest: int) -> str | None:
+    """Gives the model the fastest back end that agrees with its own forward, or returns why none does."""
+    sequences = _sequences(model.blueprint.vocabulary, longest)
+    with torch.no_grad():
+        expected = _outputs(model, sequences)
+    own = model.network.config._attn_implementation
+    model.network.config._attn_implementation = IMPLEMENTATION
+    failures: list[str] = []
+    for backend in _candidates(model.hardware.device):
+        if (reason := _disagreement(model, backend, sequences, expected)) is None:
+            model.backend = backend
+            if failures:
+                note(f"Using portable attention, because the faster kernel failed: {failures[0]}.")
+            return None
+        failures.append(reason)
+    model.network.config._attn_implementation = own
+    return failures[-1]
 
 
 def _candidates(device: torch.device) -> list[Backend]:
@@ -47,7 +49,7 @@ def _candidates(device: torch.device) -> list[Backend]:
     return [*faster.get(device.type, []), portable]
 
 
-def _reason_in_config(model: Model, longest: int) -> str | None:
+def reason_in_config(model: Model, longest: int) -> str | None:
     """What a short probe cannot see."""
     config = model.blueprint.text_config
     if not model.network._can_set_attn_implementation():

@@ -14,10 +14,12 @@ from burnish.errors import InputError
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def recompute_layers(network: Any) -> None:
+def recompute_layers(network: Any, layers: list[Any] | None = None) -> None:
     """Keeps only each layer's input. Transformers' own switch needs training mode, which turns dropout on."""
     names = network._no_split_modules or ()
-    layers = [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    layers = layers or [
+        m for m in network.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names
+    ]
     if not layers:
         raise InputError("recompute: this model does not mark its layers. Set recompute=false.")
     for layer in layers:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,6 +33,10 @@ class TokenResults:
     scores: Tensor  # the score head's output at every token
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
     values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
+
+    def tensors(self, device: Any) -> dict[str, Any]:
+        """Compact copies, by name."""
+        return {name: value.to(device, copy=True) for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 class Term(NamedTuple):

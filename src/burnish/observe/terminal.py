@@ -15,7 +15,26 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+_muted = [False]
+
+
+@contextmanager
+def muted(on: bool = True) -> Iterator[None]:
+    """One rank speaks for all."""
+    _muted.append(on or is_muted())
+    try:
+        yield
+    finally:
+        _muted.pop()
+
+
+def is_muted() -> bool:
+    return _muted[-1]
+
+
 def note(message: str) -> None:
+    if is_muted():
+        return
     with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run must still save
         print(printable(message), file=sys.stderr, flush=True)
 
@@ -37,7 +56,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], No
         shown = format_metrics({name: metrics.get(name) for name in ("reward", "loss", "accuracy")})
         return f"{shown}  {tokens / metrics['seconds']:,.0f} tokens/s  {left} left"
 
-    if not sys.stderr.isatty():
+    if is_muted() or not sys.stderr.isatty():
         yield lambda metrics: note(f"step {metrics['step']}/{total}  {describe(metrics)}")
         return
 

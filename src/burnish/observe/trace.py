@@ -2,24 +2,47 @@
 
 import json
 import os
+import resource
+import sys
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _END = b"\n]\n"
 
 
 class Trace:
-    def __init__(self) -> None:
-        self._events: list[str] = []
+    def __init__(self, actor: str = "trainer 0") -> None:
+        self.actor = actor
+        self._events: list[dict[str, Any]] = []
+        self._named: set[str] = set()
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         start = time.time_ns() // 1000
         yield
-        duration = time.time_ns() // 1000 - start
-        self._events.append(json.dumps({"name": name, "ph": "X", "ts": start, "dur": duration, "pid": 0, "tid": 0}))
+        times = {"ts": start, "dur": time.time_ns() // 1000 - start}
+        self._events.append({"name": name, "ph": "X", **times, "args": {"actor": self.actor, **_peak_memory()}})
+
+    def take(self) -> list[dict[str, Any]]:
+        """The events so far, for the process that writes the trace to `add`."""
+        events, self._events = self._events, []
+        return events
+
+    def add(self, events: list[dict[str, Any]]) -> None:
+        self._events += events
+
+    def _lines(self) -> Iterator[str]:
+        for event in self.take():
+            actor = event["args"]["actor"]
+            row = {"pid": zlib.crc32(actor.encode()) >> 1, "tid": 0}
+            if actor not in self._named:
+                self._named.add(actor)
+                yield json.dumps({"name": "process_name", "ph": "M", "dur": 0, **row, "args": {"name": actor}})
+            yield json.dumps({**event, **row})
 
     def flush(self, path: Path) -> None:
         """Appends in place, so the cost does not grow with the run, and leaves valid JSON."""
@@ -30,6 +53,13 @@ class Trace:
             file.seek(max(0, file.seek(0, os.SEEK_END) - len(_END)))
             intact = file.read() == _END
             file.seek(file.tell() - len(_END) if intact else 0)
-            file.write((b",\n" if intact else b"[\n") + ",\n".join(self._events).encode() + _END)
+            file.write((b",\n" if intact else b"[\n") + ",\n".join(self._lines()).encode() + _END)
             file.truncate()
-        self._events.clear()
+
+
+def _peak_memory() -> dict[str, int]:
+    """The process's so far."""
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    torch = sys.modules.get("torch")
+    on_gpu = torch is not None and torch.cuda.is_initialized()
+    return {"peak_mib": host, **({"peak_gpu_mib": torch.cuda.max_memory_allocated() >> 20} if torch and on_gpu else {})}

@@ -20,9 +20,9 @@ def check_installed(config: Config) -> None:
 
 
 @contextmanager
-def tracking(config: Config, first_step: int) -> Iterator[Track]:
+def tracking(config: Config, first_step: int, *, on: bool = True) -> Iterator[Track]:
     with ExitStack() as stack:
-        opened = [stack.enter_context(_TRACKERS[name](config, first_step)) for name in config.log.trackers]
+        opened = [stack.enter_context(_TRACKERS[name](config, first_step)) for name in config.log.trackers if on]
 
         def track(step: int, values: Mapping[str, Any]) -> None:
             numbers = {

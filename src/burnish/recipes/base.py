@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource
+from burnish.config.sections import DataSource, LossScale
 from burnish.data.dataset import Dataset, Part, hold_out, load_part
 from burnish.data.groups import Group, prompt_key
 from burnish.data.order import Order
@@ -18,10 +18,12 @@ from burnish.model.adapters import resolve
 from burnish.model.blueprint import read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
-from burnish.model.loading import load_model, save_model
 from burnish.model.memory import Footprint
 from burnish.observe.terminal import note
 from burnish.observe.trace import Trace
+from burnish.parallel.loading import load_model
+from burnish.parallel.mesh import current_mesh
+from burnish.parallel.saving import save_model
 from burnish.training.method import Evaluation, Learner, Work
 
 R = TypeVar("R")
@@ -31,7 +33,7 @@ class Recipe(Generic[R]):
     model: Model
 
     def __init__(self, config: Config, *, training: bool = True) -> None:
-        self.config, self.training, self.trace = config, training, Trace()
+        self.config, self.training, self.trace = config, training, Trace(f"trainer {current_mesh().world.rank}")
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
         self.blueprint = read_blueprint(config)
         self.template = Template(self.blueprint.tokenizer, config, self.blueprint.eos_ids)
@@ -42,7 +44,24 @@ class Recipe(Generic[R]):
         own = Footprint.estimate(self.blueprint, config, self.hardware, reference=self.needs_reference)
         self.footprint = replace(own, others=self.plan_other_models())
         config.precision = self.hardware.precision
-        self.micro_tokens = config.micro_tokens = config.micro_tokens or self.footprint.micro_tokens(self.longest)
+        automatic = current_mesh().world.once(lambda: self.footprint.micro_tokens(self.longest))
+        self.micro_tokens = config.micro_tokens = config.micro_tokens or automatic
+        self._note_idle_settings()
+
+    def _note_idle_settings(self) -> None:
+        config, layout, device = self.config, self.config.parallel, self.hardware.device.type
+        scales = (config.optim.loss_scale, config.critic.optim.loss_scale)
+        idle = {
+            "tf32 is for CUDA devices": config.tf32 and device != "cuda",
+            "parallel.offload moves things to the host, where they are already": layout.offload and device == "cpu",
+            "parallel.shard needs several data ranks to shard over": layout.shard != "none" and layout.data == 1,
+            "loss_scale is for fp16": config.precision != "fp16" and any(own != LossScale() for own in scales),
+        }
+        for reason in (reason for reason, applies in idle.items() if applies):
+            note(f"{reason}, so it changes nothing in this run.")
+
+    def memory_table(self) -> dict[str, int]:
+        return self.footprint.table(max(self.micro_tokens, self.longest), self.config.rollout.cache_tokens or 0)
 
     def _settle_adapter(self) -> None:
         adapter, config = self.blueprint.adapter, self.config

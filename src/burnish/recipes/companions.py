@@ -11,10 +11,10 @@ from burnish.errors import InputError
 from burnish.model.adapters import resolve
 from burnish.model.blueprint import Blueprint, model_folder, read_blueprint
 from burnish.model.forward import Model
-from burnish.model.loading import load_model
 from burnish.model.memory import Footprint, frozen_bytes
 from burnish.model.score_card import ScoreCard
 from burnish.observe.terminal import note
+from burnish.parallel.loading import load_helper, load_model
 from burnish.recipes.base import Recipe
 from burnish.rewards.base import Scorer
 from burnish.rewards.models import ModelScorer
@@ -86,7 +86,7 @@ class Support:
         if self._scorer:
             return self._scorer.model
         plan = self._plan
-        return load_model(plan.blueprint, plan.config, plan.policy.hardware, plan.policy.longest, frozen=True)
+        return load_helper(plan.blueprint, plan.config, plan.policy.hardware, plan.policy.longest)
 
 
 def _mismatch(policy: Recipe[Any], other: Blueprint) -> str | None:

@@ -1,17 +1,20 @@
 """Training and evaluation, from a checked config."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
 from burnish.observe.terminal import note
 from burnish.observe.trackers import check_installed
+from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
 from burnish.recipes.grpo import Grpo
 from burnish.recipes.ppo import Ppo
 from burnish.recipes.preference import Dpo, Rrhf, StableAlignment
 from burnish.recipes.pretrain import Pretrain
+from burnish.recipes.ranks import on_ranks
 from burnish.recipes.reward import RewardModel
 from burnish.recipes.sft import Sft
 from burnish.training.loop import Outcome, train
@@ -36,29 +39,43 @@ def build_recipe(config: Config, *, training: bool = True) -> Recipe[Any]:
 
 
 def run_training(config: Config) -> Outcome:
-    from safetensors import SafetensorError
-
-    folder = RunFolder(config.output)
-    saved = folder.adopt(config)
-    with closing(build_recipe(config)) as recipe:
-        if saved:
-            folder.refuse_changes(saved, config)
-        steps, hardware = recipe.total_steps, recipe.hardware
-        with folder.locked():
-            note(
-                f"{config.method}: {len(recipe.data)} records, {steps} steps, {hardware.precision} on {hardware.device}"
-            )
-            try:
-                return train(recipe, folder)
-            except (OSError, SafetensorError) as error:
-                raise BurnishError(
-                    f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole."
-                ) from error
+    return on_ranks(_train, _prepare_training, config)
 
 
 def run_evaluation(config: Config) -> dict[str, Any]:
-    with closing(build_recipe(config, training=False)) as recipe:
-        rows = "the eval.split of data" if config.eval.split else "data"
-        note(f"Evaluating model on {rows}; eval_data, output and the training settings play no part.")
-        recipe.load(None)
-        return recipe.evaluate().metrics
+    return on_ranks(_evaluate, partial(build_recipe, training=False), config)
+
+
+def _prepare_training(config: Config) -> Recipe[Any]:
+    folder = RunFolder(config.output)
+    saved = folder.adopt(config)
+    current_mesh().world.wait()  # the first rank is about to change the folder
+    with ExitStack() as on_failure:
+        recipe = on_failure.enter_context(closing(build_recipe(config)))
+        if saved:
+            folder.refuse_changes(saved, config)
+        on_failure.pop_all()
+    return recipe
+
+
+def _train(recipe: Recipe[Any]) -> Outcome:
+    from safetensors import SafetensorError
+
+    config, folder, hardware = recipe.config, RunFolder(recipe.config.output), recipe.hardware
+    with ExitStack() as stack:
+        current_mesh().world.once(lambda: stack.enter_context(folder.locked()))
+        where = f"{hardware.device}" + f" x {config.parallel.ranks}" * (config.parallel.ranks > 1)
+        note(
+            f"{config.method}: {len(recipe.data)} records, {recipe.total_steps} steps, {hardware.precision} on {where}"
+        )
+        try:
+            return train(recipe, folder)
+        except (OSError, SafetensorError) as error:
+            raise BurnishError(f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole.") from error
+
+
+def _evaluate(recipe: Recipe[Any]) -> dict[str, Any]:
+    rows = "the eval.split of data" if recipe.config.eval.split else "data"
+    note(f"Evaluating model on {rows}; eval_data, output and the training settings play no part.")
+    recipe.load(None)
+    return recipe.evaluate().metrics

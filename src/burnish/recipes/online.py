@@ -15,6 +15,7 @@ from burnish.data.prompts import Prompt, read_prompt
 from burnish.data.readers import Row
 from burnish.errors import InputError
 from burnish.observe.terminal import note
+from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
 from burnish.rewards.extraction import gold_text, whole_number
 from burnish.rewards.mixture import Reward
@@ -46,7 +47,9 @@ class Batch:
 
 class OnlineRecipe(Recipe[Prompt]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
-        placement = {key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code")}
+        placement = {
+            key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code", "parallel")
+        }
         # A wrong name fails before the data is read.
         self.reward = Reward(config.reward or [], placement, config.safety.cost if config.safety else ())
         super().__init__(config, training=training)
@@ -54,7 +57,8 @@ class OnlineRecipe(Recipe[Prompt]):
             config.reward = [RewardPart(source=self._default_rule())]
             self.reward.add(config.reward[0])
         self.reward.check((p.where, p.columns) for data in (self.data, self.held_out or ()) for p in data)
-        self.cache_tokens = config.rollout.cache_tokens = config.rollout.cache_tokens or self.footprint.cache_tokens()
+        automatic = current_mesh().world.once(self.footprint.cache_tokens)
+        self.cache_tokens = config.rollout.cache_tokens = config.rollout.cache_tokens or automatic
         room = self.blueprint.max_length - config.rollout.max_new_tokens
         if tight := sum(len(prompt.ids) > room for prompt in self.data):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")

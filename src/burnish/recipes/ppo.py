@@ -10,12 +10,12 @@ import torch
 
 from burnish.data.groups import TokenSequence
 from burnish.model.forward import Model
-from burnish.model.loading import save_model
 from burnish.objectives.advantages import gae
 from burnish.objectives.constraints import Multiplier, supported_targets
 from burnish.objectives.policy import value_losses
 from burnish.objectives.terms import Objective, Wants
 from burnish.observe.terminal import note
+from burnish.parallel.saving import save_model
 from burnish.recipes.companions import OwnCritic, Support
 from burnish.recipes.online import Batch, to_sequence
 from burnish.recipes.policy import PolicyRecipe

@@ -14,10 +14,10 @@ from burnish.data.rankings import RankingReader
 from burnish.data.readers import Row
 from burnish.model.blueprint import Blueprint, read_blueprint
 from burnish.model.forward import Model
-from burnish.model.loading import load_model
 from burnish.objectives import preference
 from burnish.objectives.terms import Objective, Wants
 from burnish.observe.terminal import note
+from burnish.parallel.loading import load_model
 from burnish.recipes.offline import OfflineRecipe
 from burnish.training.run_folder import config_of_run
 

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from burnish.model.blueprint import model_folder
 from burnish.model.score_card import ScoreCard, choose_pad_token
 from burnish.objectives.scoring import Normalizer, bradley_terry
 from burnish.objectives.terms import Objective, Term, TokenResults, Wants
+from burnish.parallel.mesh import current_mesh
 from burnish.recipes.offline import OfflineRecipe
 from burnish.training.method import Work
 
@@ -50,21 +52,24 @@ class RewardModel(OfflineRecipe):
         return partial(bradley_terry, settings=self.config.reward_model, lm_coef=self.config.lm_coef)
 
     def work(self, step: int) -> Work:
-        work, ends = super().work(step), list[torch.Tensor]()
+        work, ends = super().work(step), dict[int, float]()
         [only] = work.passes
-        loss = only.objective
+        loss, places = only.objective, {s: place for place, s in enumerate(chain(*only.groups))}
 
         def collecting(results: list[TokenResults]) -> dict[str, Term]:
-            ends.extend(result.scores[-1].detach() for result in results)
+            ends.update((places[result.sequence], float(result.scores[-1].detach())) for result in results)
             return loss(results)
 
-        only.objective = collecting
-        work.after_update = lambda: self.card.normalizer.update(torch.stack(ends).cpu())
+        def update_normalizer() -> None:
+            scores = {place: score for own in current_mesh().world.gather(ends) for place, score in own.items()}
+            self.card.normalizer.update(torch.tensor([scores[place] for place in sorted(scores)]))
+
+        only.objective, work.after_update = collecting, update_normalizer
         return work
 
     def save(self, checkpoint: Path) -> None:
         super().save(checkpoint)
-        self.card.write(checkpoint / "model")
+        current_mesh().world.once(lambda: self.card.write(checkpoint / "model"))
 
     def state(self) -> dict[str, Any]:
         return {"normalizer": asdict(self.card.normalizer)}

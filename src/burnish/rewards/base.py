@@ -46,6 +46,10 @@ class Scorer:
         """Why a row with these columns cannot be scored, if it cannot. Asked before the model loads."""
         return None
 
+    def spans_ranks(self) -> bool:
+        """Whether all ranks score every answer together, rather than each its share."""
+        return False
+
     def memory(self) -> int:
         """The bytes that its weights will take."""
         return 0

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any
 
 from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.sections import RewardPart
@@ -13,6 +14,9 @@ from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
 from burnish.rewards.functions import FunctionScorer
 from burnish.rewards.rules import MathRule, NumberRule
+
+if TYPE_CHECKING:
+    from burnish.parallel.mesh import Axis
 
 RULES = ("boxed", "number", "think_answer")
 DOES_NOT_APPLY = "every reward returned None"
@@ -80,13 +84,14 @@ class Reward:
         for scorer in self._scorers():
             scorer.load()
 
-    def score(self, answers: Sequence[Answer]) -> list[Score]:
-        verdicts = [scorer.score(answers) for _, scorer in self._parts.values()]
+    def score(self, answers: Sequence[Answer], ranks: "Axis | None" = None) -> list[Score]:
+        """With `ranks`, each of which has the same answers, they share the work."""
+        verdicts = [_verdicts(scorer, answers, ranks) for _, scorer in self._parts.values()]
         scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
         for name, own in zip(self._parts, verdicts, strict=True):
             if name not in self._counted and (errors := [verdict.error for verdict in own if verdict.error]):
                 note(f"Warning: the logged reward {name} failed for {len(errors)} of {len(own)} samples: {errors[0]}")
-        return list(map(_with_cost, scores, self._cost.score(answers))) if self._cost else scores
+        return list(map(_with_cost, scores, self._cost.score(answers, ranks))) if self._cost else scores
 
     @property
     def _counted(self) -> list[str]:
@@ -106,6 +111,14 @@ class Reward:
     def close(self) -> None:
         for scorer in self._scorers():
             scorer.close()
+
+
+def _verdicts(scorer: Scorer, answers: Sequence[Answer], ranks: "Axis | None") -> list[Verdict]:
+    if ranks is None or ranks.size == 1 or scorer.spans_ranks():
+        return scorer.score(answers)
+    # A group stays together, since a function may compare its answers.
+    groups = [list(group) for _, group in groupby(answers, lambda answer: id(answer.columns))]
+    return ranks.spread(groups, lambda own: scorer.score(list(chain(*own))) if own else [])
 
 
 def _with_cost(score: Score, cost: Score) -> Score:

@@ -11,10 +11,11 @@ from burnish.data.template import Template
 from burnish.model.blueprint import model_folder, read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
-from burnish.model.loading import load_model
 from burnish.model.memory import frozen_bytes
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.terms import Wants
+from burnish.parallel.loading import load_helper
+from burnish.parallel.model import mesh_of
 from burnish.rewards.base import Answer, Scorer, Verdict
 
 _MICRO_TOKENS = 4096
@@ -34,10 +35,18 @@ class ModelScorer(Scorer):
 
     @cached_property
     def model(self) -> Model:
-        return load_model(self.blueprint, self._config, self._hardware, self.blueprint.max_length, frozen=True)
+        return load_helper(self.blueprint, self._config, self._hardware, self.blueprint.max_length)
+
+    def spans_ranks(self) -> bool:
+        return mesh_of(self.model).running
 
     def memory(self) -> int:
-        return frozen_bytes(self.blueprint, self._hardware)
+        layout = self._config.parallel
+        if "idle" in layout.offload and self._hardware.device.type != "cpu":
+            return 0
+        return frozen_bytes(self.blueprint, self._hardware) // (
+            layout.ranks // (1 if layout.shard == "full" else layout.data)
+        )
 
     def load(self) -> None:
         _ = self.model

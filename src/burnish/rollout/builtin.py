@@ -12,9 +12,10 @@ from torch import Tensor
 
 from burnish.data.tree import Indices, Tree, pack
 from burnish.model.forward import Backend, Model
+from burnish.parallel.model import mesh_of
 from burnish.rollout.cache import Cache
 from burnish.rollout.compiled import CompiledDecoder, can_compile
-from burnish.rollout.draw import advance
+from burnish.rollout.draw import draw
 from burnish.rollout.samples import Rules, Sample
 from burnish.rollout.weights import prepared_weights
 
@@ -39,7 +40,7 @@ class StockDecoder:
         return self.model.hidden_states(ids, positions, cache.decoding(slots, positions))
 
     def project(self, states: Tensor) -> Tensor:
-        return self.model.output_layer.linear(states)
+        return self.model.project(states)
 
 
 class TreeSampler:
@@ -84,7 +85,7 @@ class TreeSampler:
 
         waiting = deque(zip(samples, tree.paths, strict=True))
         running: list[tuple[Sample, Indices]] = []
-        output_layer, changed = model.output_layer, True
+        changed = True
         while running or waiting:
             if running and changed:
                 cache.seat([path for _, path in running])
@@ -93,9 +94,15 @@ class TreeSampler:
             if joining:
                 states.append(prompt_states[model.tensor([path[-1] for _, path in joining])])
             running += joining
-            logits = output_layer.finish(decoder.project(torch.cat(states)))
-            advance([sample for sample, _ in running], logits, rules)
+            self._advance([sample for sample, _ in running], torch.cat(states), rules, decoder)
             changed = _release_finished(running, cache) or bool(joining)
+
+    def _advance(self, samples: list[Sample], states: Tensor, rules: Rules, decoder: Decoder) -> None:
+        def draw_next() -> list[tuple[int, float]]:
+            return draw(samples, self.model.output_layer.finish(decoder.project(states)), rules)
+
+        for sample, drawn in zip(samples, mesh_of(self.model).pipeline.once(draw_next, rank=-1), strict=True):
+            rules.append(sample, *drawn)
 
     def _decode(self, samples: list[Sample], cache: Cache, decoder: Decoder) -> Tensor:
         slots = [len(sample.ids) - 1 for sample in samples]

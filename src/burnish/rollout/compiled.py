@@ -64,7 +64,7 @@ def can_compile(model: Model) -> bool:
     backbone = model.network.base_model
     if sys.platform != "linux" or (model.hardware.device.type, model.hardware.dtype) != ("cpu", torch.float32):
         return False
-    if type(backbone).__name__ not in _BACKBONES or backbone.config.hidden_act != "silu":
+    if not model.has_all_layers or type(backbone).__name__ not in _BACKBONES or backbone.config.hidden_act != "silu":
         return False
     plain = all(_is_linear(module) for name, module in backbone.named_modules() if name.endswith("_proj"))
     dim = backbone.layers[0].self_attn.head_dim

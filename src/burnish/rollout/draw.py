@@ -15,7 +15,12 @@ _NUCLEUS_GUESSES = (256, 4096)  # a nucleus nearly always fits in one of these, 
 
 
 def advance(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> None:
-    """Appends a token to each sample. Penalties, top-k and top-p shape the draw, not the reported log-prob."""
+    for sample, drawn in zip(samples, draw(samples, logits, rules), strict=True):
+        rules.append(sample, *drawn)
+
+
+def draw(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> list[tuple[int, float]]:
+    """Each sample's next token and its log-prob. Penalties, top-k and top-p shape only the draw."""
     settings = rules.settings
     temperature = settings.temperature or 1.0
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
@@ -33,8 +38,7 @@ def advance(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> None:
     picked = logprobs.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None])[:, 0].tolist()
     if not np.isfinite(picked).all():
         raise BurnishError("The model's logits are not finite. Its weights are damaged, or training diverged.")
-    for sample, token, logprob in zip(samples, tokens.tolist(), picked, strict=True):
-        rules.append(sample, token, logprob)
+    return list(zip(tokens.tolist(), picked, strict=True))
 
 
 def _penalize(logits: Tensor, samples: Sequence[Sample], penalty: float) -> Tensor:

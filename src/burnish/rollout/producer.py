@@ -13,6 +13,7 @@ from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
+from burnish.parallel.model import mesh_of
 from burnish.rewards.base import Answer, Transcript
 from burnish.rewards.mixture import Reward, Score
 from burnish.rollout.builtin import TreeSampler
@@ -47,9 +48,11 @@ class Writer:
     """Draws answers from a model."""
 
     def __init__(self, model: Model, template: Template, cache_tokens: int) -> None:
-        self._blueprint, self._template = model.blueprint, template
-        self._sampler: Sampler = (
-            TreeSampler(model, model.backend, cache_tokens) if model.backend else PlainSampler(model, cache_tokens)
+        self._model, self._blueprint, self._template, self.mesh = model, model.blueprint, template, mesh_of(model)
+        self._sampler: Sampler = model.gathered(
+            lambda: (
+                TreeSampler(model, model.backend, cache_tokens) if model.backend else PlainSampler(model, cache_tokens)
+            )
         )
 
     def write(self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...]) -> list[tuple[Sample, str]]:
@@ -61,7 +64,12 @@ class Writer:
             for index in range(settings.group_size)
         ]
         rules = Rules(settings, self._blueprint.eos_ids, partial(self._template.decode, special=True))
-        self._sampler(samples, rules)
+
+        def finish(own: Sequence[Sample]) -> list[Sample]:
+            self._sampler(own, rules)
+            return list(own)
+
+        samples = self._model.gathered(lambda: self.mesh.data.spread(samples, finish))
         return [(sample, self._text(sample, rules)) for sample in samples]
 
     def transcript(self, sample: Sample) -> Transcript:
@@ -93,7 +101,7 @@ class Producer:
                 Answer(p.value, text, sample.ids, p.columns, p.opening, partial(self.writer.transcript, sample))
                 for p, sample, text in asked
             ]
-            scores = self.reward.score(answers)
+            scores = self.reward.score(answers, self.writer.mesh.world)
         attempts = [Attempt(*parts, score) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 

@@ -46,7 +46,7 @@ def prepared_weights(model: Model) -> Iterator[None]:
         m for m in model.network.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)
     ]
     try:
-        for layer in layers:
+        for layer in (layer for layer in layers if layer.weight.numel()):  # another stage's layer has no weights
             if pack:
                 layer.forward = Packed(layer)
             elif dtype != torch.float32:

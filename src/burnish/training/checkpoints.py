@@ -5,6 +5,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,14 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         from safetensors import safe_open
 
+        def read(name: str) -> Any:
+            tensor = tensors.get_tensor(name)
+            return tensor.clone() if tensor.numel() < 2**20 else tensor  # a rank copies only its part of a large one
+
         with safe_open(self.path / "state.safetensors", "pt") as tensors:
             return json.loads(
                 (self.path / "state.json").read_text(encoding="utf-8"),
-                object_hook=lambda item: tensors.get_tensor(item[_TENSOR]).clone() if _TENSOR in item else item,
+                object_hook=lambda item: read(item[_TENSOR]) if _TENSOR in item else item,
             )
 
 
@@ -72,9 +77,28 @@ def newest_whole(folder: Path) -> Checkpoint | None:
 
 
 def save_checkpoint(
-    folder: Path, step: int, state: dict[str, Any], facts: dict[str, Any], save_models: Callable[[Path], None]
+    folder: Path, step: int, facts: dict[str, Any], write: Callable[[Path], dict[str, Any]]
 ) -> Checkpoint:
-    """`state` may hold tensors at any depth. `facts` go in the manifest, where they are cheap to read."""
+    """`write` puts files in the draft, and returns the rest of the state, which may hold tensors at any depth.
+    `facts` go in the manifest, where they are cheap to read. Every rank takes part."""
+    from burnish.parallel.mesh import current_mesh
+
+    ranks = current_mesh().world
+    with ExitStack() as finishing:
+        draft = ranks.once(lambda: finishing.enter_context(new_folder(folder / f"step-{step}")))
+        state = write(draft)
+        ranks.wait()
+        names = ranks.once(lambda: _write_state(state, draft))
+        files = dict(ranks.spread(names, lambda own: [(name, _checksum(draft / name)) for name in own]))
+        ranks.once(
+            lambda: (draft / _MANIFEST).write_text(json.dumps({"format": FORMAT, **facts, "files": files}, indent=1))
+        )
+        ranks.once(finishing.close)
+    return Checkpoint(folder / f"step-{step}")
+
+
+def _write_state(state: dict[str, Any], draft: Path) -> list[str]:
+    """Returns the names of all files in the draft."""
     from safetensors.torch import save_file
 
     tensors: dict[str, Any] = {}
@@ -85,14 +109,9 @@ def save_checkpoint(
         tensors[name] = tensor.cpu() if tensor._base is None and tensor.is_contiguous() else tensor.cpu().clone()
         return {_TENSOR: name}
 
-    with new_folder(folder / f"step-{step}") as draft:
-        save_models(draft)
-        (draft / "state.json").write_text(json.dumps(state, default=set_aside), encoding="utf-8")
-        save_file(tensors, draft / "state.safetensors")
-        paths = sorted(path for path in draft.rglob("*") if path.is_file())
-        files = {path.relative_to(draft).as_posix(): _checksum(path) for path in paths}
-        (draft / _MANIFEST).write_text(json.dumps({"format": FORMAT, **facts, "files": files}, indent=1))
-    return Checkpoint(folder / f"step-{step}")
+    (draft / "state.json").write_text(json.dumps(state, default=set_aside), encoding="utf-8")
+    save_file(tensors, draft / "state.safetensors")
+    return sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
 
 
 def prune(folder: Path, step: int, keep: int) -> None:
@@ -101,9 +120,35 @@ def prune(folder: Path, step: int, keep: int) -> None:
         remove_folder(checkpoint.path)
 
 
-def copy_model(source: Path, target: Path) -> None:
+def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
     with new_folder(target) as draft:
         shutil.copytree(source, draft, dirs_exist_ok=True)
+        narrow_weights(draft, precision)
+
+
+def narrow_weights(folder: Path, precision: str) -> None:
+    """Rewrites a float32 model in 16 bits, one file at a time."""
+    if precision == "fp32":
+        return
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    dtype, size = torch.bfloat16 if precision == "bf16" else torch.float16, 0
+    for file in folder.glob("*.safetensors"):
+        tensors = {
+            name: v.to(dtype if v.is_floating_point() else v.dtype, copy=True) for name, v in load_file(file).items()
+        }
+        if large := [name for name, value in tensors.items() if value.isinf().any()]:
+            raise InputError(f"{large[0]} has values too large for {precision}. Save it in bf16 or fp32.")
+        save_file(tensors, file, {"format": "pt"})
+        size += sum(value.nbytes for value in tensors.values())
+    changes = {
+        "config.json": {"dtype": str(dtype).removeprefix("torch.")},
+        "model.safetensors.index.json": {"metadata": {"total_size": size}},
+    }
+    for name, change in changes.items():
+        if (folder / name).exists():
+            (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change, indent=2))
 
 
 def _checksum(path: Path) -> str:

@@ -4,25 +4,25 @@ from pathlib import Path
 
 from burnish.errors import InputError
 from burnish.observe.terminal import note
-from burnish.training.checkpoints import Checkpoint, copy_model, list_checkpoints, newest_whole
+from burnish.training.checkpoints import Checkpoint, copy_model, list_checkpoints, narrow_weights, newest_whole
 from burnish.training.files import new_folder
 from burnish.training.run_folder import RunFolder
 
 
-def export(source: Path, target: Path, *, merge: bool = False) -> None:
+def export(source: Path, target: Path, *, merge: bool = False, precision: str = "fp32") -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     model = _model_in(source)
     if target.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{target} is inside the model. Choose a folder outside it.")
     if merge and (model / "adapter_config.json").exists():
-        return _merge(model, target.resolve())
+        return _merge(model, target.resolve(), precision)
     if merge:
         note("The model has no adapter, so there is nothing to merge.")
-    copy_model(model, target.resolve())
+    copy_model(model, target.resolve(), precision)
 
 
-def _merge(adapter: Path, target: Path) -> None:
+def _merge(adapter: Path, target: Path, precision: str) -> None:
     import torch
 
     from burnish.config.loading import load_config
@@ -41,6 +41,7 @@ def _merge(adapter: Path, target: Path) -> None:
     with new_folder(target) as draft:
         save_network(network, draft)
         blueprint.tokenizer.save_pretrained(draft)
+        narrow_weights(draft, precision)
         if card:
             card.write(draft)
 

@@ -1,70 +1,92 @@
-"""AdamW with clipping, whose state is kept by parameter name."""
+"""AdamW with clipping, whose state is kept by parameter name, so that any layout can take it up."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from burnish.config.sections import Optim
+from burnish.config.sections import Optim, Parallel
 from burnish.model.forward import Model
+from burnish.parallel.share import Share
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_IN_FOLDER = "$steps"  # marks a state whose moments the ranks wrote themselves
 
 
 class Optimizer:
-    def __init__(self, model: Model, settings: Optim, weights: dict[str, torch.nn.Parameter] | None = None) -> None:
-        self.settings, self._weights = settings, weights or model.trainable()
-        # Gradients live for the whole run: they do not fragment the heap, and a skipped pass equals one of zeros.
-        for weight in self._weights.values():
-            weight.grad = torch.zeros_like(weight)
+    def __init__(
+        self,
+        model: Model,
+        settings: Optim,
+        weights: dict[str, torch.nn.Parameter] | None = None,
+        parallel: Parallel | None = None,
+    ) -> None:
+        self.settings = settings
+        self._share = Share(model, model.trainable() if weights is None else weights, parallel or Parallel())
+        self._parts, self._steps = self._share.parts, 0
         embedding = model.network.get_input_embeddings()
-        if model.backend and model.hardware.device.type == "cpu" and isinstance(embedding, torch.nn.Embedding):
+        plain = isinstance(embedding, torch.nn.Embedding) and type(embedding.weight) is torch.nn.Parameter
+        if model.backend and model.hardware.device.type == "cpu" and plain:
             embedding.sparse = True  # adds the rows that were used to that gradient, not a table of zeros
         # Biases and norm gains do not decay.
         groups = [
-            {"params": [w for w in self._weights.values() if (w.dim() > 1) == decays], "weight_decay": rate}
+            {"params": [w for w in self._parts.values() if (w.dim() > 1) == decays], "weight_decay": rate}
             for decays, rate in ((True, settings.weight_decay), (False, 0.0))
         ]
         fused = model.hardware.device.type in ("cpu", "cuda")
         self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
 
-    def gradient_norm(self) -> float:
-        return float(torch.nn.utils.get_total_norm([w.grad for w in self._weights.values() if w.grad is not None]))
+    def gradient_norm(self, loss_scale: float = 1.0) -> float:
+        """Completes the gradient over the ranks and takes the loss scale out. Once per step."""
+        return self._share.collect_gradients(1 / loss_scale)
 
     @torch.no_grad()
     def statistics(self) -> dict[str, dict[str, Any]]:
         """Of each trained parameter and its gradient, before clipping and the update."""
-        names, rows = ("mean", "std", "min", "max", "grad_mean", "grad_std", "grad_norm"), {}
-        for name, weight in self._weights.items():
-            grad = weight.grad
-            assert grad is not None
-            values = [
-                weight.mean(),
-                weight.std(correction=0),
-                *weight.aminmax(),
-                grad.mean(),
-                grad.std(correction=0),
-                grad.norm(),
-            ]
+        names, rows, mesh = ("mean", "std", "min", "max", "grad_mean", "grad_std", "grad_norm"), {}, self._share.mesh
+        for name, part in self._parts.items():
+            assert part.grad is not None
+            weight, grad = (self._share.places[name].join(tensor, mesh) for tensor in (part.data, part.grad))
+            values = [weight.mean(), weight.std(correction=0), *weight.aminmax()]
+            values += [grad.mean(), grad.std(correction=0), grad.norm()]
             rows[name] = {"shape": list(weight.shape), **dict(zip(names, torch.stack(values).tolist(), strict=True))}
-        return rows
+        return {name: row for stage in mesh.pipeline.gather(rows) for name, row in stage.items()}
 
     def update(self, rate: float, gradient_norm: float) -> None:
         assert math.isfinite(gradient_norm)
         if 0 < self.settings.clip < gradient_norm:
-            torch.nn.utils.clip_grads_with_norm_(
-                self._weights.values(), self.settings.clip, torch.tensor(gradient_norm)
-            )
+            torch.nn.utils.clip_grads_with_norm_(self._parts.values(), self.settings.clip, torch.tensor(gradient_norm))
         for group in self._adamw.param_groups:
             group["lr"] = rate
         self._adamw.step()
+        self._share.publish()
+        self._steps += 1
 
     def clear(self) -> None:
-        self._adamw.zero_grad(set_to_none=False)
+        self._share.clear()
 
-    def state(self) -> dict[str, Any]:
-        return {name: self._adamw.state[w] for name, w in self._weights.items() if w in self._adamw.state}
+    def state(self, folder: Path) -> dict[str, Any]:
+        """One process returns the moments. Several write their own parts to `folder`."""
+        state = {name: self._adamw.state[part] for name, part in self._parts.items() if part in self._adamw.state}
+        if not self._share.mesh.running or not self._steps:
+            return state
+        self._share.save({(name, kind): own[kind] for name, own in state.items() for kind in _MOMENTS}, folder)
+        return {_IN_FOLDER: self._steps}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        names = {weight: name for name, weight in self._weights.items()}
-        order = [names[weight] for group in self._adamw.param_groups for weight in group["params"]]
-        by_index = {index: state[name] for index, name in enumerate(order) if name in state}
+    def restore(self, state: dict[str, Any], folder: Path) -> None:
+        if not state:
+            return
+        moments = {(name, kind): torch.zeros(part.shape) for name, part in self._parts.items() for kind in _MOMENTS}
+        if _IN_FOLDER in state:
+            self._share.load(moments, folder)
+        for (name, kind), value in moments.items() if _IN_FOLDER not in state else ():
+            value.copy_(self._share.places[name].cut(state[name][kind], self._share.mesh))
+        self._steps = state.get(_IN_FOLDER) or int(next(iter(state.values()))["step"])
+        names = {part: name for name, part in self._parts.items()}
+        order = [names[part] for group in self._adamw.param_groups for part in group["params"]]
+        by_index = {
+            index: {"step": torch.tensor(float(self._steps)), **{kind: moments[name, kind] for kind in _MOMENTS}}
+            for index, name in enumerate(order)
+        }
         self._adamw.load_state_dict({**self._adamw.state_dict(), "state": by_index})

@@ -1,8 +1,9 @@
 """Runs an objective over a step's groups in micro-batches, so that their size never changes the result."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
-from burnish.model.forward import Model
+from burnish.model.forward import Job, Model, outputs_of
 from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units
+from burnish.parallel.model import mesh_of
 
 
 @dataclass
@@ -41,17 +43,21 @@ class Tally:
 
     def add(self, terms: dict[str, Term]) -> Tensor:
         """Returns these terms' share of the step's loss."""
+        self.merge(terms)
+        shares = [term.weight * self._mean(term) for term in terms.values() if term.weight]
+        if not shares:
+            raise InputError("objective: no term has a weight, so there is no loss. Give one the weight 1.")
+        return torch.stack(shares).sum()
+
+    def merge(self, terms: dict[str, Term]) -> None:
         for name, (total, per, weight) in terms.items():
             if per.partition("/")[0] not in (*UNITS, "max"):
                 raise InputError(f"objective: the term '{name}' is per '{per}'. {suggest(per, [*UNITS, 'max'])}")
             total = total.detach()
             if name in self.terms:
-                total = torch.maximum(self.terms[name].total, total) if per == "max" else self.terms[name].total + total
+                before = self.terms[name].total.to(total.device)
+                total = torch.maximum(before, total) if per == "max" else before + total
             self.terms[name] = Term(total, per, weight)
-        shares = [term.weight * self._mean(term) for term in terms.values() if term.weight]
-        if not shares:
-            raise InputError("objective: no term has a weight, so there is no loss. Give one the weight 1.")
-        return torch.stack(shares).sum()
 
     def _mean(self, term: Term) -> Tensor:
         return term.total / max(1, (self.counts if term.weight else self.computed_counts)[term.per])
@@ -64,29 +70,33 @@ class Tally:
         }
 
 
-def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None) -> Tally:
+def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_scale: float = 1.0) -> Tally:
     """Accumulates gradients, unless they are turned off. An evaluation may go on with an earlier `tally`."""
     model, groups, tally = work.model, work.active(), tally or Tally()
     tally.counts += count_units(work.groups, ranked=work.coupled)
     tally.computed_counts += count_units(groups, ranked=work.coupled)
+    own = Tally(tally.counts)  # what this rank computes
+
+    def finish(units: list[Group], results: list[TokenResults]) -> Tensor:
+        remaining = iter(results)
+        calls = [[next(remaining) for _ in unit] for unit in units] if work.coupled else [results]
+        return torch.stack([own.add(_terms(work, call)) for call in calls]).sum() * loss_scale
+
     units = groups if work.coupled else [[sequence] for group in groups for sequence in group]
+    large = [len(unit) > 1 and model.cost(unit, work.wants) > micro_tokens for unit in units]
+    small = [unit for unit, is_large in zip(units, large, strict=True) if not is_large]
+    batches = [[small[index] for index in part] for part in model.split(small, micro_tokens, work.wants)]
+    jobs = [Job([sequence for unit in batch for sequence in unit], partial(finish, batch)) for batch in batches]
     with model.adapter_dropout(torch.is_grad_enabled()):
-        for part in model.split(units, micro_tokens, work.wants):
-            _run_micro_batch(work, [units[index] for index in part], micro_tokens, tally)
+        pieces = _in_pieces(work, list(compress(units, large)), micro_tokens, tally, loss_scale)
+        tally.computed_tokens += sum(model.cost(job.sequences, work.wants) for job in jobs + pieces)
+        model.execute(jobs + pieces if torch.is_grad_enabled() else jobs, work.wants)
+    mesh = mesh_of(model)
+    for terms in mesh.world.gather(
+        {} if mesh.tensor.rank else {n: t._replace(total=t.total.cpu()) for n, t in own.terms.items()}
+    ):
+        tally.merge(terms)
     return tally
-
-
-def _run_micro_batch(work: Pass, units: list[Group], micro_tokens: int, tally: Tally) -> None:
-    sequences = [sequence for unit in units for sequence in unit]
-    cost = work.model.cost(sequences, work.wants)
-    if work.coupled and len(units) == 1 and len(sequences) > 1 and cost > micro_tokens:
-        return _run_in_pieces(work, sequences, micro_tokens, tally)
-    tally.computed_tokens += cost
-    results = iter(work.model.run(sequences, work.wants))
-    calls = [[next(results) for _ in unit] for unit in units] if work.coupled else [list(results)]
-    loss = torch.stack([tally.add(_terms(work, call)) for call in calls]).sum()
-    if loss.requires_grad:
-        loss.backward()
 
 
 def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
@@ -104,25 +114,23 @@ def _is_scalar_term(term: object) -> bool:
     return isinstance(term, Term) and isinstance(term.total, Tensor) and term.total.dim() == 0
 
 
-def _run_in_pieces(work: Pass, group: Group, micro_tokens: int, tally: Tally) -> None:
-    """A coupled group that does not fit: the loss's gradient at the token results is found first, without
-    activations, and each piece is then run again to carry its share back to the weights."""
-    model = work.model
-    pieces = [[group[index] for index in part] for part in model.split([[s] for s in group], micro_tokens, work.wants)]
-    tally.computed_tokens += sum(model.cost(piece, work.wants) for piece in pieces)
-    with torch.no_grad(), model.hardware.replayed_randomness():
-        found = {result.sequence: result for piece in pieces for result in model.run(piece, work.wants)}
-    leaves = {sequence: [t.requires_grad_() for t in _outputs([result])] for sequence, result in found.items()}
-    loss = tally.add(_terms(work, [found[sequence] for sequence in group]))
-    if not torch.is_grad_enabled():
-        return
-    loss.backward()
-    for piece in pieces:
-        upstream = [leaf.grad for sequence in piece for leaf in leaves[sequence]]
-        pairs = zip(_outputs(model.run(piece, work.wants)), upstream, strict=True)
-        if products := [(output * grad).sum() for output, grad in pairs if grad is not None and output.requires_grad]:
-            torch.stack(products).sum().backward()
+def _in_pieces(work: Pass, groups: list[Group], micro_tokens: int, tally: Tally, loss_scale: float) -> list[Job]:
+    """Coupled groups that do not fit: the loss's gradient at the token results is found first, without
+    activations. The jobs run each piece again, to carry its share back to the weights."""
+    if not groups:
+        return []
+    model, singles = work.model, [[sequence] for group in groups for sequence in group]
+    pieces = [[singles[index][0] for index in part] for part in model.split(singles, micro_tokens, work.wants)]
+    found = model.results_of(pieces, work.wants)
+    leaves = {sequence: [t.requires_grad_() for t in outputs_of([result])] for sequence, result in found.items()}
+    for group in groups:
+        loss = tally.add(_terms(work, [found[sequence] for sequence in group])) * loss_scale
+        if loss.requires_grad:
+            loss.backward()
 
+    def finish(results: list[TokenResults]) -> Tensor | None:
+        pairs = zip(outputs_of(results), (leaf.grad for r in results for leaf in leaves[r.sequence]), strict=True)
+        products = [(output * grad).sum() for output, grad in pairs if grad is not None]
+        return torch.stack(products).sum() if products else None
 
-def _outputs(results: Sequence[TokenResults]) -> list[Tensor]:
-    return [v for result in results for v in vars(result).values() if isinstance(v, Tensor) and v.numel()]
+    return [Job(piece, finish) for piece in pieces]

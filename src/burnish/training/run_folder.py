@@ -33,7 +33,7 @@ HARMLESS = (
         "parallel",
         "trust_remote_code",
     ),
-    "critic.recompute",
+    *("critic.recompute", "tf32", "save_precision", "optim.loss_scale", "critic.optim.loss_scale"),
     *("data", "ptx.data"),  # compared by content instead, so that a file may move
 )
 _OURS = (

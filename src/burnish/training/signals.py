@@ -6,6 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from burnish.observe.terminal import is_muted
+
+_MESSAGE = b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
+
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
@@ -17,7 +21,7 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
         with suppress(OSError):  # not print, which cannot be re-entered
-            os.write(2, b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n")
+            os.write(2, b"" if is_muted() else _MESSAGE)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}

@@ -1,0 +1,1 @@
+"""Several ranks: the mesh, sharding, tensor and pipeline parallelism, launching."""

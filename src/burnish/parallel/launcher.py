@@ -1,0 +1,78 @@
+"""Starts local ranks, and turns the way in which they ended into one result or one error."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from burnish.errors import BurnishError, InputError, summarize
+from burnish.parallel.reports import Report, verdict
+
+T = TypeVar("T")
+
+
+def launch(job: Callable[[], T], ranks: int, device_type: str, timeout: float, preload: Sequence[str] = ()) -> T:
+    """Runs `job` on every rank, inside a process group, and returns the first rank's result.
+
+    `preload` names modules that are imported once for all of them.
+    """
+    with tempfile.TemporaryDirectory(prefix="burnish-") as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(pack_job(job))
+        plan = {"ranks": ranks, "device": device_type, "timeout": timeout, "preload": preload}
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        settings = {
+            **{"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)),
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        command = [sys.executable, "-m", "burnish.parallel.supervisor", name, json.dumps(plan)]
+        # Its input closes when this process ends in any way, and that ends every rank.
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=settings, start_new_session=True)
+        with process, _passing_signals(process.pid):
+            process.wait()
+        if not (folder / "exits").exists():
+            raise BurnishError(f"The ranks' supervisor ended with code {process.returncode}. The same command resumes.")
+        exits: dict[int, int | None] = pickle.loads((folder / "exits").read_bytes())
+        files = {rank: folder / str(rank) for rank in exits}
+        reports: dict[int, Report] = {rank: pickle.loads(f.read_bytes()) for rank, f in files.items() if f.exists()}
+    return verdict(exits, reports, timeout)
+
+
+def pack_job(job: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(job)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"A function or dataset cannot be sent to other processes ({summarize(error)}). Name its file instead."
+        ) from error
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def _passing_signals(group: int) -> Iterator[None]:
+    def pass_on(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(group, number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,119 @@
+"""Loads this rank's part of a model. The files are mapped, and only that part is copied out of them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.errors import InputError
+from burnish.model import loading
+from burnish.model.attention import IMPLEMENTATION
+from burnish.model.blueprint import Blueprint
+from burnish.model.forward import Model
+from burnish.model.hardware import Hardware
+from burnish.model.networks import random_network
+from burnish.model.plan import check_layout, split_dims
+from burnish.observe.terminal import note
+from burnish.parallel.mesh import Mesh, current_mesh
+from burnish.parallel.model import MeshModel
+from burnish.parallel.pipeline import Stage
+from burnish.parallel.places import Place
+from burnish.parallel.twin import Findings
+
+
+def load_model(
+    blueprint: Blueprint,
+    config: Config,
+    hardware: Hardware,
+    longest: int,
+    *,
+    frozen: bool = False,
+    resume: Path | None = None,
+) -> Model:
+    """As `model.loading.load_model`, laid out as `config.parallel` says."""
+    mesh, settings = current_mesh(), config.parallel
+    if frozen and settings.shard != "full":  # it has no gradients or optimizer to shard
+        config = config.model_copy(update={"parallel": (settings := settings.model_copy(update={"shard": "none"}))})
+    if mesh.running and settings.divides_weights:
+        return _load_part(blueprint, config, hardware, longest, mesh, frozen=frozen, resume=resume)
+    model = loading.load_model(blueprint, config, hardware, longest, frozen=frozen, resume=resume)
+    return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
+
+
+def load_helper(blueprint: Blueprint, config: Config, hardware: Hardware, longest: int) -> Model:
+    """A frozen model of any architecture. One that cannot take the layout is whole on every rank."""
+    if current_mesh().running and config.parallel.divides_weights:
+        try:
+            with torch.device("meta"):
+                check_layout(random_network(blueprint), blueprint.path, config.parallel)
+            Findings.of(blueprint, config, hardware, longest)
+        except InputError as error:
+            note(
+                f"Every rank holds all of {blueprint.path}, as it cannot take the layout ({str(error).split('. ')[0]})."
+            )
+            return loading.load_model(blueprint, config, hardware, longest, frozen=True)
+    return load_model(blueprint, config, hardware, longest, frozen=True)
+
+
+def _load_part(
+    blueprint: Blueprint,
+    config: Config,
+    hardware: Hardware,
+    longest: int,
+    mesh: Mesh,
+    *,
+    frozen: bool,
+    resume: Path | None,
+) -> MeshModel:
+    findings, settings = Findings.of(blueprint, config, hardware, longest), config.parallel
+    opened = loading.open_model(blueprint, config, hardware, frozen=frozen, resume=resume, as_stored=True)
+    model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
+    if blueprint.heads != "score" and type(network.get_output_embeddings()) is not torch.nn.Linear:
+        raise InputError("parallel: an adapter on the output layer needs the plain path. Leave it out of lora.targets.")
+    model.backend, network.config._attn_implementation = findings.backend, IMPLEMENTATION
+    for name, buffer in network.named_buffers():
+        if name in findings.buffers:
+            buffer.data = findings.buffers[name]
+    starts = {name: model.starting_adapter[w] for name, w in model.trainable().items() if model.starting_adapter}
+
+    stage, dims = Stage(network, mesh.pipeline, findings.before), split_dims(network) if settings.tensor > 1 else {}
+    for name, weight in network.named_parameters():
+        place = Place(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
+        if mesh.pipeline.rank in stage.holders[weight]:
+            model.places[name], weight.data = (
+                place,
+                place.cut(weight.data, mesh).clone(memory_format=torch.contiguous_format),
+            )
+        else:
+            weight.requires_grad_(False).data = weight.new_empty(0)
+    offload = "parameters" in settings.offload or (frozen and "idle" in settings.offload)
+    sharded = settings.shard in ("gradients", "full")
+    # FSDP moves each layer to the device as it shards it.
+    loading.settle_weights(model, config, frozen=frozen, on_host=sharded or offload)
+    loading.choose_recomputation(model, config, frozen=frozen, layers=stage.layers)
+    partial = _split_tensors(model, stage, settings.sequence) if settings.tensor > 1 else set()
+    for name, weight in network.named_parameters():
+        if place_ := model.places.get(name):
+            model.places[name] = replace(place_, partial=weight in partial and weight not in dims, sharded=sharded)
+    if sharded:
+        from burnish.parallel.sharding import Sharding
+
+        model.sharding = Sharding(network, stage.layers, mesh, hardware, full=settings.shard == "full", offload=offload)
+    model.stage, model.rests_on_host = stage if settings.pipeline > 1 else None, offload and not sharded
+    trained = model.trainable().items() if starts else ()
+    model.starting_adapter = {w: model.places[name].cut(starts[name], mesh).clone() for name, w in trained}
+    loading.settle_memory(hardware)
+    return model
+
+
+def _split_tensors(model: MeshModel, stage: Stage, sequence: bool) -> set[Any]:
+    from burnish.parallel.tensor import Splitter
+
+    mesh, embedding = model.mesh, model.network.get_input_embeddings()
+    splitter = Splitter(mesh.tensor, mesh.device_mesh(model.hardware.device.type, "tensor"), sequence)
+    if mesh.pipeline.rank == 0 and isinstance(embedding, torch.nn.Embedding):
+        splitter.split_embedding(embedding, model.blueprint.vocabulary)
+    model.token_multiple = mesh.tensor.size if sequence else 1
+    return splitter.attach(model.network, stage.layers)

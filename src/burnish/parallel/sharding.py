@@ -1,0 +1,71 @@
+"""FSDP2 over the data ranks: ZeRO's stages 2 and 3."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from burnish.model.hardware import Hardware
+from burnish.parallel.mesh import Mesh
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """The heads are used outside the network's own forward, so FSDP's root must span the whole computation."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+class Sharding:
+    def __init__(
+        self, network: Any, layers: list[Any], mesh: Mesh, hardware: Hardware, *, full: bool, offload: bool
+    ) -> None:
+        device = hardware.device.type
+        options: dict[str, Any] = {
+            "mesh": mesh.device_mesh(device, "data"),
+            "offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda") if offload else OffloadPolicy(),
+            "ignored_params": {weight for weight in network.parameters() if not weight.numel()},  # other stages'
+        }
+        # Layers travel in 16 bits, except that a CPU's LayerNorm refuses such weights beside float32 states.
+        exact = device == "cpu" and any(isinstance(module, nn.LayerNorm) for module in network.modules())
+        precision = MixedPrecisionPolicy(None if exact else hardware.dtype, torch.float32, cast_forward_inputs=False)
+        self._layers: list[Any] = [fully_shard(layer, mp_policy=precision, **options) for layer in layers]
+        self.root: Any = fully_shard(_Root(network), reshard_after_forward=False, **options)
+        self._full = full
+        self._keep_gathered(not full)
+        self.root.set_reshard_after_backward(full)
+        for module in (*self._layers, self.root):  # the loop has already divided by the whole step's counts
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_gradient_divide_factor(1.0)
+
+    def _keep_gathered(self, keep: bool) -> None:
+        for layer in self._layers:
+            layer.set_reshard_after_forward(not keep)
+
+    @torch.no_grad()
+    def gathered(self, compute: Callable[[], T]) -> T:
+        """Gathers the weights once. Inside `compute` the ranks need not keep step."""
+        results: list[T] = []  # kept from FSDP, which would search them for tensors
+
+        def run() -> None:
+            for layer in self._layers:
+                layer.unshard()
+            results.append(compute())
+
+        self._keep_gathered(True)
+        self.root(run)
+        self._keep_gathered(not self._full)
+        self.release()
+        return results[0]
+
+    def release(self) -> None:
+        for module in (*self._layers, self.root):
+            module.reshard()

@@ -1,0 +1,98 @@
+"""The part of some weights that this rank's optimizer updates, as plain tensors whatever the layout."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from burnish.config.sections import Parallel
+from burnish.model.forward import Model
+from burnish.parallel.model import mesh_of, place_of
+from burnish.parallel.places import local
+
+
+class Share:
+    def __init__(self, model: Model, weights: dict[str, Parameter], settings: Parallel) -> None:
+        self.mesh, self.weights = mesh_of(model), weights
+        self._stored = {name: place_of(model, name, weight) for name, weight in weights.items()}
+        # Under `shard: optimizer` a rank stores all rows, and updates its own.
+        self.places = {n: replace(p, sharded=p.sharded or settings.shard != "none") for n, p in self._stored.items()}
+        self._device = torch.device("cpu") if "optimizer" in settings.offload else None
+        # Gradients live for the whole run: they do not fragment the heap, and a skipped pass equals one of zeros.
+        for weight in weights.values():
+            weight.grad = torch.zeros_like(weight)
+        self.parts = {name: Parameter(self._own(name, weight).to(self._device)) for name, weight in weights.items()}
+
+    def _own(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = local(tensor)
+        return self.mesh.data.cut(tensor, 0) if self.places[name] != self._stored[name] else tensor
+
+    def collect_gradients(self, factor: float) -> float:
+        """Adds up what other ranks found, scales it, and returns the norm of the whole gradient."""
+        mesh, norms = self.mesh, []
+        for name, weight in self.weights.items():
+            assert weight.grad is not None
+            place, part = self._stored[name], self.parts[name]
+            axes = [mesh.tensor] * place.partial + [mesh.data] * (not place.sharded)
+            for axis in axes + [mesh.ends] * (place.stages is not None and len(place.stages) > 1):
+                axis.sum(local(weight.grad))
+            if factor != 1:
+                local(weight.grad).mul_(factor)
+        for name, weight in self.weights.items():  # apart, so that stages meet in the same order
+            assert weight.grad is not None
+            if self._stored[name].stages is None:
+                mesh.pipeline.sum(local(weight.grad))
+            part = self.parts[name]
+            part.data = part.data if self._device else self._own(name, weight)  # FSDP may have moved its shard
+            part.grad = self._own(name, weight.grad).to(self._device)
+            norms += [torch.linalg.vector_norm(part.grad)] if self.places[name].is_first_copy(mesh) else []
+        square = torch.stack(norms).double().square().sum().cpu() if norms else torch.zeros((), dtype=torch.float64)
+        return float(mesh.world.sum(square).sqrt())
+
+    def publish(self) -> None:
+        """Brings the updated parts to the weights that the model runs with."""
+        for name, weight in self.weights.items():
+            stored, part = local(weight), self.parts[name].data
+            if self.places[name] != self._stored[name]:
+                stored.copy_(self.mesh.data.join(part.to(stored.device), 0, len(stored)))
+            elif part.data_ptr() != stored.data_ptr():
+                stored.copy_(part)
+
+    def clear(self) -> None:
+        for weight in self.weights.values():
+            assert weight.grad is not None
+            local(weight.grad).zero_()
+
+    def save(self, values: dict[tuple[str, str], Tensor], folder: Path) -> None:
+        """`values` are shaped like the parts, by weight and kind. Each rank writes its own, as safetensors."""
+        from torch.distributed import checkpoint
+
+        writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        checkpoint.save(self._located(values), storage_writer=writer)
+
+    def load(self, values: dict[tuple[str, str], Tensor], folder: Path) -> None:
+        """Fills `values`, whichever layout wrote the folder."""
+        import warnings
+
+        from torch.distributed import checkpoint
+
+        with warnings.catch_warnings(action="ignore"):  # that this is one process
+            reader = checkpoint.HuggingFaceStorageReader(str(folder))
+            checkpoint.load(self._located(values), storage_reader=reader, no_dist=not self.mesh.running)
+
+    def _located(self, values: dict[tuple[str, str], Tensor]) -> dict[str, Any]:
+        """As DTensors on the host, which tell the checkpoint where in the whole each part lies."""
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        located = {f"{name}/{kind}": value for (name, kind), value in values.items()}
+        device_mesh = self.mesh.device_mesh("cpu", "tensor", "data") if self.mesh.running else None
+        for (name, kind), value in values.items() if device_mesh else ():
+            place = self.places[name]
+            dims, whole = (place.tensor_dim, 0 if place.sharded else None), torch.empty(place.shape, device="meta")
+            placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+            layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+            located[f"{name}/{kind}"] = DTensor.from_local(value.cpu(), device_mesh, placements, **layout)
+        return located

@@ -1,0 +1,85 @@
+"""A step's update: every optimizer of a method, with its schedule and under fp16 its loss scale."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.config.sections import LossScale, Parallel
+from burnish.model.forward import Model
+from burnish.training.method import Learner
+from burnish.training.optimizer import Optimizer
+from burnish.training.schedules import learning_rate
+
+
+@dataclass
+class Scale:
+    """Halves on an overflow, and doubles after a run of steps without one."""
+
+    settings: LossScale
+    value: float
+    good_steps: int = 0
+
+    def update(self, *, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.settings.min, self.value / 2)
+        elif self.good_steps >= self.settings.growth_interval:
+            self.value, self.good_steps = min(self.settings.max, self.value * 2), 0
+
+
+@dataclass(frozen=True)
+class Update:
+    applied: bool
+    rescaled: bool  # it was skipped only because a loss scale was too high, which has now been lowered
+    metrics: dict[str, float]
+    statistics: dict[str, dict[str, Any]]
+
+
+class Learners:
+    def __init__(self, learners: list[Learner], parallel: Parallel) -> None:
+        self._optimizers = [(own, Optimizer(own.model, own.settings, own.weights, parallel)) for own in learners]
+        self._scales: dict[Model, Scale] = {}  # a value head shares its policy's backward pass, and so its scale
+        for own in (own for own in learners if own.model.hardware.dtype == torch.float16):
+            self._scales.setdefault(own.model, Scale(own.settings.loss_scale, own.settings.loss_scale.initial))
+
+    def loss_scale(self, model: Model) -> float:
+        return self._scales[model].value if model in self._scales else 1.0
+
+    def update(self, done: int, total: int, loss: float, *, statistics: bool) -> Update:
+        """Updates every learner, or none if anything is not finite."""
+        norms = [optimizer.gradient_norm(self.loss_scale(own.model)) for own, optimizer in self._optimizers]
+        finite, metrics, rows = all(map(math.isfinite, [loss, *norms])), dict[str, float](), {}
+        for (own, optimizer), norm in zip(self._optimizers, norms, strict=True):
+            rows |= {own.prefix + name: row for name, row in (optimizer.statistics() if statistics else {}).items()}
+            rate = learning_rate(own.settings, done - own.delay, total - own.delay) if done >= own.delay else 0.0
+            if finite and done >= own.delay:
+                optimizer.update(rate, norm)
+            optimizer.clear()
+            metrics |= {f"{own.prefix}grad_norm": norm, f"{own.prefix}lr": rate}
+            metrics |= {f"{own.prefix}loss_scale": self.loss_scale(own.model)} if self._scales else {}
+        overflowed = {
+            own.model for (own, _), norm in zip(self._optimizers, norms, strict=True) if not math.isfinite(norm)
+        }
+        rescaled = math.isfinite(loss) and any(
+            s.value > s.settings.min for m, s in self._scales.items() if m in overflowed
+        )
+        for model, scale in self._scales.items() if math.isfinite(loss) else ():
+            scale.update(overflowed=model in overflowed)
+        return Update(finite, rescaled, metrics, rows)
+
+    def state(self, checkpoint: Path) -> dict[str, Any]:
+        names = {f"{own.prefix}optimizer": optimizer for own, optimizer in self._optimizers}
+        scales = [[scale.value, scale.good_steps] for scale in self._scales.values()]
+        return {
+            **{name: optimizer.state(checkpoint / name) for name, optimizer in names.items()},
+            "loss_scales": scales,
+        }
+
+    def restore(self, state: dict[str, Any], checkpoint: Path) -> None:
+        for own, optimizer in self._optimizers:
+            optimizer.restore(state[f"{own.prefix}optimizer"], checkpoint / f"{own.prefix}optimizer")
+        for scale, saved in zip(self._scales.values(), state.get("loss_scales", ()), strict=False):
+            scale.value, scale.good_steps = saved
