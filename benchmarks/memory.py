@@ -30,8 +30,8 @@ def measure(label: str, folder: Path, keys: dict[str, Any]) -> None:
     last = json.loads((folder / label / "metrics.jsonl").read_text().splitlines()[-1])
     with muted():
         estimate = sum(build_recipe(load_config(config)).memory_table().values()) / 2**30
-    figures = f"{peak:.2f} GiB | {estimate:.2f} GiB | {estimate / peak - 1:+.0%} | {last['loss']:.5f} | {last['seconds']:.0f} s"
-    print(f"| {label} | {figures} |", flush=True)
+    sizes = f"{peak:.2f} GiB | {estimate:.2f} GiB | {estimate / peak - 1:+.0%}"
+    print(f"| {label} | {sizes} | {last['loss']:.5f} | {last['seconds']:.0f} s |", flush=True)
 
 
 def layouts(folder: Path, data: Path) -> None:

@@ -79,7 +79,7 @@ def test_loading_leaves_the_callers_mapping_alone():
         ("rollout.group_size=1", "set rl.baseline to batch or none"),
         ("rollout.temperature=0", "must be above 0 to train"),
         ("rollout.min_new_tokens=999", "min_new_tokens is above max_new_tokens"),
-        ("rollout.workers=2", "samples in the training process"),
+        ("rollout.max_staleness=2", "needs workers above 0"),
         ("eval.every=5", "need eval_data"),
         ("dpo.beta=0.5", "'dpo' is for method dpo, not grpo"),
         ("lora=true", "lora is a section"),

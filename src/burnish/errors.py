@@ -16,6 +16,10 @@ class InputError(BurnishError, ValueError):
     exit_code = 2
 
 
+class SamplingError(BurnishError):
+    """The samplers cannot go on. The steps so far are sound."""
+
+
 class Interrupted(BurnishError):
     """The run saved and stopped on a signal."""
 

@@ -128,6 +128,19 @@ def export(
     print(target)
 
 
+@app.command()
+def timeline(
+    run: Annotated[Path | None, typer.Argument(help="By default the newest run below this folder.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "--visualization", help="By default RUN/timeline.png.")
+    ] = None,
+) -> None:
+    """Draw who did what when, and name the bottleneck."""
+    from burnish.cli.timeline import run_timeline
+
+    run_timeline(run, output)
+
+
 def main() -> None:
     try:
         app(prog_name="burnish")

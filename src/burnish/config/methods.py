@@ -34,7 +34,7 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
     "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *_ONLINE)),
 }
 LOSS_KEYS = (
-    *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss"),
+    *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss", "rl.importance_cap"),
     *("dpo", "stable_alignment", "rrhf.length_penalty", "rrhf.weight"),
     *("reward_model.loss", "reward_model.regularization"),
 )

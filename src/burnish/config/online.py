@@ -36,6 +36,7 @@ class Rl(Section):
     ratio: Literal["token", "sequence"] = "token"
     clip: PositiveFloat = 0.2
     clip_high: PositiveFloat | None = None
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
     kl_in: Literal["loss", "reward"] = "loss"
     entropy: NonNegativeFloat = 0.0
     truncated: Literal["train", "mask"] = "train"
@@ -50,6 +51,10 @@ class Rl(Section):
         if self.refill and rollout.group_size == 1:
             raise ValueError(
                 "rl.refill drops groups whose rewards are all equal, so it needs rollout.group_size above 1"
+            )
+        if self.importance_cap != Rl.model_fields["importance_cap"].default and not rollout.lead:
+            raise ValueError(
+                "rl.importance_cap corrects samples that producers drew ahead; raise rollout.max_staleness"
             )
         if self.length_buffer and not self.length_penalty:
             raise ValueError("rl.length_buffer needs rl.length_penalty")

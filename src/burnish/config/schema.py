@@ -24,6 +24,7 @@ from burnish.config.methods import (
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
 from burnish.config.sections import (
     Checkpoint,
+    Cluster,
     Column,
     DataSource,
     Eval,
@@ -94,6 +95,7 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
     parallel: Parallel = Parallel()
+    cluster: Cluster = Cluster()
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -145,6 +147,10 @@ class Config(Section):
             raise ValueError("reward_model.freeze_backbone trains the heads alone, so lora would do nothing; keep one")
         if self.format > FORMAT:
             raise ValueError(f"format {self.format} is newer than this version reads ({FORMAT}); upgrade Burnish")
+        if not self.rollout.workers and (
+            self.cluster.producer_resources or (self.cluster.cpus and not self.cluster.address)
+        ):
+            raise ValueError("cluster.cpus and cluster.producer_resources need rollout.workers")
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; keep one")
         if self.optim.min_lr > (self.optim.lr or 0):

@@ -206,9 +206,14 @@ class Rollout(Section):
     cache_tokens: PositiveInt | None = None
     steps_per_round: PositiveInt = 1
     passes: PositiveInt = 1
-    engine: Literal["builtin"] = "builtin"
+    engine: Literal["builtin", "vllm", "dummy"] = "builtin"
     workers: NonNegativeInt = 0
     max_staleness: NonNegativeInt = 0
+    tensor: PositiveInt = 1
+    timeout: PositiveFloat = 1800
+    python: Location | None = None
+    allow_long: bool = False
+    gpu_share: Annotated[float, Field(gt=0, le=1)] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -216,9 +221,24 @@ class Rollout(Section):
             raise ValueError("min_new_tokens is above max_new_tokens")
         if self.temperature_steps and not self.final_temperature:
             raise ValueError("temperature_steps needs final_temperature")
-        if self.workers or self.max_staleness:
-            raise ValueError("this version samples in the training process; set workers and max_staleness to 0")
+        if self.max_staleness and not self.workers:
+            raise ValueError("max_staleness lets producers run ahead of the trainer, so it needs workers above 0")
+        if (self.tensor > 1 or self.timeout != Rollout.model_fields["timeout"].default) and not self.has_own_model:
+            raise ValueError(
+                "tensor and timeout are for producers and vLLM; the trainer's own sampler follows parallel"
+            )
+        if (self.python or self.gpu_share or self.allow_long) and self.engine != "vllm":
+            raise ValueError("python, gpu_share and allow_long are for the engine vllm")
         return self
+
+    @property
+    def has_own_model(self) -> bool:
+        return bool(self.workers) or self.engine == "vllm"
+
+    @property
+    def lead(self) -> int:
+        """Steps by which a round is ordered early. Its own later steps count against the bound too."""
+        return max(0, self.max_staleness - (self.steps_per_round * self.passes - 1))
 
 
 class Eval(Section):
@@ -279,3 +299,16 @@ class Parallel(Section):
     @property
     def divides_weights(self) -> bool:
         return self.needs_group and (self.ranks > self.data or self.shard in ("gradients", "full"))
+
+
+class Cluster(Section):
+    address: Text | None = None
+    cpus: PositiveInt | None = None
+    trainer_resources: dict[str, PositiveFloat] = {}
+    producer_resources: dict[str, PositiveFloat] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.trainer_resources or self.producer_resources) and not self.address:
+            raise ValueError("resources choose among a cluster's nodes, so they need address")
+        return self

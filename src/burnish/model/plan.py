@@ -51,7 +51,7 @@ def _fits(path: str, pattern: str) -> bool:
 
 def split_dims(network: Any) -> dict[nn.Parameter, int]:
     """The weights that tensor parallelism splits. Under LoRA, the half of the adapter that has that dimension."""
-    dims = {}
+    dims: dict[nn.Parameter, int] = {}
     for linear, dim in (item for block in blocks_of(network) for item in block.linears.items()):
         adapters = getattr(linear, "lora_A" if dim else "lora_B", {}).values()
         for layer in (getattr(linear, "base_layer", linear), *adapters):

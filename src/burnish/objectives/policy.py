@@ -62,6 +62,9 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
     if settings.ratio == "sequence":  # its value is the answer's mean, and its gradient each token's own
         means = [part.mean().expand(len(part)) for part in log_ratio.detach().split(_lengths(results))]
         log_ratio = torch.cat(means) + (logprobs - logprobs.detach())
+    stale = "stale" in results[0].sequence.attached
+    importance = (old - _attached(results, "sampler_logprobs")).exp() if stale else torch.ones_like(old)
+    advantages = advantages * importance.clamp(max=settings.importance_cap)
     high = settings.clip_high or settings.clip
     if settings.loss == "cispo":
         loss, clipped = cispo_loss(log_ratio, logprobs, advantages, high)
@@ -70,6 +73,7 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
     return {
         "policy_loss": _average(loss, 1.0, results, settings, max_new_tokens),
         "clipped": Term(clipped.sum(), "token"),
+        **({"capped": Term((importance > settings.importance_cap).sum(), "token")} if stale else {}),
     }
 
 

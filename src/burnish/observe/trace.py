@@ -16,7 +16,7 @@ _END = b"\n]\n"
 
 class Trace:
     def __init__(self, actor: str = "trainer 0") -> None:
-        self.actor = actor
+        self.actor, self._last_end = actor, time.time_ns() // 1000
         self._events: list[dict[str, Any]] = []
         self._named: set[str] = set()
 
@@ -24,7 +24,15 @@ class Trace:
     def span(self, name: str) -> Iterator[None]:
         start = time.time_ns() // 1000
         yield
-        times = {"ts": start, "dur": time.time_ns() // 1000 - start}
+        self._record(name, start)
+
+    def close_gap(self, name: str) -> None:
+        """Records the time since the last span."""
+        self._record(name, self._last_end)
+
+    def _record(self, name: str, start: int) -> None:
+        self._last_end = time.time_ns() // 1000
+        times = {"ts": start, "dur": self._last_end - start}
         self._events.append({"name": name, "ph": "X", **times, "args": {"actor": self.actor, **_peak_memory()}})
 
     def take(self) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from burnish.errors import BurnishError, Interrupted, summarize
 
+GRACE_SECONDS = 3.0  # after one rank fails, for the others to say what they saw
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out|Dist\w+Error", re.IGNORECASE)
 
 

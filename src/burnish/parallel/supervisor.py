@@ -11,9 +11,8 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from burnish.parallel.reports import Report
+from burnish.parallel.reports import GRACE_SECONDS, Report
 
-_GRACE_SECONDS = 3.0  # for the others to say what they saw
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -30,7 +29,7 @@ def supervise(folder: Path, plan: dict[str, Any]) -> None:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid in running:
             exits[running.pop(pid)] = os.waitstatus_to_exitcode(status)
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS) if status else deadline
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if status else deadline
         else:
             time.sleep(0.05)
     for pid, rank in running.items():

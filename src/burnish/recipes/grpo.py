@@ -34,7 +34,7 @@ class Grpo(PolicyRecipe):
     def _is_idle(self, sequence: TokenSequence) -> bool:
         config = self.config
         other_losses = config.kl or config.rl.entropy or self.custom_objective or self.model.has_balancing_loss
-        return not other_losses and not sequence.attached["advantages"].any()
+        return not other_losses and config.rollout.engine != "dummy" and not sequence.attached["advantages"].any()
 
     def passes(self, batch: Batch, step: int) -> list[Pass]:
         passes = self.policy_passes(batch, step)

@@ -1,7 +1,6 @@
 """The source of the RL methods: rounds of sampling and scoring, each of which feeds one or more steps."""
 
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +16,15 @@ from burnish.errors import InputError
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
+from burnish.recipes.rounds import EVALUATION, Draw, Rounds, differs
 from burnish.rewards.extraction import gold_text, whole_number
 from burnish.rewards.mixture import Reward
 from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
+from burnish.rollout.sources import OtherModels, OwnModel, Source, check_samplers
+from burnish.rollout.worker import Setup
+from burnish.training.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Work
 from burnish.training.passes import Pass
-
-_TRAINING, _EVALUATION, _REFILL = 0, 1, 2  # keep their random streams apart
-_MOST_FAILED_ROUNDS = 3
 
 
 @dataclass
@@ -47,11 +47,7 @@ class Batch:
 
 class OnlineRecipe(Recipe[Prompt]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
-        placement = {
-            key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code", "parallel")
-        }
-        # A wrong name fails before the data is read.
-        self.reward = Reward(config.reward or [], placement, config.safety.cost if config.safety else ())
+        self.reward = Reward.of(config)  # a wrong name fails before the data is read
         super().__init__(config, training=training)
         if not config.reward:
             config.reward = [RewardPart(source=self._default_rule())]
@@ -66,10 +62,14 @@ class OnlineRecipe(Recipe[Prompt]):
             note(f"{worked} prompts end with an assistant turn. It is taken off, and the model writes that turn anew.")
         if config.rl.refill and config.epochs and training:
             note("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
+        if config.rollout.max_staleness and not config.rollout.lead:
+            note("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
+        if config.rollout.engine == "dummy":
+            note("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
+        check_samplers(config, self.blueprint, self.hardware, self.longest)
+        self._source: Source | None = None
         self._round: list[Batch] = []
         self._age = 0  # steps that the round has fed
-        self._drawn = 0  # batches of prompts so far
-        self._failed_rounds = 0
 
     def _default_rule(self) -> str:
         golds = [gold_text(prompt.columns.get("answer")) for prompt in self.data]
@@ -93,12 +93,25 @@ class OnlineRecipe(Recipe[Prompt]):
         return super().steps_per_epoch * self.config.rollout.passes
 
     def plan_other_models(self) -> int:
-        return self.reward.memory()
+        return 0 if self.config.rollout.workers else self.reward.memory()
 
     def load(self, checkpoint: Path | None) -> None:
-        self.reward.load()
+        config, self._steps_done = self.config, Checkpoint(checkpoint).step if checkpoint else 0
+        if not config.rollout.has_own_model:
+            self.reward.load()
         super().load(checkpoint)
-        self.producer = Producer(Writer(self.model, self.template, self.cache_tokens), self.reward, self.trace)
+        if config.rollout.has_own_model:
+            columns = {name for data in (self.data, self.held_out or ()) for prompt in data for name in prompt.columns}
+            sampling = config.model_copy(update={"data": [], "eval_data": None, "ptx": None, "objective": None})
+            self._source = OtherModels(
+                self.model, Setup(sampling, self.longest, sorted(columns)), self.reward, self.trace
+            )
+        else:
+            writer = Writer(self.model, self.template, self.cache_tokens, config.rollout.engine)
+            self.producer = Producer(writer, self.reward, self.trace)
+            self._source = OwnModel(self.producer)
+        if self.training:
+            self._rounds = Rounds(config, self.data, self.order, self.total_steps, self._source)
 
     def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
         """Fills `batch` with the sequences to train on, from one step's attempts."""
@@ -108,79 +121,40 @@ class OnlineRecipe(Recipe[Prompt]):
         raise NotImplementedError
 
     def work(self, step: int) -> Work:
-        samples = []
-        if self._age == len(self._round) * self.config.rollout.passes:
-            samples = self._sample_round(step)
+        in_hand, samples = len(self._round) * self.config.rollout.passes - self._age, []
+        self._rounds.order_ahead(step, in_hand)
+        if not in_hand:
+            draws = self._rounds.take()
+            self._round, self._age = [self._batch(draw) for draw in draws], 0
+            samples = [attempt.record() for draw in draws for group in draw.groups for attempt in group]
         batch = self._round[self._age % len(self._round)]
-        metrics = {**batch.metrics, "logprob_gap": 0.0, "staleness": self._age}
-        self._age += 1
+        metrics = {"logprob_gap": 0.0, **batch.metrics, "staleness": batch.metrics.get("staleness", 0) + self._age}
+        self._age, self._steps_done = self._age + 1, step
         return Work(self.passes(batch, step), metrics, samples)
 
-    def _sample_round(self, step: int) -> list[dict[str, Any]]:
-        config, count = self.config, self.config.rollout.steps_per_round
-        if config.epochs:
-            count = max(1, min(count, (self.total_steps - step + 1) // config.rollout.passes))
-        settings = config.rollout.model_copy(update={"temperature": self._temperature(step)})
-        batches = [self._prompts(self._drawn + index) for index in range(count)]
-        prompts, drawn = [prompt for batch in batches for prompt in batch], self._drawn + count
-        groups = iter(self.producer.produce(prompts, settings, (config.seed, _TRAINING, step)))
-        sampled = [list(islice(groups, len(batch))) for batch in batches]
-        for own, batch in zip(sampled, batches, strict=True):
-            for _ in range(config.rl.refill):
-                if sum(map(_differs, own)) >= len(batch) or not any(map(_rewards, own[-len(batch) :])):
-                    break
-                own += self.producer.produce(self._prompts(drawn), settings, (config.seed, _REFILL, drawn))
-                drawn += 1
-        attempts = [attempt for own in sampled for group in own for attempt in group]
-        self._check_scores(attempts, patient=self._drawn > 0)
-        self._round = [
-            self._batch(own, len(batch), settings.temperature) for own, batch in zip(sampled, batches, strict=True)
-        ]
-        self._age, self._drawn = 0, drawn
-        return [attempt.record() for attempt in attempts]
-
-    def _prompts(self, batch: int) -> list[Prompt]:
-        return [self.data[row] for row in self.order.batch(batch)]
-
-    def _temperature(self, step: int) -> float:
-        settings = self.config.rollout
-        progress = min(1.0, (step - 1) / (settings.temperature_steps or max(1, self.total_steps - 1)))
-        return (
-            settings.temperature
-            + ((settings.final_temperature or settings.temperature) - settings.temperature) * progress
-        )
-
-    def _batch(self, sampled: list[list[Attempt]], size: int, temperature: float) -> Batch:
+    def _batch(self, draw: Draw) -> Batch:
         """The metrics cover all that was sampled: among the groups that refilling keeps, reward says little."""
-        kept = [group for group in sampled if _differs(group)][:size] if self.config.rl.refill else sampled
+        sampled, refills = draw.groups, self.config.rl.refill and self.config.rollout.engine != "dummy"
+        kept = [group for group in sampled if differs(group)][: draw.size] if refills else sampled
         metrics = {
             "tokens": sum(len(attempt.prompt.ids) + len(attempt.sample.ids) for group in kept for attempt in group),
             **attempt_metrics([attempt for group in sampled for attempt in group]),
-            "flat_groups": sum(not _differs(group) for group in sampled) / len(sampled),
-            **({"sampled_groups": len(sampled), "kept_groups": len(kept)} if self.config.rl.refill else {}),
-            **({"temperature": temperature} if self.config.rollout.final_temperature else {}),
+            "flat_groups": sum(not differs(group) for group in sampled) / len(sampled),
+            **({"sampled_groups": len(sampled), "kept_groups": len(kept)} if refills else {}),
+            **({"temperature": draw.temperature} if self.config.rollout.final_temperature else {}),
+            "logprob_gap": draw.gap,
+            "staleness": max(self._steps_done - group[0].version for group in sampled),
         }
-        self.prepare(batch := Batch([], metrics, temperature), kept)
+        self.prepare(batch := Batch([], metrics, draw.temperature), kept)
         return batch
-
-    def _check_scores(self, attempts: list[Attempt], *, patient: bool) -> None:
-        """A reward that has worked gets a few rounds to recover. One that never has stops the run at once."""
-        failed = [attempt for attempt in attempts if attempt.score.total is None]
-        rounds = self._failed_rounds + 1 if len(failed) == len(attempts) else 0
-        cause = f"The first, from {failed[0].prompt.where}: {failed[0].score.error}" if failed else ""
-        if rounds >= (_MOST_FAILED_ROUNDS if patient else 1):
-            raise InputError(f"Scoring failed for all {len(attempts)} samples. {cause}")
-        if failed:
-            note(f"Warning: scoring failed for {len(failed)} of {len(attempts)} samples, which are left out. {cause}")
-        self._failed_rounds = rounds
 
     def evaluate(self) -> Evaluation:
         config = self.config
         temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
         settings = config.rollout.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
-        assert self.held_out is not None
+        assert self.held_out is not None and self._source
         prompts = [self.held_out[index] for index in self.held_out_indices()]
-        groups = self.producer.produce(prompts, settings, (config.seed, _EVALUATION, 0))
+        groups = self._source.order(prompts, settings, (config.seed, EVALUATION, 0), self._steps_done)().groups
         attempts = [attempt for group in groups for attempt in group]
         if all(attempt.score.total is None for attempt in attempts):
             raise InputError(f"Scoring failed for every evaluation sample. The first: {attempts[0].score.error}")
@@ -194,22 +168,17 @@ class OnlineRecipe(Recipe[Prompt]):
     def state(self) -> dict[str, Any]:
         unfinished = self._age < len(self._round) * self.config.rollout.passes
         batches, age = ([batch.state() for batch in self._round], self._age) if unfinished else ([], 0)
-        return {"round": batches, "age": age, "drawn": self._drawn, "failed_rounds": self._failed_rounds}
+        return {"round": batches, "age": age, **self._rounds.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._round = [Batch.from_state({"temperature": self.config.rollout.temperature, **b}) for b in state["round"]]
-        self._age, self._drawn, self._failed_rounds = state["age"], state["drawn"], state["failed_rounds"]
+        self._age = state["age"]
+        self._rounds.restore(state)
 
     def close(self) -> None:
+        if self._source:
+            self._source.close()
         self.reward.close()
-
-
-def _rewards(group: list[Attempt]) -> set[float]:
-    return {attempt.score.total for attempt in group if attempt.score.total is not None}
-
-
-def _differs(group: list[Attempt]) -> bool:
-    return len(_rewards(group)) > 1
 
 
 def to_sequence(attempt: Attempt) -> TokenSequence:

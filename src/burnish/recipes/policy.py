@@ -98,6 +98,8 @@ class PolicyRecipe(OnlineRecipe):
     def finish(self, batch: Batch) -> None:
         """The steps of `prepare` that come after the advantages."""
         sequences = [sequence for group in batch.groups for sequence in group]
+        for sequence in sequences if batch.metrics["staleness"] and self.config.rollout.engine != "dummy" else ():
+            sequence.attached["stale"] = torch.tensor(True)
         if self.config.rl.whiten:
             for sequence, values in zip(sequences, whiten([s.attached["advantages"] for s in sequences]), strict=True):
                 sequence.attached["advantages"] = values
@@ -121,7 +123,9 @@ class PolicyRecipe(OnlineRecipe):
             terms["kl"] = kl_penalty(results, config.kl, config.rl, longest)
         if config.rl.entropy:
             terms["entropy"] = entropy_bonus(results, config.rl, longest)
-        return {**terms, "logprob_gap": logprob_gap(results)}
+        # Where the sampler had other weights, the gap is the one that the check after their update found.
+        comparable = config.rollout.engine != "dummy" and "stale" not in results[0].sequence.attached
+        return {**terms, "logprob_gap": logprob_gap(results)} if comparable else terms
 
     def policy_passes(self, batch: Batch, step: int) -> list[Pass]:
         custom = bool(self.custom_objective)

@@ -14,8 +14,10 @@ from burnish.errors import BurnishError, InputError
 from burnish.model.hardware import choose_hardware, tf32_products
 from burnish.model.memory import advice
 from burnish.observe.terminal import muted, note
+from burnish.parallel.cluster import check_ray
 from burnish.parallel.launcher import launch
 from burnish.parallel.mesh import arranged, process_group
+from burnish.parallel.placement import launch_on_cluster
 from burnish.recipes.base import Recipe
 
 T = TypeVar("T")
@@ -24,13 +26,17 @@ Prepare = Callable[[Config], Recipe[Any]]
 
 def on_ranks(job: Callable[[Recipe[Any]], T], prepare: Prepare, config: Config) -> T:
     layout = config.parallel
-    if dist.is_initialized() and layout.needs_group:  # the caller's own process group
+    if dist.is_initialized() and (layout.needs_group or config.cluster.address):  # the caller's own process group
         return _as_rank(job, prepare, config)
     if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
         with process_group(
             _device_type(config, int(os.environ["LOCAL_WORLD_SIZE"])), int(os.environ["LOCAL_RANK"]), layout.timeout
         ):
             return _as_rank(job, prepare, config)
+    if config.cluster.address:
+        check_ray()
+        prepare(config.model_copy(deep=True, update={"device": "cpu"})).close()  # this machine may have no GPU
+        return launch_on_cluster(partial(_as_rank, job, prepare, config, checked=True), config)
     if not layout.needs_group:
         return _run(job, prepare(config))
     device_type = _device_type(config, layout.ranks)

@@ -16,6 +16,7 @@ from burnish.rewards.functions import FunctionScorer
 from burnish.rewards.rules import MathRule, NumberRule
 
 if TYPE_CHECKING:
+    from burnish.config.schema import Config
     from burnish.parallel.mesh import Axis
 
 RULES = ("boxed", "number", "think_answer")
@@ -49,6 +50,18 @@ class Reward:
         self._parts: dict[str, tuple[float, Scorer]] = {}
         for part in parts:
             self.add(part)
+
+    @classmethod
+    def of(cls, config: "Config") -> "Reward":
+        placement = {
+            key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code", "parallel")
+        }
+        return cls(config.reward or [], placement, config.safety.cost if config.safety else ())
+
+    def expect_columns(self, names: Iterable[str]) -> None:
+        """In place of `check`, where the data is not at hand."""
+        for scorer in self._scorers():
+            scorer.objection(dict.fromkeys(names))
 
     def add(self, part: RewardPart) -> None:
         name, scorer = _build(part, self._placement)

@@ -1,9 +1,9 @@
 """Prompts to scored answers: the unit of work that an RL source asks for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from burnish.parallel.model import mesh_of
 from burnish.rewards.base import Answer, Transcript
 from burnish.rewards.mixture import Reward, Score
 from burnish.rollout.builtin import TreeSampler
+from burnish.rollout.dummy import DummySampler
 from burnish.rollout.plain import PlainSampler
 from burnish.rollout.samples import Rules, Sample, Sampler
+
+_SPENT = np.random.default_rng(0)  # a finished sample draws no more
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,17 @@ class Attempt:
     sample: Sample
     text: str
     score: Score
+    version: int = 0  # optimizer steps that the sampling policy had taken
+
+    def state(self) -> dict[str, Any]:
+        """JSON values, without the prompt."""
+        sample = {name: getattr(self.sample, name) for name in ("limit", "ids", "logprobs", "finished", "truncated")}
+        return {"sample": sample, "text": self.text, "score": asdict(self.score), "version": self.version}
+
+    @classmethod
+    def from_state(cls, prompt: Prompt, state: dict[str, Any]) -> Self:
+        sample = Sample(prompt.ids, random=_SPENT, **state["sample"])
+        return cls(prompt, sample, state["text"], Score(**state["score"]), state["version"])
 
     def record(self) -> dict[str, Any]:
         """A line of samples.jsonl."""
@@ -40,6 +54,7 @@ class Attempt:
             **({} if self.score.cost is None else {"cost": self.score.cost}),
             "tokens": len(self.sample.ids),
             "truncated": self.sample.truncated,
+            "version": self.version,
             **failure,
         }
 
@@ -47,30 +62,39 @@ class Attempt:
 class Writer:
     """Draws answers from a model."""
 
-    def __init__(self, model: Model, template: Template, cache_tokens: int) -> None:
-        self._model, self._blueprint, self._template, self.mesh = model, model.blueprint, template, mesh_of(model)
-        self._sampler: Sampler = model.gathered(
-            lambda: (
+    def __init__(self, model: Model, template: Template, cache_tokens: int, engine: str = "builtin") -> None:
+        def build() -> Sampler:
+            return (
                 TreeSampler(model, model.backend, cache_tokens) if model.backend else PlainSampler(model, cache_tokens)
             )
-        )
 
-    def write(self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...]) -> list[tuple[Sample, str]]:
+        self._model, self._blueprint, self._template, self.mesh = model, model.blueprint, template, mesh_of(model)
+        self._sampler = DummySampler(model.blueprint.vocabulary) if engine == "dummy" else model.gathered(build)
+
+    def write(
+        self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...], first_place: int = 0
+    ) -> list[tuple[Sample, str]]:
         """`group_size` answers to each prompt in turn. An answer's randomness comes from `key` and its place."""
         room = self._blueprint.max_length
         samples = [
-            Sample(ids, min(settings.max_new_tokens, room - len(ids)), np.random.default_rng([*key, place, index]))
-            for place, ids in enumerate(prompts)
+            Sample(
+                ids,
+                min(settings.max_new_tokens, room - len(ids)),
+                np.random.default_rng([*key, place, index]),
+                number=place * settings.group_size + index,
+            )
+            for place, ids in enumerate(prompts, first_place)
             for index in range(settings.group_size)
         ]
         rules = Rules(settings, self._blueprint.eos_ids, partial(self._template.decode, special=True))
+        return [(sample, self._text(sample, rules)) for sample in self._finish(samples, rules)]
 
+    def _finish(self, samples: list[Sample], rules: Rules) -> list[Sample]:
         def finish(own: Sequence[Sample]) -> list[Sample]:
             self._sampler(own, rules)
             return list(own)
 
-        samples = self._model.gathered(lambda: self.mesh.data.spread(samples, finish))
-        return [(sample, self._text(sample, rules)) for sample in samples]
+        return self._model.gathered(lambda: self.mesh.data.spread(samples, finish))
 
     def transcript(self, sample: Sample) -> Transcript:
         decode = self._template.decode
@@ -90,11 +114,13 @@ class Producer:
     reward: Reward
     trace: Trace
 
-    def produce(self, prompts: Sequence[Prompt], settings: Rollout, key: tuple[int, ...]) -> list[list[Attempt]]:
+    def produce(
+        self, prompts: Sequence[Prompt], settings: Rollout, key: tuple[int, ...], first_place: int = 0, version: int = 0
+    ) -> list[list[Attempt]]:
         """One group of attempts per prompt."""
         size = settings.group_size
         with self.trace.span("sample"):
-            written = self.writer.write([prompt.ids for prompt in prompts], settings, key)
+            written = self.writer.write([prompt.ids for prompt in prompts], settings, key, first_place)
         asked = [(prompts[index // size], sample, text) for index, (sample, text) in enumerate(written)]
         with self.trace.span("score"):
             answers = [
@@ -102,7 +128,7 @@ class Producer:
                 for p, sample, text in asked
             ]
             scores = self.reward.score(answers, self.writer.mesh.world)
-        attempts = [Attempt(*parts, score) for parts, score in zip(asked, scores, strict=True)]
+        attempts = [Attempt(*parts, score, version) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
 

@@ -21,6 +21,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)  # at the temperature, over the whole vocabulary
     finished: bool = False
     truncated: bool = False
+    number: int = 0  # its place in the round
 
 
 @dataclass(frozen=True)

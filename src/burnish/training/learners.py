@@ -51,7 +51,7 @@ class Learners:
     def update(self, done: int, total: int, loss: float, *, statistics: bool) -> Update:
         """Updates every learner, or none if anything is not finite."""
         norms = [optimizer.gradient_norm(self.loss_scale(own.model)) for own, optimizer in self._optimizers]
-        finite, metrics, rows = all(map(math.isfinite, [loss, *norms])), dict[str, float](), {}
+        finite, metrics, rows = all(map(math.isfinite, [loss, *norms])), dict[str, float](), dict[str, Any]()
         for (own, optimizer), norm in zip(self._optimizers, norms, strict=True):
             rows |= {own.prefix + name: row for name, row in (optimizer.statistics() if statistics else {}).items()}
             rate = learning_rate(own.settings, done - own.delay, total - own.delay) if done >= own.delay else 0.0

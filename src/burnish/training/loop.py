@@ -1,27 +1,23 @@
 """The one training loop. Every rank runs it; the first keeps the logs."""
 
-import random
 import time
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from burnish.config import sections
-from burnish.errors import BurnishError, InputError, Interrupted
+from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
 from burnish.observe.logs import StepLog
 from burnish.observe.terminal import format_metrics, note, progress
 from burnish.observe.trackers import tracking
 from burnish.parallel.mesh import current_mesh
+from burnish.seeds import seed_everything
+from burnish.signals import stop_requests
 from burnish.training.checkpoints import Checkpoint, copy_model, prune, save_checkpoint
 from burnish.training.learners import Learners
 from burnish.training.method import Method
 from burnish.training.passes import run_pass
 from burnish.training.run_folder import RunFolder
-from burnish.training.signals import stop_requests
 
 MOST_SKIPS_IN_A_ROW = 5
 
@@ -53,7 +49,8 @@ class Loop:
         self.checkpoint, self.step, self.skips = checkpoint, checkpoint.step if checkpoint else 0, 0
         self.between_steps, self.ranks, self.leads = True, current_mesh().world, current_mesh().leads
         seed_everything(self.config.seed, 0)
-        method.load(checkpoint.path if checkpoint else None)
+        with method.trace.span("load"):
+            method.load(checkpoint.path if checkpoint else None)
         self.learners = Learners(method.learners(), self.config.parallel)
         if checkpoint:
             state = checkpoint.state()
@@ -81,7 +78,10 @@ class Loop:
                             self.save()
                         if self.due(config.eval) and (self.step == self.total or not self.agree(stop.is_set())):
                             self.evaluate()
-                    except InputError:  # such as a scorer that keeps failing: the steps so far are sound
+                    except (
+                        InputError,
+                        SamplingError,
+                    ):  # such as a scorer that keeps failing: the steps so far are sound
                         self.save()
                         raise
             self.save()
@@ -177,11 +177,3 @@ class Loop:
             facts = {"steps": self.total, "data": self.method.fingerprint}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
-
-
-def seed_everything(seed: int, step: int) -> None:
-    """Anew for each step, so that a resumed run, users' functions included, draws what an unbroken one would."""
-    value = zlib.crc32(f"{seed}/{step}".encode())
-    random.seed(value)
-    np.random.seed(value)
-    torch.manual_seed(value)

@@ -33,6 +33,7 @@ HARMLESS = (
         "parallel",
         "trust_remote_code",
     ),
+    *("cluster", *(f"rollout.{key}" for key in ("workers", "tensor", "timeout", "python", "gpu_share", "allow_long"))),
     *("critic.recompute", "tf32", "save_precision", "optim.loss_scale", "critic.optim.loss_scale"),
     *("data", "ptx.data"),  # compared by content instead, so that a file may move
 )

@@ -11,10 +11,18 @@ from burnish.observe.terminal import is_muted
 _MESSAGE = b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
 
 
+_requested = threading.Event()
+
+
+def request_stop() -> None:
+    """For a rank that no signal reaches, as on another node."""
+    _requested.set()
+
+
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """The first signal sets the event. A second Ctrl-C stops at once; the last checkpoint stays whole."""
-    requested = threading.Event()
+    requested = _requested
 
     def handle(number: int, _: object) -> None:
         if requested.is_set() and number == signal.SIGINT:
@@ -28,5 +36,6 @@ def stop_requests() -> Iterator[threading.Event]:
     try:
         yield requested
     finally:
+        requested.clear()
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,0 +1,132 @@
+"""Who did what when, from a run's trace: busy shares, the bottleneck and a picture."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Self
+
+from burnish.config.schema import Config
+from burnish.errors import InputError
+
+# The phases in the legend's order. Any other is a forward pass without gradients, such as the reference's.
+_PHASES = {
+    **{"sample": "#0072b2", "score": "#56b4e9", "send": "#000000", "sync": "#cc79a7", "infer": "#f0e442"},
+    **{"train": "#d55e00", "update": "#e69f00", "evaluate": "#009e73", "save": "#7f7f7f", "wait": "#e4e4e4"},
+}
+_REMEDIES = {
+    "sample": "rollout.workers with rollout.max_staleness=1, rollout.engine=vllm or a lower rollout.max_new_tokens",
+    "score": "rollout.workers, which score while the trainer learns, or a faster reward",
+    "sync": "lora={}, which sends only the adapter, or a higher rollout.steps_per_round",
+    "infer": "kl=0, or more ranks with parallel.data",
+    "train": "more ranks with parallel.data, a higher micro_tokens or recompute=false",
+    "update": "a higher batch_size, or parallel.shard=optimizer",
+    "evaluate": "a higher eval.every or a lower eval.limit",
+    "save": "a higher checkpoint.every",
+}
+
+
+@dataclass(frozen=True)
+class Span:
+    phase: str
+    start: float  # seconds
+    stop: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    rows: dict[str, list[Span]]  # by actor; no two spans of a row overlap
+    seconds: float
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Since the run was last started."""
+        try:
+            events = [event for event in json.loads(path.read_bytes()) if event["ph"] == "X"]
+            loaded = max(
+                (e["ts"] + e["dur"] for e in events if e["name"] == "load" and _actor(e) == "trainer 0"), default=0
+            )
+            events = [event for event in events if event["name"] != "load" and event["ts"] + event["dur"] > loaded]
+            origin, rows = max(loaded, min(event["ts"] for event in events)), dict[str, list[Span]]()
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is missing or holds no step yet. Name a run that has trained.") from error
+        for event in events:
+            start, stop = (max(0, time - origin) / 1e6 for time in (event["ts"], event["ts"] + event["dur"]))
+            rows.setdefault(_actor(event), []).append(
+                Span(event["name"] if event["name"] in _PHASES else "infer", start, stop)
+            )
+        order = sorted(rows, key=lambda actor: (actor.split()[0], len(actor), actor))
+        return cls({actor: _flatten(rows[actor]) for actor in order}, max(s.stop for row in rows.values() for s in row))
+
+    def shares(self, actor: str) -> Counter[str]:
+        totals: dict[str, float] = {}
+        for span in self.rows[actor]:
+            totals[span.phase] = totals.get(span.phase, 0) + (span.stop - span.start) / self.seconds
+        return Counter(totals)
+
+    def busy(self, actor: str) -> float:
+        return sum(share for phase, share in self.shares(actor).items() if phase != "wait")
+
+    def summary(self, config: Config) -> str:
+        lines = []
+        for actor in self.rows:
+            phases = ", ".join(
+                f"{phase} {share:.0%}" for phase, share in self.shares(actor).most_common() if share >= 0.005
+            )
+            lines.append(f"{actor}: busy {self.busy(actor):.0%} ({phases})")
+        return "\n".join([*lines, f"Over {self.seconds:.1f} s. {self.bottleneck(config)}"])
+
+    def bottleneck(self, config: Config) -> str:
+        trainer, rollout = next(actor for actor in self.rows if actor.startswith("trainer")), config.rollout
+        others = [actor for actor in self.rows if not actor.startswith("trainer")]
+        slowest = max([trainer, *others], key=self.busy)
+        if (
+            rollout.workers
+            and not rollout.lead
+            and others
+            and min(self.busy(trainer), max(map(self.busy, others))) > 0.2
+        ):
+            least = rollout.steps_per_round * rollout.passes
+            return (
+                f"The bottleneck is that sampling and training take turns. Try rollout.max_staleness={2 * least - 1}."
+            )
+        phase = next((name for name, _ in self.shares(slowest).most_common() if name in _REMEDIES), "train")
+        remedy = (
+            "more rollout.workers" if rollout.workers and slowest != trainer and phase != "sync" else _REMEDIES[phase]
+        )
+        return f"The bottleneck is {phase} on the {slowest}. Try {remedy}."
+
+    def draw(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.patches import Patch
+
+        figure = Figure((10, 1.3 + 0.35 * len(self.rows)), layout="constrained")
+        axes, used = figure.subplots(), {span.phase for row in self.rows.values() for span in row}
+        for place, row in enumerate(self.rows.values()):
+            bars, colours = [(s.start, s.stop - s.start) for s in row], [_PHASES[span.phase] for span in row]
+            axes.broken_barh(bars, (place - 0.4, 0.8), facecolors=colours, linewidth=0)
+        axes.set_yticks(range(len(self.rows)), [f"{actor}  {self.busy(actor):.0%}" for actor in self.rows])
+        axes.set(xlim=(0, self.seconds), ylim=(len(self.rows) - 0.5, -0.5), xlabel="seconds")
+        legend = [Patch(color=colour, label=phase) for phase, colour in _PHASES.items() if phase in used]
+        figure.legend(handles=legend, loc="outside upper center", ncols=len(legend), frameon=False, columnspacing=1)
+        try:
+            figure.savefig(path, dpi=110)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot write {path}: {error}") from error
+
+
+def _actor(event: dict) -> str:
+    return event.get("args", {}).get("actor", "trainer 0")
+
+
+def _flatten(spans: list[Span]) -> list[Span]:
+    """A span inside another, such as sampling in an evaluation, counts as the outer one, unless it is a wait."""
+    edges = sorted((time, opens, index) for index, s in enumerate(spans) for time, opens in ((s.start, 0), (s.stop, 1)))
+    flat, inside = [], set[int]()
+    for (time, _, index), (following, *_) in pairwise(edges):
+        inside ^= {index}
+        if inside and following > time:
+            shown = max((spans[own] for own in inside), key=lambda s: (s.phase == "wait", s.stop - s.start))
+            flat.append(Span(shown.phase, time, following))
+    return flat

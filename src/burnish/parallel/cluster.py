@@ -1,0 +1,151 @@
+"""Ray: a private local one or the user's cluster, and teams of actors that form a process group."""
+
+import logging
+import os
+import pickle
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+import torch
+
+from burnish.config.sections import Cluster
+from burnish.errors import BurnishError, InputError, summarize
+from burnish.observe.terminal import note
+from burnish.parallel.mesh import process_group
+from burnish.parallel.reports import Report
+
+_PATIENCE_SECONDS = 20  # before saying what placement waits for
+
+
+def check_ray() -> None:
+    if find_spec("ray") is None:
+        raise InputError("rollout.workers and cluster.address need Ray. Install it with: pip install ray")
+
+
+@contextmanager
+def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -> Iterator[None]:
+    """Without an address, starts a Ray of this size for this block alone. One that is connected already is kept."""
+    with _environment(RAY_USAGE_STATS_ENABLED="0", RAY_DEDUP_LOGS="0", **({} if settings.address else _PRIVATE)):
+        import ray
+
+        if ray.is_initialized():
+            yield
+            return
+        with ExitStack() as stack:
+            options: dict[str, Any] = {"address": settings.address}
+            if not settings.address:
+                home = stack.enter_context(
+                    tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+                )
+                options = {"address": "local", "num_cpus": cpus, "num_gpus": len(gpus or ()), "_temp_dir": home}
+                options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            before = set(psutil.Process().children(recursive=True))
+            try:
+                with _environment(**({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})):
+                    ray.init(logging_level=logging.ERROR, **options)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                kind, key = (InputError, "cluster.address: ") if settings.address else (BurnishError, "")
+                raise kind(f"{key}Ray did not start. {summarize(error)}") from error
+            stack.callback(_shut_down, set(psutil.Process().children(recursive=True)) - before)
+            yield
+
+
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this keeps Ray on loopback on Linux too
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray returns before its workers have gone."""
+    import ray
+
+    ours = {*started, *(child for process in started if process.is_running() for child in process.children(True))}
+    ray.shutdown()
+    for process in psutil.wait_procs(ours, 2)[1]:
+        process.kill()
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+class _Member:
+    """An actor. What it runs is sent as a function of its `state`, and every outcome comes back as a report."""
+
+    def __init__(self, threads: int, folder: str) -> None:
+        torch.set_num_threads(threads)
+        if os.path.isdir(folder):  # noqa: PTH112 - never raises
+            os.chdir(folder)
+        self.state: dict[str, Any] = {}
+        self._open = ExitStack()
+
+    def host(self) -> tuple[str, int]:
+        from ray.util import get_node_ip_address
+        from torch.distributed import TCPStore
+
+        # PyTorch's own listener would take every interface.
+        listener = socket.create_server((get_node_ip_address(), 0))
+        address, port = listener.getsockname()
+        self._store = TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return address, port
+
+    def join(self, host: tuple[str, int], rank: int, size: int, device_type: str, timeout: float) -> None:
+        from ray.util import get_node_ip_address
+        from torch.distributed import TCPStore
+
+        own = get_node_ip_address()
+        for name in (name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)  # the host's name may resolve to another
+        store = TCPStore(*host, timeout=timedelta(seconds=timeout))
+        self._open.enter_context(process_group(device_type, 0, timeout, store=store, rank=rank, world_size=size))
+
+    def run(self, job: bytes, *arguments: Any) -> Report:
+        return Report.of(lambda: pickle.loads(job)(self.state, *arguments))
+
+
+class Team:
+    """Actors that work as one, each with `resources`. `pack` keeps them on one node."""
+
+    def __init__(
+        self, name: str, size: int, resources: dict[str, float], threads: int, *, pack: bool, **options: Any
+    ) -> None:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        self._placement = ray.util.placement_group([resources] * size, "STRICT_PACK" if pack else "PACK")
+        if not self._placement.wait(_PATIENCE_SECONDS):
+            note(f"Waiting for the cluster to have {size} x {resources} free for the {name}.")
+        own = {key: value for key, value in resources.items() if key not in ("CPU", "GPU")}
+        actor: Any = ray.remote(num_cpus=resources["CPU"], num_gpus=resources.get("GPU", 0), resources=own, **options)(
+            _Member
+        )
+        places = (PlacementGroupSchedulingStrategy(self._placement, index) for index in range(size))
+        self.members = [actor.options(scheduling_strategy=place).remote(threads, os.getcwd()) for place in places]  # noqa: PTH109
+
+    def join(self, device_type: str, timeout: float) -> list[Any]:
+        host, size = self.members[0].host.remote(), len(self.members)
+        return [own.join.remote(host, rank, size, device_type, timeout) for rank, own in enumerate(self.members)]
+
+    def run(self, job: bytes, *arguments: Any) -> list[Any]:
+        """`job` is from `pack_job`. Returns references to each member's report."""
+        return [member.run.remote(job, *arguments) for member in self.members]
+
+    def end(self) -> None:
+        import ray
+
+        for member in self.members:
+            ray.kill(member)
+        ray.util.remove_placement_group(self._placement)

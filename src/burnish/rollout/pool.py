@@ -1,0 +1,165 @@
+"""Producers as Ray actors. Each takes a share of every order in turn, and one that fails is replaced."""
+
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.config.sections import Parallel
+from burnish.errors import BurnishError, InputError, SamplingError
+from burnish.observe.terminal import muted, note
+from burnish.parallel.cluster import Team, connected
+from burnish.parallel.launcher import pack_job, usable_cores
+from burnish.parallel.mesh import arranged
+from burnish.parallel.placement import death_of
+from burnish.rollout.updates import Bucket, StaleWeights
+from burnish.rollout.worker import Delivery, Setup, Task, Worker
+
+_MOST_FAILURES = 3  # of one producer, in a row
+
+
+@dataclass(eq=False)
+class _Share:
+    producer: "_Producer"
+    task: Task
+    calls: list[Any] = field(default_factory=list)
+    delivery: Delivery | None = None
+
+
+class _Producer:
+    def __init__(self, name: str, setup: Setup, resources: dict[str, float], threads: int) -> None:
+        self.name, self._setup, self._resources, self._threads = name, setup, resources, threads
+        self._queue: list[_Share] = []
+        self._failures, self._job = 0, pack_job(partial(_produce, setup, name))
+        self._start()
+
+    def _start(self) -> None:
+        rollout, device = self._setup.config.rollout, "cuda" if "GPU" in self._resources else "cpu"
+        size = 1 if rollout.engine == "vllm" else rollout.tensor  # vLLM starts its own ranks
+        self.team = Team(self.name, size, self._resources, self._threads, pack=True)
+        if size > 1:
+            self.team.join(device, rollout.timeout)
+        for share in self._queue:
+            self._send(share)
+
+    def _send(self, share: _Share) -> None:
+        share.calls = self.team.run(self._job, share.task)
+
+    def submit(self, task: Task) -> _Share:
+        self._queue.append(share := _Share(self, task))
+        self._send(share)
+        return share
+
+    def collect(self, share: _Share) -> Delivery:
+        while share.delivery is None:
+            outcome = self._await(self._queue[0].calls)
+            if isinstance(outcome, Delivery):
+                self._queue.pop(0).delivery, self._failures = outcome, 0
+                continue
+            self._failures += 1
+            if self._failures >= _MOST_FAILURES:
+                raise SamplingError(f"The {self.name} failed {self._failures} times in a row. The last time: {outcome}")
+            note(f"Warning: replacing the {self.name}, whose prompts are sampled again: {outcome}")
+            self.team.end()
+            self._start()
+        return share.delivery
+
+    def _await(self, calls: list[Any]) -> Delivery | str:
+        """The result, or why there is none."""
+        import ray
+
+        timeout, waiting = self._setup.config.rollout.timeout, calls
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready, waiting = ray.wait(waiting, timeout=max(0, deadline - time.monotonic()))
+            if not ready:
+                return f"it was silent for over {timeout:g} s. If it was only slow, raise rollout.timeout."
+            try:
+                error: BurnishError | None = ray.get(ready[0]).error
+            except ray.exceptions.RayError as death:
+                return f"its process died. {death_of(death)}"
+            if isinstance(error, InputError | StaleWeights):
+                raise type(error)(f"The {self.name}: {error}")
+            if error:
+                return str(error)
+        return ray.get(calls[0]).result
+
+
+def _produce(setup: Setup, name: str, state: dict[str, Any], task: Task) -> Delivery:
+    """In the actor."""
+    import ray
+
+    if "worker" not in state:
+        if torch.distributed.is_initialized():
+            state["mesh"] = arranged(Parallel(tensor=setup.config.rollout.tensor, timeout=setup.config.rollout.timeout))
+            state["mesh"].__enter__()
+        with muted():  # the trainer has said it all
+            state["worker"] = Worker(setup, name, ray.get)
+    return state["worker"].produce(task)
+
+
+class Pool:
+    def __init__(self, setup: Setup, device_type: str) -> None:
+        config, self._open = setup.config, ExitStack()
+        rollout, threads = config.rollout, threads_of(config)[1]
+        each = rollout.tensor if rollout.engine == "vllm" else 1
+        resources = {"CPU": threads * each, **({"GPU": each} if device_type == "cuda" else {})}
+        gpus = spare_gpus(config) if device_type == "cuda" and not config.cluster.address else None
+        with ExitStack() as stack:
+            stack.enter_context(connected(config.cluster, threads * rollout.tensor * rollout.workers, gpus))
+            self._producers = []
+            for index in range(rollout.workers):
+                own = _Producer(
+                    f"producer {index}", setup, resources | config.cluster.producer_resources, threads * each
+                )
+                self._producers.append(own)
+                stack.callback(lambda own=own: own.team.end())  # type: ignore[misc]
+            self._open, self._turn = stack.pop_all(), 0
+
+    def put(self, bucket: Bucket) -> Any:
+        import ray
+
+        return ray.put(bucket)
+
+    def submit(self, task: Task) -> list[_Share]:
+        count, size = len(self._producers), len(task.prompts)
+        parts = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
+        shares = []
+        for part in filter(None, parts):  # with fewer prompts than producers, they take turns
+            own = replace(task, prompts=task.prompts[part.start : part.stop], first_place=part.start)
+            shares.append(self._producers[self._turn % count].submit(own))
+            self._turn += 1
+        return shares
+
+    def collect(self, shares: list[_Share]) -> list[Delivery]:
+        return [share.producer.collect(share) for share in shares]
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def threads_of(config: Config) -> tuple[int, int]:
+    """For a trainer rank and for a producer's. Sides that take turns may each use every core."""
+    if config.cluster.cpus or config.cluster.address:
+        return config.cluster.cpus or 1, config.cluster.cpus or 1
+    trainers, producers = config.parallel.ranks, config.rollout.workers * config.rollout.tensor
+    if config.rollout.max_staleness:
+        trainers = producers = trainers + producers
+    return max(1, usable_cores() // trainers), max(1, usable_cores() // producers)
+
+
+def spare_gpus(config: Config) -> list[str]:
+    """The trainer's ranks have the first ones."""
+    count, wanted = torch.cuda.device_count(), config.rollout.workers * config.rollout.tensor
+    if config.parallel.ranks + wanted > count:
+        raise InputError(
+            f"rollout.workers: the trainer and the producers need {config.parallel.ranks + wanted} GPUs, and there are "
+            f"{count}. This samples on the trainer's: rollout.workers=0 rollout.max_staleness=0 rollout.tensor=1"
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return visible.split(",")[config.parallel.ranks :][:wanted]

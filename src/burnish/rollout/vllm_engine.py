@@ -1,0 +1,200 @@
+"""vLLM as a sampler: token ids in and out, with each version's weights in a folder on this node."""
+
+import copy
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.config.schema import Config
+from burnish.data.template import Template
+from burnish.errors import InputError, SamplingError
+from burnish.model.blueprint import Blueprint
+from burnish.model.hardware import Hardware
+from burnish.model.networks import random_network
+from burnish.parallel.mesh import Mesh
+from burnish.rollout.producer import Writer
+from burnish.rollout.samples import Rules, Sample
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
+_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
+
+
+def check_vllm(config: Config, blueprint: Blueprint, longest: int) -> None:
+    rollout, limit = config.rollout, getattr(blueprint.text_config, "max_position_embeddings", None) or longest
+    if longest > limit and not rollout.allow_long and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
+        raise InputError(
+            f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
+        )
+    if config.cluster.address:  # it runs on other nodes
+        return
+    if rollout.python and not shutil.which(rollout.python):
+        raise InputError(f"rollout.python: {rollout.python} is not a program. Name the python of vLLM's environment.")
+    if not rollout.python and find_spec("vllm") is None:
+        raise InputError("rollout.engine: vllm is not installed. Run pip install vllm, or name its rollout.python.")
+
+
+class _Process:
+    def __init__(self, python: str, folder: Path, timeout: float) -> None:
+        script = shutil.copy(Path(__file__).with_name("vllm_process.py"), folder / "burnish_vllm.py")
+        (reading, writing), self._log, self._timeout = os.pipe(), folder / "log", timeout
+        # Its library path must not be the trainer's. The folder lets vLLM's workers import the script.
+        settings = {**_ENVIRONMENT, **os.environ, "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": str(folder)}
+        settings["PATH"] = os.pathsep.join([str(Path(python).parent), settings.get("PATH", "")])
+        with self._log.open("w") as log:
+            options: dict[str, Any] = {"stdout": log, "stderr": log, "pass_fds": [writing], "start_new_session": True}
+            self._process = subprocess.Popen(
+                [python, script, str(writing)], stdin=subprocess.PIPE, env=settings, text=True, **options
+            )
+        os.close(writing)
+        self._replies = os.fdopen(reading)
+
+    def call(self, *request: Any) -> Any:
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not select.select([self._replies], [], [], self._timeout)[0]:
+            raise SamplingError(
+                f"vLLM was silent for over {self._timeout:g} s. If it was only slow, raise rollout.timeout."
+            )
+        if not (reply := self._replies.readline()):
+            lines = self._log.read_text(errors="replace").splitlines()
+            errors = list(dict.fromkeys(line.rpartition("] ")[2] for line in lines if "Error: " in line)) or lines[-3:]
+            raise SamplingError(f"vLLM failed: {' '.join(errors)[:1500]}")
+        return json.loads(reply)
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, BrokenPipeError), self._replies, self._process:
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+class _VllmWriter(Writer):
+    def __init__(self, blueprint: Blueprint, template: Template, process: _Process) -> None:
+        self._blueprint, self._template, self._process, self.mesh = blueprint, template, process, Mesh()
+
+    def _finish(self, samples: list[Sample], rules: Rules) -> list[Sample]:
+        own = rules.settings
+        # Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits.
+        shared = {"n": 1, "temperature": float(own.temperature > 0), "top_p": own.top_p, "top_k": own.top_k, "min_p": 0}
+        shared |= {"repetition_penalty": own.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
+        ends = {
+            "ignore_eos": True,
+            "stop_token_ids": sorted(rules.eos_ids),
+            "stop": own.stop,
+            "detokenize": bool(own.stop),
+        }
+        settings = [
+            {**shared, **ends, "logprobs": 0, "skip_special_tokens": False, "seed": int(sample.random.integers(2**62))}
+            | {"max_tokens": sample.limit, "min_tokens": min(own.min_new_tokens, sample.limit)}
+            for sample in samples
+        ]
+        answers = self._process.call("sample", [s.prompt.tolist() for s in samples], settings, own.temperature or 1.0)
+        for sample, tokens in zip(samples, answers, strict=True):
+            for token, logprob in tokens:
+                if not sample.finished:
+                    rules.append(sample, token, logprob)
+            sample.finished = True
+        return samples
+
+
+class VllmEngine:
+    def __init__(
+        self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
+    ) -> None:
+        self._config, self._blueprint, self._hardware, self._longest = config, blueprint, hardware, longest
+        self._home = tempfile.TemporaryDirectory(prefix="burnish-vllm-")
+        self._process = _Process(config.rollout.python or sys.executable, Path(self._home.name), config.rollout.timeout)
+        self.writer: Writer = _VllmWriter(blueprint, template, self._process)
+        self._shares_gpu = hardware.device.type == "cuda" and not config.rollout.workers
+        self._loads, self._shapes = 0, dict[str, list[int]]()
+
+    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        self._loads += 1
+        (folder := Path(self._home.name, str(self._loads))).mkdir()
+        (self._write_adapter if self._config.lora else self._write_model)(buckets, folder)
+        if self._loads == 1:
+            self._process.call("start", self._options(self._blueprint.path if self._config.lora else str(folder)))
+        if self._config.lora:
+            self._process.call("use_adapter", str(folder), self._loads)
+        elif self._loads > 1:
+            self._process.call("reload", str(folder))
+        shutil.rmtree(folder.with_name(str(self._loads - 1)), ignore_errors=True)
+
+    def _write_model(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
+        """Untied: vLLM reloads a tied model's embedding, and goes on with the old output layer."""
+        config = copy.deepcopy(self._blueprint.config)
+        with torch.device("meta"):
+            skeleton = random_network(self._blueprint)
+        names: dict[Any, list[str]] = {}
+        for name, weight in skeleton.named_parameters(remove_duplicate=False):
+            names.setdefault(weight, []).append(name)
+        copies = {other: first for first, *rest in names.values() for other in rest}
+        for index, bucket in enumerate(buckets):
+            self._shapes |= {name: list(tensor.shape) for name, tensor in bucket.items()}
+            tied = {name: bucket[source].clone() for name, source in copies.items() if source in bucket}
+            save_file(bucket | tied, folder / f"model-{index}.safetensors", {"format": "pt"})
+        config.architectures = [type(skeleton).__name__]
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config.save_pretrained(folder)
+
+    def _write_adapter(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
+        tensors = {f"base_model.model.{n.replace('.default', '')}": t for bucket in buckets for n, t in bucket.items()}
+        save_file(tensors, folder / "adapter_model.safetensors")
+        lora, start = self._config.lora, self._blueprint.adapter
+        assert lora
+        settings = {
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
+            "target_modules": sorted({n.split(".")[-3] for n in tensors}),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps({**(start.settings if start else {}), **settings}))
+
+    def _options(self, model: str) -> dict[str, Any]:
+        config, rollout, on_gpu = self._config, self._config.rollout, self._hardware.device.type == "cuda"
+        self._blueprint.tokenizer.save_pretrained(tokenizer := Path(self._home.name, "tokenizer"))
+        options = {
+            **{"model": model, "tokenizer": str(tokenizer), "skip_tokenizer_init": not rollout.stop},
+            **{
+                "dtype": str(self._hardware.dtype).removeprefix("torch."),
+                "trust_remote_code": config.trust_remote_code,
+            },
+            **{"generation_config": "vllm", "logprobs_mode": "raw_logprobs", "enable_prefix_caching": True},
+            **{"max_model_len": self._longest, "tensor_parallel_size": rollout.tensor, "enforce_eager": not on_gpu},
+        }
+        if self._longest > getattr(self._blueprint.text_config, "max_position_embeddings", self._longest):
+            options["hf_overrides"] = {"max_position_embeddings": self._longest}  # its rotary table has this length
+        if on_gpu:
+            share = rollout.gpu_share or (0.4 if self._shares_gpu else 0.85)
+            options |= {"gpu_memory_utilization": share, "enable_sleep_mode": self._shares_gpu}
+        if config.lora:
+            options |= {
+                "enable_lora": True,
+                "max_lora_rank": next((r for r in _LORA_RANKS if r >= (config.lora.rank or 1)), 512),
+            }
+        return options
+
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        return self._process.call("checksums", {name: self._shapes[name] for name in names if name in self._shapes})
+
+    def logprobs(self, ids: list[int]) -> list[float]:
+        return self._process.call("logprobs", ids)
+
+    def rest(self) -> None:
+        if self._shares_gpu:
+            self._process.call("sleep")
+
+    def close(self) -> None:
+        self._process.close()
+        self._home.cleanup()

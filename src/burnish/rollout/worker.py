@@ -1,0 +1,129 @@
+"""A producer with a model of its own: it takes a version of the weights, samples and scores."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from burnish.config.schema import Config
+from burnish.config.sections import Parallel, Rollout
+from burnish.data.prompts import Prompt
+from burnish.data.template import Template
+from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.model.hardware import Hardware, choose_hardware
+from burnish.observe.trace import Trace
+from burnish.parallel.loading import load_model
+from burnish.parallel.model import place_of
+from burnish.parallel.places import local
+from burnish.rewards.mixture import Reward
+from burnish.rollout.producer import Producer, Writer
+from burnish.rollout.updates import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
+from burnish.rollout.vllm_engine import VllmEngine
+from burnish.seeds import seed_everything
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    longest: int
+    columns: list[str]  # of the whole dataset, for users' functions
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: list[Prompt]
+    first_place: int  # in the round
+    settings: Rollout
+    key: tuple[int, ...]
+    version: Version
+
+
+@dataclass(frozen=True)
+class Delivery:
+    groups: list[list[dict[str, Any]]]  # each attempt's state
+    gap: float  # between the trainer's and the sampler's log-probs, for this version
+    events: list[dict[str, Any]]
+
+
+class Engine(Protocol):
+    writer: Writer
+
+    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None: ...
+
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        """Of those weights that can be read back from the model that samples."""
+
+    def logprobs(self, ids: list[int]) -> list[float]: ...
+
+    def rest(self) -> None:
+        """Frees a device that it shares with the trainer, until the next call."""
+
+    def close(self) -> None: ...
+
+
+class BuiltinEngine:
+    def __init__(
+        self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
+    ) -> None:
+        self._model = load_model(blueprint, config, hardware, longest, frozen=not config.lora)
+        self._weights = dict(self._model.network.named_parameters())
+        self.writer = Writer(self._model, template, config.rollout.cache_tokens or longest, config.rollout.engine)
+        self._types: dict[str, Any] = {}
+
+    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        for name, whole in (item for bucket in buckets for item in bucket.items()):
+            weight, self._types[name] = self._weights[name], whole.dtype
+            local(weight).copy_(place_of(self._model, name, weight).cut(whole, self.writer.mesh))
+
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        def read_back(name: str) -> Tensor:
+            weight = self._weights[name]
+            return place_of(self._model, name, weight).join(local(weight), self.writer.mesh).to(self._types.get(name))
+
+        return {name: checksum(bits_of(read_back(name))) for name in names}
+
+    def logprobs(self, ids: list[int]) -> list[float]:
+        return probe_logprobs(self._model, ids)
+
+    def rest(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Worker:
+    def __init__(self, setup: Setup, name: str, fetch: Callable[[Any], Bucket], reward: Reward | None = None) -> None:
+        """`fetch` turns a handle into its bucket. `reward` is given where the trainer's own is at hand."""
+        rollout, self._trace, self._fetch = setup.config.rollout, Trace(name), fetch
+        layout = Parallel(tensor=1 if rollout.engine == "vllm" else rollout.tensor)
+        config = setup.config.model_copy(update={"parallel": layout, "recompute": False})
+        blueprint, hardware = read_blueprint(config), choose_hardware(config.device, config.precision)
+        template = Template(blueprint.tokenizer, config, blueprint.eos_ids)
+        if reward is None:
+            reward = Reward.of(config)
+            reward.expect_columns(setup.columns)
+            reward.load()
+        engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
+        self._engine = engine(config, blueprint, template, hardware, setup.longest)
+        self._producer, self._seed = Producer(self._engine.writer, reward, self._trace), config.seed
+        self._exact, self._held, self._gap = hardware.precision == "fp32", -1, 0.0
+
+    def produce(self, task: Task) -> Delivery:
+        version, engine, trace = task.version, self._engine, self._trace
+        trace.close_gap("wait")
+        if version.number != self._held:
+            with trace.span("sync"):
+                engine.load(tensors_of(self._fetch(handle)) for handle in version.buckets)
+                found = engine.checksums(version.checksums), engine.logprobs(version.probe)
+                self._held, self._gap = version.number, version.verify(*found, exact=self._exact)
+        seed_everything(self._seed, f"{task.key}/{task.first_place}")
+        groups = self._producer.produce(task.prompts, task.settings, task.key, task.first_place, version.number)
+        engine.rest()
+        with trace.span("send"):
+            states = [[attempt.state() for attempt in group] for group in groups]
+        return Delivery(states, self._gap, trace.take())
+
+    def close(self) -> None:
+        self._engine.close()
