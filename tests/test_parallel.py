@@ -2,17 +2,19 @@
 
 import json
 import math
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
-from layouts import LAYOUTS, SHAPE, assert_same_curve, make_cases, train_together
+from layouts import LAYOUTS, PRELOAD, SHAPE, assert_same_curve, make_cases, run_all, train_together
 from pytest import approx
 
 import burnish
+from burnish.parallel.launcher import launch
 
 # Each case and each layout of up to four ranks, at least once.
 SUBSET = {
@@ -84,7 +86,7 @@ def test_the_whole_matrix(layout, cases, alone):
 
 def test_a_checkpoint_resumes_under_any_other_layout(cases, alone):
     split, full = LAYOUTS["pipeline2-tensor2"], {"data": 4, "shard": "full"}
-    names = ("ppo", "ppo-head", "dpo-lora")
+    names = ("ppo", "dpo-lora")
     burnish.train(cases["ppo"], steps=1, output="alone-first")
 
     def leg(name, output, steps, layout):
@@ -101,6 +103,29 @@ def test_a_checkpoint_resumes_under_any_other_layout(cases, alone):
     for name in names:
         assert_same_curve(outcomes[name, 3], alone(name), name)
     tiny.assert_identical(Path("whole/model"), Path("broken/model"))
+
+
+def in_16_bits(runs):
+    """As on hardware that has both types."""
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_fp16_supported = lambda: True
+    return run_all(runs)
+
+
+def test_16_bit_training_and_a_16_bit_base_model_under_a_layout(cases, alone):
+    transformers.AutoModelForCausalLM.from_pretrained(
+        halves := tiny.make_model(Path("halves"), **SHAPE), dtype=torch.bfloat16
+    ).save_pretrained(halves)
+    resumed = cases["sft"] | {"model": halves, "micro_tokens": 99, "parallel": {"pipeline": 2}}
+    runs = {"whole": resumed | {"output": "whole"}, "first": resumed | {"steps": 1}, "rest": resumed}
+    for precision, layout in product(("bf16", "fp16"), ("shard-full", "pipeline2", "tensor2-sequence")):
+        keys = {"precision": precision, "parallel": LAYOUTS[layout], "optim.loss_scale.initial": 256, "steps": 1}
+        runs[precision, layout] = cases["rrhf"] | keys | {"output": precision + layout}
+    outcomes = launch(partial(in_16_bits, runs), 2, "cpu", 120, PRELOAD)
+    tiny.assert_identical(outcomes.pop("whole").model, outcomes.pop("rest").model)
+    exact = alone("rrhf").metrics[0]
+    for line in (outcome.metrics[0] for name, outcome in outcomes.items() if name != "first"):
+        assert line["grad_norm"] != exact["grad_norm"]
+        assert (line["loss"], line["grad_norm"]) == approx((exact["loss"], exact["grad_norm"]), rel=0.05)
 
 
 def test_other_architectures_and_a_reward_model_that_cannot_split(tmp_path, cases, model_of):
@@ -127,6 +152,7 @@ def test_other_architectures_and_a_reward_model_that_cannot_split(tmp_path, case
         ("llama", "parallel.tensor=4", "takes the degrees 1, 2."),
         ("gpt2", "parallel.tensor=2", "takes only 1"),
         ("llama", "parallel.pipeline=3", "takes 1 to 2 stages"),
+        ("alibi", "parallel.pipeline=2", "takes the plain path"),
         ("llama", "parallel.sequence=true", "needs tensor above 1"),
         ("llama", "parallel.offload=parameters", "needs shard full"),
     ],

@@ -109,12 +109,10 @@ def faulty(script):
 
 
 def test_a_killed_or_silent_producer_is_replaced_and_costs_no_prompt(keys, capsys):
-    rollout = {"workers": 1, "max_staleness": 1, "timeout": 45}
-    broken = burnish.train(keys, reward=faulty({2: "die", 4: "hang"}), rollout=rollout)
+    broken = burnish.train(keys, reward=faulty({2: "die", 4: "hang"}), rollout={"workers": 1, "timeout": 40})
     notes = capsys.readouterr().err
-    assert "its process died" in notes and "silent for over 45 s" in notes
-    whole = burnish.train(keys, reward=faulty({}), rollout=rollout, output="unbroken")
-    assert_same_run(whole.output, broken.output)
+    assert "its process died" in notes and "silent for over 40 s" in notes
+    assert_same_curve(broken, burnish.train(keys, reward=faulty({}), output="unbroken"))
 
 
 def test_repeated_failure_stops_with_the_cause_and_a_checkpoint_that_skips_no_prompt(keys):

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
+from huggingface_hub import hf_hub_download
 from test_grpo import column
 
 import burnish
@@ -14,13 +16,14 @@ from burnish.rollout.vllm_engine import VllmEngine
 
 @pytest.fixture
 def smol():
+    model = str(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")).parent)
     rollout = {
         "engine": "vllm",
         "python": os.environ.get("VLLM_PYTHON", sys.executable),
         "group_size": 4,
         "max_new_tokens": 8,
     }
-    keys = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "task:word_problems", "eval_data": None}
+    keys = {"model": model, "data": "task:word_problems", "eval_data": None}
     return keys | {
         "reward": f"{tiny.__file__}:checksum",
         "steps": 5,

@@ -195,13 +195,13 @@ class Model:
     def standing_in(self) -> AbstractContextManager[None]:
         return swapped(self.stand_ins)
 
-    def _on_device(self) -> AbstractContextManager[None]:
+    def on_device(self) -> AbstractContextManager[None]:
         resting = self.network.parameters() if self.rests_on_host else ()
         return swapped({weight: weight.data.to(self.hardware.device) for weight in resting})
 
     def gathered(self, compute: Callable[[], T]) -> T:
         """Calls `compute` with the weights at hand, for many small forward passes."""
-        with self._on_device():
+        with self.on_device():
             return compute()
 
     def project(self, states: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ class Model:
         """Keeps each group that fits in one micro-batch, so that its prompt is computed once."""
         units = [u for g in groups for u in ([g] if self.cost(g, wants) <= budget else [[sequence] for sequence in g])]
         parts = [[sequence for index in part for sequence in units[index]] for part in self.split(units, budget, wants)]
-        with self.standing_in(), self._on_device():
+        with self.standing_in(), self.on_device():
             results = self.results_of(parts, wants)
         return [results[sequence] for group in groups for sequence in group]
 

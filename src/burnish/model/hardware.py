@@ -64,6 +64,8 @@ def tf32_products(on: bool) -> Iterator[None]:
 def _device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name == "cuda" and torch.cuda.is_available():  # a trial would open a context on GPU 0 from every rank
+        return torch.device(name)
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:

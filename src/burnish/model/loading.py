@@ -56,8 +56,9 @@ def open_model(
     lora = None if frozen else config.lora
     if resume and not lora:
         blueprint = replace(blueprint, path=str(resume), adapter=None, from_scratch=False)
-    merges = blueprint.adapter and not lora
-    dtype = torch.float32 if merges else "auto" if as_stored else _frozen_dtype(config, hardware, frozen=frozen)
+    # A checkpoint is in float32, whatever the base model's config says, and so is a merged adapter.
+    exact = (resume or blueprint.adapter) and not lora
+    dtype = torch.float32 if exact else "auto" if as_stored else _frozen_dtype(config, hardware, frozen=frozen)
     network, wrapper = assemble(blueprint, lora, dtype, needs_head=frozen)
     model = Model(network.eval(), blueprint, hardware, adapter=wrapper)  # eval(): no dropout
     if not lora:

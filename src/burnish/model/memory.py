@@ -6,13 +6,17 @@ from typing import Self
 import torch
 
 from burnish.config.schema import Config
+from burnish.config.sections import Parallel
+from burnish.errors import InputError
 from burnish.model.adapters import add_adapter
 from burnish.model.blueprint import Blueprint, loading
+from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.loading import set_trainable
 from burnish.model.networks import random_network
 from burnish.model.output_layer import KEPT_LOGITS
-from burnish.model.plan import Counts, check_layout, count_share
+from burnish.model.plan import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_plain_path
+from burnish.model.probe import reason_in_config
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
@@ -44,6 +48,9 @@ class Footprint:
                 set_trainable(skeleton, config)
         layout = config.parallel
         check_layout(skeleton, blueprint.path, layout)
+        if layout.divides_weights:
+            reason = "forward is plain" if config.forward == "plain" else None
+            refuse_plain_path(blueprint.path, reason or reason_in_config(Model(skeleton, blueprint, hardware), 0))
         text, size = blueprint.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
@@ -58,7 +65,9 @@ class Footprint:
             + size * (2 * width + 2 * key_width + inner) // layout.tensor
         )
         # A first stage has a share of the layers, but as many micro-batches under way as there are stages.
-        activations = per_layer + 4 * width * layers if config.recompute else per_layer * layers
+        inputs = 4 * width // (layout.tensor if layout.sequence else 1)
+        activations = per_layer + inputs * layers if config.recompute else per_layer * layers
+        activations += 4 * width * WAVE_PER_STAGE * layout.pipeline * min(2, layout.pipeline - 1)  # what stages send
         cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
         weights, optimizer, copy, gathered = _state_bytes(count_share(skeleton, layout), config, hardware)
         working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (blueprint.heads != "score")
@@ -111,7 +120,8 @@ def _state_bytes(counts: Counts, config: Config, hardware: Hardware) -> tuple[in
         gathered = size * in_use + (4 if config.lora else 16) * counts.ends
     on_host = "optimizer" in offload or "parameters" in offload
     moments = 0 if on_host else 8 * counts.trained // (layout.data if level else 1)
-    frozen = 0 if "idle" in offload else size * counts.total // (layout.data if level == 3 else 1)
+    # Only FSDP streams an idle model. Otherwise all of it visits the device.
+    frozen = 0 if "idle" in offload and level == 3 else size * counts.total // (layout.data if level == 3 else 1)
     return weights, gradients + moments, 4 * counts.trained if config.lora else frozen, gathered
 
 
@@ -126,9 +136,9 @@ def advice(config: Config, table: dict[str, int]) -> str:
     remedies = {
         "weights": spread,
         "gradients and optimizer": f"{spread}, or lora={{}}, or on a GPU parallel.offload=optimizer",
-        "reference": "lora={}, which needs no second model, or on a GPU parallel.offload=idle",
+        "reference": "lora={}, which needs no second model, or parallel.shard=full with parallel.offload=idle",
         "critics and reward models": "critic.model=head, or a reward server",
-        "activations": f"{fewer}, a lower max_length or parallel.tensor"
+        "activations": f"{fewer}, a lower max_length, or parallel.tensor with parallel.sequence"
         if config.recompute
         else f"recompute=true or {fewer}",
         "sampler cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
@@ -137,6 +147,14 @@ def advice(config: Config, table: dict[str, int]) -> str:
     return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)
 
 
-def frozen_bytes(blueprint: Blueprint, hardware: Hardware) -> int:
+def frozen_bytes(blueprint: Blueprint, hardware: Hardware, layout: Parallel) -> int:
+    """On one rank. A model that cannot take the layout is whole there."""
     with torch.device("meta"):
-        return random_network(blueprint).num_parameters() * hardware.dtype.itemsize
+        skeleton = random_network(blueprint)
+    try:
+        check_layout(skeleton, blueprint.path, layout)
+    except InputError:
+        layout = Parallel()
+    return (
+        count_share(skeleton, layout).total * hardware.dtype.itemsize // (layout.data if layout.shard == "full" else 1)
+    )

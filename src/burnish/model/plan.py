@@ -9,6 +9,8 @@ from torch import nn
 from burnish.config.sections import Parallel
 from burnish.errors import InputError
 
+# PyTorch's pipeline schedule holds buffers for every micro-batch that it is given, so it gets this many per stage.
+WAVE_PER_STAGE = 4
 _SPLIT_DIMS = {"colwise": 0, "rowwise": 1}  # of a linear layer's weight
 
 
@@ -82,6 +84,14 @@ def check_layout(network: Any, path: str, settings: Parallel) -> None:
     adapted = [module for module in network.modules() if hasattr(module, "base_layer")]
     if any(module.lora_variant or any(module.lora_bias.values()) for module in adapted):
         raise InputError("parallel.tensor splits plain LoRA only, not DoRA or biases. Use shard or pipeline instead.")
+
+
+def refuse_plain_path(path: str, reason: str | None) -> None:
+    if reason:
+        raise InputError(
+            f"parallel: {path} takes the plain path, because {reason}. "
+            "Use only parallel.data, with shard none or optimizer."
+        )
 
 
 @dataclass(frozen=True)

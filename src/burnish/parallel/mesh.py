@@ -97,6 +97,7 @@ class Mesh:
     data: Axis = Axis()
     tensor: Axis = Axis()
     ends: Axis = Axis()  # the first and the last stage, which both hold a tied embedding
+    patient: Axis = Axis()  # the world, for waiting while one rank reads or copies a whole checkpoint
 
     @property
     def running(self) -> bool:
@@ -144,16 +145,17 @@ def arranged(settings: Parallel) -> Iterator[Mesh]:
     """Lays the process group's ranks out."""
     grid, timeout = _grid(settings.pipeline, settings.data, settings.tensor), timedelta(seconds=settings.timeout)
 
-    def axis(ranks: Tensor) -> Axis:
-        group, _ = dist.new_subgroups_by_enumeration(ranks.reshape(-1, ranks.shape[-1]).tolist(), timeout)
+    # A caller's own group may be for CUDA alone.
+    backend = None if "gloo" in dist.get_backend() else "cpu:gloo,cuda:nccl"
+
+    def axis(ranks: Tensor, timeout: timedelta = timeout) -> Axis:
+        group, _ = dist.new_subgroups_by_enumeration(ranks.reshape(-1, ranks.shape[-1]).tolist(), timeout, backend)
         member = isinstance(group, dist.ProcessGroup)
         return Axis(dist.get_rank(group), ranks.shape[-1], group) if member else Axis()
 
     axes = [axis(grid.movedim(dim, -1)) for dim in range(3)]
     ends = axis(grid[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else Axis()
-    _meshes.append(
-        Mesh(Axis(dist.get_rank(), dist.get_world_size(), dist.group.WORLD), axes[0], axes[1], axes[2], ends)
-    )
+    _meshes.append(Mesh(axis(grid.flatten()), axes[0], axes[1], axes[2], ends, axis(grid.flatten(), timedelta(days=1))))
     try:
         yield _meshes[-1]
     finally:

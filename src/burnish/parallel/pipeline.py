@@ -8,12 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from burnish.errors import BurnishError
-from burnish.model.plan import layers_of, stage_layers
+from burnish.model.plan import WAVE_PER_STAGE, layers_of, stage_layers
 from burnish.parallel.mesh import Axis
-
-# PyTorch's schedule holds a buffer for each micro-batch of a wave. At 4 per stage, a stage idles for under a fifth.
-_WAVE_PER_STAGE = 4
 
 
 class Stage:
@@ -88,7 +84,7 @@ def train_in_turns(
     """
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    waves = max(1, len(lengths) // (_WAVE_PER_STAGE * axis.size))
+    waves = -(-len(lengths) // (WAVE_PER_STAGE * axis.size))
     for wave in range(waves):
         indices = range(len(lengths) * wave // waves, len(lengths) * (wave + 1) // waves)
         module = _Turn(axis, {index: lengths[index] for index in indices}, like, forward)
@@ -103,7 +99,7 @@ def train_in_turns(
                 *[numbers] * module.is_first, target=numbers if module.is_last else None, return_outputs=False
             )
         except RuntimeError as error:  # the schedule wraps whatever a stage raises
-            raise (error.__cause__ if isinstance(error.__cause__, BurnishError | RuntimeError) else error) from None
+            raise error.__cause__ or error from None
 
 
 class _Turn(nn.Module):

@@ -45,13 +45,14 @@ def verdict(exits: dict[int, int | None], reports: dict[int, Report], timeout: f
     for rank, code in exits.items():
         if rank in errors:
             raise type(errors[rank])(f"Rank {rank}: {errors[rank]}")
-        if code is not None and rank not in reports:
+        # NCCL aborts the rank that waited in vain, which is not the one at fault.
+        if code is not None and rank not in reports and not (code == -signal.SIGABRT and None in exits.values()):
             how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             hint = " If memory ran out, burnish check says what to change." * (code == -signal.SIGKILL)
             raise BurnishError(f"Rank {rank} {how}.{hint} The same command resumes.")
-    if silent := [str(rank) for rank, code in exits.items() if code is None]:
-        raise BurnishError(
-            f"Rank {', '.join(silent)} was silent for over {timeout:g} s. If it was only slow, raise parallel.timeout."
-        )
-    rank, report = next((rank, report) for rank, report in reports.items() if report.error)
-    raise BurnishError(f"Rank {rank}: {report.error}")
+    seen = next((f"Rank {rank}: {report.error}" for rank, report in reports.items() if report.error), None)
+    silent = ", ".join(str(rank) for rank, code in exits.items() if code is None)
+    if silent and (seen is None or re.search("timed? ?out", seen, re.IGNORECASE)):
+        advice = "If it was only slow, raise parallel.timeout."
+        raise BurnishError(f"Rank {silent} was silent for over {timeout:g} s. {advice} {seen or ''}".strip())
+    raise BurnishError(seen)

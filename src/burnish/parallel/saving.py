@@ -38,6 +38,7 @@ def save_model(model: Model, folder: Path) -> None:
 
 def _save_in_parts(model: MeshModel, folder: Path) -> None:
     from transformers.core_model_loading import revert_weight_conversion
+    from transformers.dynamic_module_utils import custom_object_save
 
     mesh, network = model.mesh, model.network
     writers, kept = mesh.data.size * mesh.tensor.size, {}
@@ -62,6 +63,8 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
         network.config.architectures, network.config.dtype = [type(network).__name__], torch.float32
+        if network.is_remote_code():
+            custom_object_save(network, folder, config=network.config)
         network.config.save_pretrained(folder)
         loading.save_generation_config(network, folder)
         model.blueprint.tokenizer.save_pretrained(folder)

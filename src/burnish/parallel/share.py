@@ -1,5 +1,6 @@
 """The part of some weights that this rank's optimizer updates, as plain tensors whatever the layout."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class Share:
             part.data = part.data if self._device else self._own(name, weight)  # FSDP may have moved its shard
             part.grad = self._own(name, weight.grad).to(self._device)
             norms += [torch.linalg.vector_norm(part.grad)] if self.places[name].is_first_copy(mesh) else []
-        square = torch.stack(norms).double().square().sum().cpu() if norms else torch.zeros((), dtype=torch.float64)
+        square = torch.stack(norms).cpu().double().square().sum() if norms else torch.zeros((), dtype=torch.float64)
         return float(mesh.world.sum(square).sqrt())
 
     def publish(self) -> None:
@@ -71,17 +72,16 @@ class Share:
         from torch.distributed import checkpoint
 
         writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        checkpoint.save(self._located(values), storage_writer=writer)
+        checkpoint.save(self._located(values), storage_writer=writer, process_group=self.mesh.world.group)
 
     def load(self, values: dict[tuple[str, str], Tensor], folder: Path) -> None:
         """Fills `values`, whichever layout wrote the folder."""
-        import warnings
-
         from torch.distributed import checkpoint
 
         with warnings.catch_warnings(action="ignore"):  # that this is one process
             reader = checkpoint.HuggingFaceStorageReader(str(folder))
-            checkpoint.load(self._located(values), storage_reader=reader, no_dist=not self.mesh.running)
+            group = self.mesh.world.group
+            checkpoint.load(self._located(values), storage_reader=reader, process_group=group, no_dist=group is None)
 
     def _located(self, values: dict[tuple[str, str], Tensor]) -> dict[str, Any]:
         """As DTensors on the host, which tell the checkpoint where in the whole each part lies."""

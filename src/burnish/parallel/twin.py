@@ -15,7 +15,7 @@ from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Backend, Model
 from burnish.model.hardware import Hardware
 from burnish.model.networks import random_network
-from burnish.model.plan import layers_of
+from burnish.model.plan import layers_of, refuse_plain_path
 from burnish.model.probe import find_backend, reason_in_config
 from burnish.parallel.mesh import Axis
 from burnish.parallel.pipeline import Stage, outer_modules
@@ -40,11 +40,7 @@ class Findings:
             if config.forward == "plain"
             else reason_in_config(replace(twin, blueprint=blueprint), longest)
         )
-        if reason := reason or find_backend(twin, longest):
-            raise InputError(
-                f"parallel: {blueprint.path} takes the plain path, because {reason}. "
-                "Use only parallel.data, with shard none or optimizer."
-            )
+        refuse_plain_path(blueprint.path, reason or find_backend(twin, longest))
         assert twin.backend
         persistent = twin.network.state_dict()
         buffers = {name: value for name, value in twin.network.named_buffers() if name not in persistent}

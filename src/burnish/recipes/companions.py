@@ -80,7 +80,8 @@ class Support:
         self._plan = Companion.plan(policy, "bspo", path, lora=None)
 
     def memory(self) -> int:
-        return 0 if self._scorer else frozen_bytes(self._plan.blueprint, self._plan.policy.hardware)
+        plan = self._plan
+        return 0 if self._scorer else frozen_bytes(plan.blueprint, plan.policy.hardware, plan.config.parallel)
 
     def load(self) -> Model:
         if self._scorer:

@@ -41,12 +41,7 @@ class ModelScorer(Scorer):
         return mesh_of(self.model).running
 
     def memory(self) -> int:
-        layout = self._config.parallel
-        if "idle" in layout.offload and self._hardware.device.type != "cpu":
-            return 0
-        return frozen_bytes(self.blueprint, self._hardware) // (
-            layout.ranks // (1 if layout.shard == "full" else layout.data)
-        )
+        return frozen_bytes(self.blueprint, self._hardware, self._config.parallel)
 
     def load(self) -> None:
         _ = self.model

@@ -87,7 +87,7 @@ def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_sca
     small = [unit for unit, is_large in zip(units, large, strict=True) if not is_large]
     batches = [[small[index] for index in part] for part in model.split(small, micro_tokens, work.wants)]
     jobs = [Job([sequence for unit in batch for sequence in unit], partial(finish, batch)) for batch in batches]
-    with model.adapter_dropout(torch.is_grad_enabled()):
+    with model.adapter_dropout(torch.is_grad_enabled()), model.on_device():
         pieces = _in_pieces(work, list(compress(units, large)), micro_tokens, tally, loss_scale)
         tally.computed_tokens += sum(model.cost(job.sequences, work.wants) for job in jobs + pieces)
         model.execute(jobs + pieces if torch.is_grad_enabled() else jobs, work.wants)

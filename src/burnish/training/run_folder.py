@@ -84,8 +84,9 @@ class RunFolder:
                 raise InputError(f"output: {self.path} has a finished model and no checkpoint. Choose another folder.")
             if not self.metrics.read():  # it failed before its first step, so there is nothing to protect
                 return None
-        config.micro_tokens = config.micro_tokens or saved.micro_tokens
-        config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
+        if (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks):
+            config.micro_tokens = config.micro_tokens or saved.micro_tokens
+            config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
         config.precision = saved.precision if config.precision == "auto" else config.precision
         config.reward = config.reward or saved.reward
         config.template_date = config.template_date or saved.template_date
