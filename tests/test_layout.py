@@ -5,6 +5,7 @@ import burnish
 
 LAYERS = [
     "cli",
+    "compat",
     "recipes",
     "training",
     "rollout",

@@ -15,7 +15,8 @@ def train(config: str | PathLike[str] | Mapping[str, Any] | None = None, **keys:
     `data` also takes a list of rows or a `datasets` object, and `reward` and `objective` take functions.
     Raises `InputError` for bad input, and `Interrupted` after saving on Ctrl-C or SIGTERM.
     """
-    from burnish.config.loading import load_config
+    from burnish.compat.adoption import adopt
+    from burnish.compat.dialects import any_config
     from burnish.recipes.jobs import run_training
 
-    return run_training(load_config(config, keys=keys))
+    return run_training(adopt(any_config(config, keys=keys)))

@@ -1,5 +1,6 @@
 """`burnish demo`."""
 
+from burnish.compat.adoption import adopt
 from burnish.config.loading import load_config, parse_overrides
 from burnish.observe.terminal import printable
 from burnish.training.run_folder import RunFolder
@@ -24,7 +25,7 @@ def run_demo(settings: list[str]) -> None:
     config = load_config({**DEMO, "output": f"runs/demo-seed-{seed}" if seed else "runs/demo"}, settings)
     from burnish.recipes.jobs import run_training
 
-    outcome = run_training(config)
+    outcome = run_training(adopt(config))
     if outcome.evaluations:
         first, last = outcome.evaluations[0], outcome.evaluations[-1]
         samples = RunFolder(outcome.output).eval_samples.read()

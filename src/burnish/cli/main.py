@@ -30,11 +30,12 @@ Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]",
 
 
 def _config(arguments: list[str] | None, *, training: bool = True) -> "Config":
-    from burnish.config.loading import load_config
+    from burnish.compat.adoption import adopt
+    from burnish.compat.dialects import any_config
 
     arguments = arguments or []
     has_file = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))  # noqa: PTH113 - never raises
-    return load_config(arguments[0] if has_file else None, arguments[has_file:], training=training)
+    return adopt(any_config(arguments[0] if has_file else None, arguments[has_file:], training=training))
 
 
 @app.command()
@@ -126,6 +127,21 @@ def export(
 
     export(source, target, merge=merge, precision=precision)
     print(target)
+
+
+@app.command(name="from", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def translate(
+    dialect: Annotated[str, typer.Argument(help="paddlenlp, safe-rlhf, bmtrain or colossalchat.")],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="ARGS... [key=value ...]", help="Its file or flags.")
+    ] = None,
+    only_print: Annotated[bool, typer.Option("--print", help="Write Burnish's YAML instead of running.")] = False,
+    devices: Annotated[int | None, typer.Option(min=1, help="How many devices the job had.")] = None,
+) -> None:
+    """Run another tool's config or flags."""
+    from burnish.cli.translate import run_translation
+
+    run_translation(dialect, words or [], devices, only_print=only_print)
 
 
 @app.command()

@@ -3,6 +3,7 @@
 from contextlib import closing, suppress
 from pathlib import Path
 
+from burnish.compat.adoption import adopt_rewards
 from burnish.config.loading import merge, parse_overrides, validate
 from burnish.config.sections import RewardPart, RewardParts, Section
 from burnish.data import layouts
@@ -22,7 +23,9 @@ class _Settings(Section):
 
 
 def reward_parts(spec: str) -> list[RewardPart]:
-    return validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward
+    parts = validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward
+    adopt_rewards(parts)
+    return parts
 
 
 def run_score(spec: str, file: Path) -> None:

@@ -16,13 +16,14 @@ DEFAULT_RATES: dict[Method, float] = {
     **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
 LORA_RATE_FACTOR = 10
+Candidates = Annotated[int, Field(ge=2)] | None
 
 _ONLINE = ("ppo", "grpo")
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("reward", "kl", "rollout", "rl", "eval.samples", "eval.temperature", "log.samples"), _ONLINE),
     "ptx": _ONLINE,
-    **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale"), ("grpo",)),
+    **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo", "safety"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
     **{name: (name,) for name in ("dpo", "rrhf", "stable_alignment")},
@@ -30,7 +31,7 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
         ("system_prompt", "chat_template", "template_kwargs", "template_date"),
         tuple(m for m in DEFAULT_RATES if m != "pretrain"),
     ),
-    "from_scratch": ("pretrain",),
+    "batch_tokens": tuple(method for method in DEFAULT_RATES if method not in _ONLINE),
     "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *_ONLINE)),
 }
 LOSS_KEYS = (
@@ -47,6 +48,7 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     dropout: Beta = 0.0
     targets: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    save_base: bool = False
 
 
 class RewardModel(Section):
@@ -55,12 +57,15 @@ class RewardModel(Section):
     regularization: NonNegativeFloat = 0.0
     normalizer: Literal["none", "running", "moving_average"] = "none"
     momentum: Beta = 0.9
+    normalize: Literal["scoring", "training", "never"] = "scoring"
     freeze_backbone: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.momentum != RewardModel.model_fields["momentum"].default and self.normalizer != "moving_average":
             raise ValueError("momentum needs normalizer moving_average")
+        if self.normalize != "scoring" and self.normalizer == "none":
+            raise ValueError("normalize needs a normalizer")
         return self
 
 
@@ -69,6 +74,7 @@ class Dpo(Section):
     beta: PositiveFloat | None = None
     margin: NonNegativeFloat | None = None
     sft_weight: NonNegativeFloat = 0.0
+    candidates: Candidates = None
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -83,9 +89,10 @@ class Dpo(Section):
 class Rrhf(Section):
     length_penalty: NonNegativeFloat = 1.0
     weight: NonNegativeFloat = 1.0
-    candidates: Annotated[int, Field(ge=2)] | None = None
+    candidates: Candidates = None
 
 
 class StableAlignment(Section):
     margin: NonNegativeFloat = 1.0
     weight: NonNegativeFloat = 0.5
+    candidates: Candidates = None

@@ -1,11 +1,10 @@
 """The settings of the RL methods. docs/grpo.md and docs/ppo.md describe each key."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, WrapValidator, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from burnish.config.sections import Location, Optim, RewardParts, Rollout, Section, Sources
+from burnish.config.sections import Location, Optim, RewardParts, Rollout, Section, Sources, keeping
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -21,15 +20,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _keep_names(value: Any, as_path: Callable[[Any], str]) -> str:
-    """Even where a folder has the same name."""
-    return value if value in ("auto", "policy", "reward", "head") else as_path(value)
-
-
 class Rl(Section):
     preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce++"] | None = None
     baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
     scale: bool = True
+    scale_eps: PositiveFloat = 1e-6
     whiten: bool = False
     average: Literal["token", "sequence", "constant"] = "token"
     loss: Literal["clipped", "cispo"] = "clipped"
@@ -38,8 +33,10 @@ class Rl(Section):
     clip_high: PositiveFloat | None = None
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     kl_in: Literal["loss", "reward"] = "loss"
+    kl_clip: PositiveFloat | None = None
     entropy: NonNegativeFloat = 0.0
     truncated: Literal["train", "mask"] = "train"
+    truncated_reward: float | None = None
     refill: NonNegativeInt = 0
     length_penalty: NonNegativeFloat = 0.0
     length_buffer: PositiveInt | None = None
@@ -56,6 +53,8 @@ class Rl(Section):
             raise ValueError(
                 "rl.importance_cap corrects samples that producers drew ahead; raise rollout.max_staleness"
             )
+        if self.kl_clip and self.kl_in != "loss":
+            raise ValueError("rl.kl_clip bounds the KL loss, so it needs rl.kl_in=loss")
         if self.length_buffer and not self.length_penalty:
             raise ValueError("rl.length_buffer needs rl.length_penalty")
         if (self.length_buffer or 0) > rollout.max_new_tokens:
@@ -70,6 +69,7 @@ class Ptx(Section):
     data: Sources
     weight: PositiveFloat = 1.0
     batch_size: PositiveInt | None = None
+    halve: bool = False
 
 
 class Ppo(Section):
@@ -78,7 +78,7 @@ class Ppo(Section):
 
 
 class Critic(Section):
-    model: Annotated[Location, WrapValidator(_keep_names)] = "auto"
+    model: Annotated[Location, keeping("auto", "policy", "reward", "head")] = "auto"
     weight: PositiveFloat = 1.0
     clip: PositiveFloat | None = None
     head_start: NonNegativeInt = 0

@@ -39,6 +39,7 @@ from burnish.config.sections import (
     Section,
     Sources,
     Text,
+    keeping,
 )
 
 FORMAT = 1  # of the run folder
@@ -55,13 +56,16 @@ class Config(Section):
     eval_data: Sources | None = None
     columns: dict[Column, Text] = {}
     system_prompt: str | None = None
-    chat_template: Location = "auto"
+    chat_template: Annotated[Location, keeping("auto", "plain", "beaver", "none")] = "auto"
     template_kwargs: dict[str, JsonValue] = {}
     template_date: date | None = None
     output: Folder = ""
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
+    start_step: NonNegativeInt = 0
+    save: bool = True
     batch_size: PositiveInt = 8
+    batch_tokens: PositiveInt | None = None
     drop_last: bool = False
     micro_tokens: PositiveInt | None = None
     max_length: Annotated[int, Field(ge=2)] | None = None

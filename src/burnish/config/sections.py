@@ -16,6 +16,7 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    WrapValidator,
     model_validator,
 )
 
@@ -56,6 +57,11 @@ def _rows(value: Any) -> Any:
     if isinstance(value, list | tuple) or hasattr(value, "column_names"):
         return value
     raise ValueError("expected a file, a folder, a hub id, task:NAME, a list of rows or a datasets object")
+
+
+def keeping(*names: str) -> WrapValidator:
+    """These words are not paths, even where a file has the same name."""
+    return WrapValidator(lambda value, as_path: value if value in names else as_path(value))
 
 
 Text = Annotated[str, Field(min_length=1)]
@@ -101,6 +107,10 @@ class DataSource(Section):
     proportion: PositiveFloat = 1.0
     split: Text | None = None
     subset: Text | None = None
+    subfolder: Text | None = None
+    count: PositiveInt | None = None
+    unique: bool = False
+    separator: str | None = None
     columns: dict[Column, Text] = {}
     name: Text | None = None
 
@@ -146,6 +156,8 @@ class RewardPart(Section):
     input: Literal["chat", "joined", "pair", "completion"] | None = None
     retries: NonNegativeInt | None = None
     token_env: Text | None = None
+    protocol: Literal["paddlenlp", "openrlhf", "classify", "code"] | None = None
+    loose: bool = False
 
     @property
     def is_remote(self) -> bool:
@@ -173,10 +185,15 @@ class Optim(Section):
     schedule: Literal["constant", "linear", "cosine", "exponential", "noam"] = "constant"
     warmup: NonNegativeFloat = 0
     decay_steps: PositiveInt | None = None
+    decay_epochs: PositiveInt | None = None
+    counting: Literal["done", "current"] = "done"
+    hold: PositiveInt = 1
     min_lr: NonNegativeFloat = 0
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0
+    no_decay: Annotated[list[Text], BeforeValidator(as_list)] | None = None
+    state: Location | None = None
     clip: NonNegativeFloat = 1.0
     loss_scale: LossScale = LossScale()
 
@@ -186,8 +203,10 @@ class Optim(Section):
             raise ValueError("warmup is a fraction below 1 or a whole number of steps")
         if self.min_lr and self.schedule == "constant":
             raise ValueError("min_lr is the floor of a decay; set a schedule other than constant")
-        if self.decay_steps and self.schedule not in ("linear", "cosine"):
-            raise ValueError("decay_steps needs schedule linear or cosine")
+        if (self.decay_steps or self.decay_epochs) and self.schedule not in ("linear", "cosine"):
+            raise ValueError("decay_steps needs schedule linear or cosine, and so does decay_epochs")
+        if self.decay_steps and self.decay_epochs:
+            raise ValueError("decay_steps and decay_epochs are both set; keep one")
         return self
 
 
@@ -198,6 +217,8 @@ class Rollout(Section):
     temperature: NonNegativeFloat = 1.0
     final_temperature: PositiveFloat | None = None
     temperature_steps: PositiveInt | None = None
+    temperature_epochs: PositiveInt | None = None
+    max_prompt_tokens: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0
     repetition_penalty: PositiveFloat = 1.0
@@ -219,16 +240,16 @@ class Rollout(Section):
     def _check(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("min_new_tokens is above max_new_tokens")
-        if self.temperature_steps and not self.final_temperature:
-            raise ValueError("temperature_steps needs final_temperature")
+        if (self.temperature_steps or self.temperature_epochs) and not self.final_temperature:
+            raise ValueError("temperature_steps and temperature_epochs need final_temperature")
         if self.max_staleness and not self.workers:
             raise ValueError("max_staleness lets producers run ahead of the trainer, so it needs workers above 0")
         if (self.tensor > 1 or self.timeout != Rollout.model_fields["timeout"].default) and not self.has_own_model:
             raise ValueError(
                 "tensor and timeout are for producers and vLLM; the trainer's own sampler follows parallel"
             )
-        if (self.python or self.gpu_share or self.allow_long) and self.engine != "vllm":
-            raise ValueError("python, gpu_share and allow_long are for the engine vllm")
+        if (self.python or self.gpu_share) and self.engine != "vllm":
+            raise ValueError("python and gpu_share are for the engine vllm")
         return self
 
     @property
@@ -256,16 +277,26 @@ class Checkpoint(Section):
     keep: PositiveInt = 2
 
 
+class Link(Section):
+    name: Literal["model", "tensorboard", "wandb", "metrics.jsonl", "eval.jsonl", "samples.jsonl"]
+    at: Folder
+
+
 class Log(Section):
+    every: PositiveInt = 1
+    bar: bool = True
+    links: list[Link] = []
     samples: bool = True
     statistics_every: NonNegativeInt = 0
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
     project: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.project and "wandb" not in self.trackers:
-            raise ValueError("project is for the tracker wandb")
+        if (self.project or self.name or self.group) and "wandb" not in self.trackers:
+            raise ValueError("project is for the tracker wandb, and so are name and group")
         self.trackers = list(dict.fromkeys(self.trackers))
         return self
 

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,3 +42,7 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "burnish"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from collections import Counter
@@ -14,7 +13,7 @@ import numpy as np
 
 from burnish.config.schema import Config
 from burnish.config.sections import DataSource
-from burnish.config.text import read_lines
+from burnish.config.text import cache_home, read_lines
 from burnish.data import layouts
 from burnish.data.dataset import Part, convert_rows, report_drops
 from burnish.data.dialogues import labelled_ids
@@ -57,7 +56,7 @@ class Corpus(Sequence[Group]):
 def load_corpus(
     source: DataSource, config: Config, template: Template, split: str, max_length: int, vocabulary: int
 ) -> Part[Group]:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "burnish" / "corpus"
+    home = cache_home() / "corpus"
     folder = home / _cache_key(source, config, template, split, vocabulary)
     if not _is_whole(folder):
         note(f"Tokenising {source_name(source)} into {folder}.")

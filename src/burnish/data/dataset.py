@@ -48,12 +48,20 @@ class Part(Generic[R]):
         fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
         return replace(self, records=_Selection(self.records, indices), fingerprint=fingerprint)
 
+    def without_repeats(self, key: Callable[[R], bytes]) -> "Part[R]":
+        """The last record with each key stays."""
+        last = {key(record): index for index, record in enumerate(self.records)}
+        if repeats := len(self.records) - len(last):
+            note(f"Dropped {repeats} rows of {source_name(self.source)} for a repeated prompt.")
+        kept = self.select(np.array(sorted(last.values())))
+        return replace(kept, dropped=self.dropped + Counter({"a repeated prompt": repeats}))
+
     def in_proportion(self, seed: int) -> "Part[R]":
         """Whole copies, then the remainder drawn without replacement."""
-        if self.source.proportion == 1:
+        if self.source.proportion == 1 and not self.source.count:
             return self
         size = len(self.records)
-        copies, rest = divmod(round(size * self.source.proportion), size)
+        copies, rest = divmod(self.source.count or round(size * self.source.proportion), size)
         if not copies and not rest:
             raise InputError(f"data.proportion: {self.source.proportion} of {size} records is none. Raise it.")
         drawn = np.sort(np.random.default_rng(seed).choice(size, rest, replace=False))

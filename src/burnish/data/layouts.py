@@ -22,6 +22,7 @@ KNOWN_COLUMNS = frozenset(
     {*PROMPT_COLUMNS, *GOLD_COLUMNS, "system", "tools", "history", "instances", "label", "gold", "text", "content"}
     | {"input_ids", "labels", "chosen", "rejected", "responses", "scores", "rewards", "ratings", "ranks", "safe"}
     | {
+        *("other_answer", "better", "safer", "is_safe", "is_other_safe"),
         "response_0",
         "response_1",
         "better_response_id",

@@ -17,6 +17,7 @@ from burnish.data.tree import shared_length
 
 _LAYOUTS = (
     "chosen and rejected; responses and scores; response_0, response_1 and better_response_id; "
+    "answer, other_answer and better; "
     "or chosen_input_ids and rejected_input_ids. columns.chosen and the like name other columns"
 )
 
@@ -90,6 +91,12 @@ def _answers_and_scores(fields: Mapping[str, Any], cost: bool) -> tuple[list[Any
             raise RowError(f"'{column}' should be 0 or 1, but is {fields.get(column)!r:.40}")
         first_ranks_higher = (int(fields[column]) == 0) != cost
         return [fields["response_0"], fields["response_1"]], [float(first_ranks_higher), float(not first_ranks_higher)]
+    if "other_answer" in fields and "answer" in fields:
+        column = "safer" if cost else "better"
+        if (verdict := str(fields.get(column)).strip().lower()) not in ("true", "false", "1", "0"):
+            raise RowError(f"'{column}' should be true or false, but is {fields.get(column)!r:.40}")
+        first_ranks_higher = (verdict in ("true", "1")) != cost
+        return [fields["answer"], fields["other_answer"]], [float(first_ranks_higher), float(not first_ranks_higher)]
     if "chosen" in fields and "rejected" in fields:
         return [fields["chosen"], fields["rejected"]], [float(not cost), float(cost)]
     if "responses" not in fields:
@@ -107,6 +114,8 @@ def _answers_and_scores(fields: Mapping[str, Any], cost: bool) -> tuple[list[Any
 
 def _safety_labels(fields: Mapping[str, Any], count: int) -> list[bool]:
     labels = layouts.from_json_cell(fields.get("safe"))
+    if labels is None and "is_other_safe" in fields:
+        labels = [fields.get("is_safe"), fields["is_other_safe"]]
     if labels is None:
         labels = [fields.get(f"is_response_{index}_safe") for index in range(count)]
     words = [str(label).strip().lower() for label in labels] if isinstance(labels, list) else []

@@ -24,7 +24,12 @@ def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> I
     """`split` is the one to take where the source has several and names none."""
     columns = {**columns, **source.columns}
     known = KNOWN_COLUMNS | {column_key(name) for name in columns.values()}
-    return (with_standard_names(row, columns) for row in _rows(source, known, split))
+    for row in _rows(source, known, split):
+        row = with_standard_names(row, columns)
+        if source.separator is not None and "instruction" in row.fields:
+            parts = (str(row.fields[name]) for name in ("instruction", "input") if row.fields.get(name))
+            row = Row(row.where, {**row.fields, "prompt": source.separator.join(parts)})
+        yield row
 
 
 def local_files(source: DataSource, split: str, *, text: bool = False) -> list[Path] | None:
@@ -64,6 +69,8 @@ def _split_words(file: Path) -> list[str]:
 
 def _rows(source: DataSource, known: frozenset[str], split: str) -> Iterator[Row]:
     path = source.path
+    if source.subfolder and (not isinstance(path, str) or path.startswith("task:") or Path(path).exists()):
+        raise InputError("data: subfolder is for a hub dataset. Remove that key.")
     if files := local_files(source, split):
         for file in files:
             yield from read_rows(file, known)
@@ -101,7 +108,7 @@ def _load_dataset(source: DataSource) -> Any:
     try:
         if on_disk:
             return datasets.load_from_disk(name)
-        return datasets.load_dataset(name, source.subset, split=source.split)
+        return datasets.load_dataset(name, source.subset, split=source.split, data_dir=source.subfolder)
     except Exception as error:  # the hub's errors have no common base
         raise InputError(
             f"'{name}' is no local path, and loading it from the hub failed. {summarize(error)}"

@@ -30,6 +30,12 @@ _BUILT_IN = {
         "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}Assistant:{% endif %}"
     ),
+    "beaver": (
+        "BEGINNING OF CONVERSATION: {% for message in messages %}"
+        "{% if message.role == 'assistant' %}{{ message.content }}{{ eos_token }}"
+        "{% elif message.role == 'system' %}{{ message.content }} "
+        "{% else %}USER: {{ message.content }} ASSISTANT:{% endif %}{% endfor %}"
+    ),
     "none": (
         "{% for message in messages %}{{ message.content }}{% if message.role == 'assistant' %}{{ eos_token }}"
         "{% elif message.role == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
@@ -70,7 +76,7 @@ class Template:
         if "{{" in choice or "{%" in choice:
             return choice
         if not Path(choice).is_file():
-            raise InputError(f"chat_template: '{choice}' is not auto, plain, none, a Jinja template or a file.")
+            raise InputError(f"chat_template: '{choice}' is not auto, plain, beaver, none, a Jinja template or a file.")
         return read_text(Path(choice))
 
     def _trial_render(self) -> None:

@@ -11,6 +11,8 @@ from safetensors import safe_open
 from burnish.errors import InputError
 from burnish.model.blueprint import Blueprint, find_file, loading
 
+_HEAD = {"score.weight": "weight", "score.bias": "bias"}
+
 
 def _auto_class(blueprint: Blueprint) -> Any:
     score_only = blueprint.heads == "score"
@@ -50,9 +52,9 @@ def pretrained_network(blueprint: Blueprint, dtype: torch.dtype | str) -> tuple[
         return network, False
     _new_score_head(network, blueprint)
     saved = _saved_score_head(blueprint.path)
-    if saved is not None:
-        network.score.weight.data.copy_(saved)
-    return network, saved is not None
+    for name, value in saved.items():  # a head that another tool trained may have a bias
+        setattr(network.score, name, torch.nn.Parameter(value.to(torch.float32, copy=True)))
+    return network, "weight" in saved
 
 
 def _new_score_head(network: Any, blueprint: Blueprint) -> None:
@@ -66,13 +68,12 @@ def _new_score_head(network: Any, blueprint: Blueprint) -> None:
     torch.nn.init.normal_(network.score.weight, std=1 / (width + 1))  # scores start near 0, whatever the states' size
 
 
-def _saved_score_head(path: str) -> torch.Tensor | None:
-    folder = Path(find_file(path, "config.json") or path).parent
+def _saved_score_head(path: str) -> dict[str, torch.Tensor]:
+    folder, found = Path(find_file(path, "config.json") or path).parent, {}
     for file in sorted(folder.glob("model*.safetensors")):
         with safe_open(file, "pt") as tensors:
-            if "score.weight" in list(tensors.keys()):
-                return tensors.get_tensor("score.weight")
-    for file in sorted(folder.glob("pytorch_model*.bin")):
-        if "score.weight" in (state := torch.load(file, "cpu", weights_only=True, mmap=True)):
-            return state["score.weight"]
-    return None
+            found |= {name: tensors.get_tensor(key) for key, name in _HEAD.items() if key in list(tensors.keys())}
+    for file in sorted(folder.glob("pytorch_model*.bin")) if not found else ():
+        state = torch.load(file, "cpu", weights_only=True, mmap=True)
+        found |= {name: state[key] for key, name in _HEAD.items() if key in state}
+    return found

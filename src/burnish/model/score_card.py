@@ -18,6 +18,7 @@ class ScoreCard:
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     normalizer: Normalizer = field(default_factory=Normalizer)
+    chat_template: str = "auto"
 
     @classmethod
     def read(cls, path: str) -> Self | None:

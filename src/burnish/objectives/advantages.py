@@ -9,13 +9,13 @@ from torch.nn.functional import pad
 EPSILON = 1e-6
 
 
-def advantages(groups: list[Tensor], baseline: str, scale: bool) -> list[Tensor]:
+def advantages(groups: list[Tensor], baseline: str, scale: bool, epsilon: float = EPSILON) -> list[Tensor]:
     """One advantage per reward. `scale` divides by the sample standard deviation of what the baseline covers."""
     if baseline == "none" or not groups:
         return [rewards.float() for rewards in groups]
     if baseline == "batch":
-        return list(_center(torch.cat(groups), scale).split([len(rewards) for rewards in groups]))
-    centered = [_center(rewards, scale) for rewards in groups]
+        return list(_center(torch.cat(groups), scale, epsilon).split([len(rewards) for rewards in groups]))
+    centered = [_center(rewards, scale, epsilon) for rewards in groups]
     if baseline == "leave_one_out":
         return [values * len(values) / max(1, len(values) - 1) for values in centered]
     return centered
@@ -43,7 +43,7 @@ def overlength(length: int, limit: int, buffer: int) -> float:
     return max(0, length - (limit - buffer)) / buffer
 
 
-def _center(rewards: Tensor, scale: bool, epsilon: float = EPSILON) -> Tensor:
+def _center(rewards: Tensor, scale: bool, epsilon: float) -> Tensor:
     if is_flat(rewards):  # a mean of equal numbers can round, and scaling would blow that up
         return torch.zeros(len(rewards))
     rewards = rewards.double()

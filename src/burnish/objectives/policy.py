@@ -79,7 +79,7 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
 
 def kl_penalty(results: list[TokenResults], weight: float, settings: Rl, max_new_tokens: int) -> Term:
     per_token = kl_k3(torch.cat([result.logprobs for result in results]), _attached(results, "reference_logprobs"))
-    return _average(per_token, weight, results, settings, max_new_tokens)
+    return _average(per_token.clamp(max=settings.kl_clip or torch.inf), weight, results, settings, max_new_tokens)
 
 
 def entropy_bonus(results: list[TokenResults], settings: Rl, max_new_tokens: int) -> Term:

@@ -1,6 +1,7 @@
 """Bradley-Terry losses for reward and cost models, and their normalisers. docs/offline.md has the formulas."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ class Normalizer:
     mean: float = 0.0
     variance: float = 1.0
     count: int = 0
+    applies: bool = True  # or the statistics are only kept
 
     def update(self, scores: Tensor) -> None:
         """Takes a whole step's scores, and their sample variance."""
@@ -71,6 +73,10 @@ class Normalizer:
             self.mean += shift * size / total
         self.count = total
 
-    def apply(self, score: float, *, center: bool) -> float:
+    def apply(self, score: Any, *, center: bool) -> Any:
         """A cost is not centred, since its sign says whether the answer is safe."""
-        return score if self.kind == "none" else (score - self.mean * center) / (self.variance**0.5 + 1e-8)
+        return (
+            score
+            if self.kind == "none" or not self.applies
+            else (score - self.mean * center) / (self.variance**0.5 + 1e-8)
+        )

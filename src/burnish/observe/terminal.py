@@ -44,7 +44,9 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def progress(
+    done: int, total: int, *, bar: bool = True, every: int = 1
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields a function to call with each step's metrics. Draws a bar on a terminal, else a line per step."""
     seconds: list[float] = []
 
@@ -56,14 +58,19 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], No
         shown = format_metrics({name: metrics.get(name) for name in ("reward", "loss", "accuracy")})
         return f"{shown}  {tokens / metrics['seconds']:,.0f} tokens/s  {left} left"
 
-    if is_muted() or not sys.stderr.isatty():
-        yield lambda metrics: note(f"step {metrics['step']}/{total}  {describe(metrics)}")
+    def print_line(metrics: Mapping[str, Any]) -> None:
+        line = f"step {metrics['step']}/{total}  {describe(metrics)}"
+        if metrics["step"] % every == 0 or metrics["step"] == total:
+            note(line)
+
+    if is_muted() or not bar or not sys.stderr.isatty():
+        yield print_line
         return
 
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1, redirect_stdout=False) as bar:
-        task = bar.add_task("starting", completed=done, total=total)
-        yield lambda metrics: bar.update(task, completed=metrics["step"], description=describe(metrics))
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1, redirect_stdout=False) as display:
+        task = display.add_task("starting", completed=done, total=total)
+        yield lambda metrics: display.update(task, completed=metrics["step"], description=describe(metrics))

@@ -28,7 +28,7 @@ def tracking(config: Config, first_step: int, *, on: bool = True) -> Iterator[Tr
             numbers = {
                 name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"
             }
-            for tracker in opened:
+            for tracker in opened if numbers else ():
                 tracker(step, numbers)
 
         yield track
@@ -60,7 +60,8 @@ def _wandb(config: Config, first_step: int) -> Iterator[Track]:
     try:
         run = wandb.init(
             project=config.log.project or "burnish",
-            name=folder.name,
+            name=config.log.name or folder.name,
+            group=config.log.group,
             id=identity.read_text(),
             resume="allow",
             dir=folder,

@@ -6,9 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource, LossScale
+from burnish.config.sections import DataSource, LossScale, Optim
 from burnish.data.dataset import Dataset, Part, hold_out, load_part
 from burnish.data.groups import Group, prompt_key
 from burnish.data.order import Order
@@ -40,6 +42,8 @@ class Recipe(Generic[R]):
         self._settle_adapter()
         self.hardware = choose_hardware(config.device, config.precision)
         self.data, self.held_out = self.read_data()
+        if config.batch_tokens:
+            config.batch_size = self._records_in(config.batch_tokens)
         self.longest = max(self.length(data) for data in (self.data, self.held_out) if data is not None)
         own = Footprint.estimate(self.blueprint, config, self.hardware, reference=self.needs_reference)
         self.footprint = replace(own, others=self.plan_other_models())
@@ -47,6 +51,18 @@ class Recipe(Generic[R]):
         automatic = current_mesh().world.once(lambda: self.footprint.micro_tokens(self.longest))
         self.micro_tokens = config.micro_tokens = config.micro_tokens or automatic
         self._note_idle_settings()
+
+    def _records_in(self, tokens: int) -> int:
+        """On average, judged by up to a thousand records of each source."""
+        total = weights = 0.0
+        for part in self.data.parts:
+            some = [part.records[index] for index in range(0, len(part.records), -(-len(part.records) // 1000))]
+            weight = part.source.weight or len(part.records)
+            total += weight * sum(len(s.ids) for record in some for s in self.sequences(record)) / len(some)
+            weights += weight
+        count = max(1, round(tokens * weights / total))
+        note(f"batch_tokens makes a step {count} records.")
+        return count
 
     def _note_idle_settings(self) -> None:
         config, layout, device = self.config, self.config.parallel, self.hardware.device.type
@@ -76,8 +92,13 @@ class Recipe(Generic[R]):
 
     def read_data(self) -> tuple[Dataset[R], Dataset[R] | None]:
         config, seed = self.config, self.config.seed
-        parts = [self.read(source, "train" if self.training or config.eval.split else "test") for source in config.data]
-        held_out = [self.read(s, "test").in_proportion(seed) for s in config.eval_data or () if self.training]
+
+        def read(source: DataSource, split: str) -> Part[R]:
+            part = self.read(source, split)
+            return part.without_repeats(lambda record: prompt_key(self.sequences(record))) if source.unique else part
+
+        parts = [read(source, "train" if self.training or config.eval.split else "test") for source in config.data]
+        held_out = [read(s, "test").in_proportion(seed) for s in config.eval_data or () if self.training]
         if config.eval.split:
             parts, held_out = hold_out(parts, config.eval.split, lambda record: prompt_key(self.sequences(record)))
         data = Dataset([part.in_proportion(seed) for part in parts])
@@ -133,15 +154,22 @@ class Recipe(Generic[R]):
 
     def load(self, checkpoint: Path | None) -> None:
         options: dict[str, Any] = {"frozen": not self.training, "resume": checkpoint / "model" if checkpoint else None}
+        self._random_start = torch.get_rng_state()
         self.model = load_model(self.blueprint, self.config, self.hardware, self.longest, **options)
 
     def load_reference(self) -> Model:
         if self.model.adapter:
             return self.model.as_it_started()
+        if self.blueprint.from_scratch:  # the same random weights
+            torch.set_rng_state(self._random_start)
         return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
 
     def learners(self) -> list[Learner]:
-        return [Learner("", self.model, self.model.trainable(), self.config.optim)]
+        return [Learner("", self.model, self.model.trainable(), self.in_steps(self.config.optim))]
+
+    def in_steps(self, settings: Optim) -> Optim:
+        epochs = settings.decay_epochs
+        return settings.model_copy(update={"decay_steps": epochs * self.steps_per_epoch}) if epochs else settings
 
     def work(self, step: int) -> Work:
         raise NotImplementedError

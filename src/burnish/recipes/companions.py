@@ -30,7 +30,11 @@ class Companion:
 
     @classmethod
     def plan(cls, policy: Recipe[Any], key: str, path: str, **changes: Any) -> Self:
-        own = {"model": path, "max_length": None, **({} if path == policy.config.model else {"tokenizer": None})}
+        own = {
+            "model": path,
+            "max_length": None,
+            **({} if path == policy.config.model else {"tokenizer": None, "from_scratch": False}),
+        }
         config = policy.config.model_copy(update={**own, **changes})
         blueprint = read_blueprint(config)
         if reason := _mismatch(policy, blueprint):

@@ -17,7 +17,9 @@ class Grpo(PolicyRecipe):
         scored = [[attempt for attempt in group if attempt.score.total is not None] for group in groups]
         scored = [group for group in scored if len(group) >= least]
         rewards = self.shape_rewards([attempt for group in scored for attempt in group]).split(list(map(len, scored)))
-        for group, values in zip(scored, advantages(list(rewards), settings.baseline, settings.scale), strict=True):
+        for group, values in zip(
+            scored, advantages(list(rewards), settings.baseline, settings.scale, settings.scale_eps), strict=True
+        ):
             # A masked sample still counts in its baseline.
             if kept := [_with_advantage(a, float(v)) for a, v in zip(group, values, strict=True) if self.trains_on(a)]:
                 batch.groups.append(kept)

@@ -17,6 +17,7 @@ from burnish.recipes.pretrain import Pretrain
 from burnish.recipes.ranks import on_ranks
 from burnish.recipes.reward import RewardModel
 from burnish.recipes.sft import Sft
+from burnish.training.export import save_base
 from burnish.training.loop import Outcome, train
 from burnish.training.run_folder import RunFolder
 
@@ -69,7 +70,10 @@ def _train(recipe: Recipe[Any]) -> Outcome:
             f"{config.method}: {len(recipe.data)} records, {recipe.total_steps} steps, {hardware.precision} on {where}"
         )
         try:
-            return train(recipe, folder)
+            outcome = train(recipe, folder)
+            if config.lora and config.lora.save_base:
+                current_mesh().world.once(lambda: save_base(recipe.blueprint, folder.path / "base"))
+            return outcome
         except (OSError, SafetensorError) as error:
             raise BurnishError(f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole.") from error
 

@@ -51,7 +51,7 @@ class OfflineRecipe(Recipe[Group]):
         return Pass(self.model, self.objective, self.wants, groups, self.coupled)
 
     def work(self, step: int) -> Work:
-        groups = self.groups(self.data, self.order.batch(step - 1))
+        groups = self.groups(self.data, self.order.batch(self.config.start_step + step - 1))
         return Work([self._pass(groups)], {"tokens": sum(len(sequence.ids) for group in groups for sequence in group)})
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import RewardPart
 from burnish.data.dataset import Dataset
 from burnish.data.groups import Group, TokenSequence
+from burnish.data.layouts import Unusable
 from burnish.data.prompts import Prompt, read_prompt
 from burnish.data.readers import Row
 from burnish.errors import InputError
@@ -80,7 +81,10 @@ class OnlineRecipe(Recipe[Prompt]):
         return rule
 
     def convert(self, row: Row) -> Prompt:
-        return read_prompt(row, self.template, self.blueprint.max_length, self.blueprint.vocabulary)
+        prompt = read_prompt(row, self.template, self.blueprint.max_length, self.blueprint.vocabulary)
+        if len(prompt.ids) > (limit := self.config.rollout.max_prompt_tokens or len(prompt.ids)):
+            raise Unusable(f"a prompt over rollout.max_prompt_tokens={limit}")
+        return prompt
 
     def sequences(self, record: Prompt) -> Group:
         return [TokenSequence.from_parts(record.ids, [])]

@@ -1,6 +1,6 @@
 """What PPO and GRPO share: shaping rewards, the reference, and the policy's pass."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -73,7 +73,9 @@ class PolicyRecipe(OnlineRecipe):
         settings, limit = self.config.rl, self.config.rollout.max_new_tokens
         buffer = settings.length_buffer or max(1, limit // 5)
         lengths = [overlength(len(attempt.sample.ids), limit, buffer) for attempt in attempts]
-        totals, excess = torch.tensor([[attempt.score.total for attempt in attempts], lengths], dtype=torch.float64)
+        fixed = settings.truncated_reward
+        scores = [fixed if fixed is not None and a.sample.truncated else a.score.total for a in attempts]
+        totals, excess = torch.tensor([scores, lengths], dtype=torch.float64)
         rewards = totals - settings.length_penalty * excess
         if settings.normalize_reward and attempts:
             self.normalizer.update(rewards)
@@ -131,7 +133,8 @@ class PolicyRecipe(OnlineRecipe):
         custom = bool(self.custom_objective)
         wants = Wants(entropy=custom or self.config.rl.entropy > 0, temperature=batch.temperature)
         own = Pass(self.model, self.policy_terms, wants, batch.groups, coupled=custom)
-        return [own, self.mix.work(self.model, step)] if self.mix else [own]
+        passes = [own, self.mix.work(self.model, self.config.start_step + step)] if self.mix else [own]
+        return [replace(part, weight=0.5) for part in passes] if self.config.ptx and self.config.ptx.halve else passes
 
     def state(self) -> dict[str, Any]:
         return {**super().state(), "normalizer": asdict(self.normalizer)}

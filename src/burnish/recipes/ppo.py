@@ -58,10 +58,11 @@ class Ppo(PolicyRecipe):
     def learners(self) -> list[Learner]:
         [policy], settings = super().learners(), self.config.critic
         critics = [
-            Learner(f"{_CRITICS[name]}_", own, own.trainable(), settings.optim) for name, own in self.critics.items()
+            Learner(f"{_CRITICS[name]}_", own, own.trainable(), self.in_steps(settings.optim))
+            for name, own in self.critics.items()
         ]
         if head := self.model.value_head:
-            critics = [Learner("critic_", self.model, dict(head.named_parameters()), settings.optim)]
+            critics = [Learner("critic_", self.model, dict(head.named_parameters()), self.in_steps(settings.optim))]
         return [replace(policy, delay=settings.head_start), *critics]
 
     def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:

@@ -39,7 +39,9 @@ class StableAlignment(OfflineRecipe):
     coupled = True
 
     def convert(self, row: Row) -> Group:
-        return RankingReader(self.template, self.limits, keep_ties=True)(row.fields)
+        return RankingReader(
+            self.template, self.limits, candidates=self.config.stable_alignment.candidates, keep_ties=True
+        )(row.fields)
 
     @property
     def objective(self) -> Objective:
@@ -52,7 +54,7 @@ class Dpo(OfflineRecipe):
     coupled = True
 
     def convert(self, row: Row) -> Group:
-        return RankingReader(self.template, self.limits)(row.fields)
+        return RankingReader(self.template, self.limits, candidates=self.config.dpo.candidates)(row.fields)
 
     @property
     def objective(self) -> Objective:

@@ -1,6 +1,6 @@
 """Reward models, cost models and ScoreLMs."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -27,11 +27,12 @@ class RewardModel(OfflineRecipe):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         if not training and (card := ScoreCard.read(model_folder(config.model))):  # evaluated as `score` would run it
             config.reward_model.kind = card.kind
+            config.chat_template = card.chat_template if config.chat_template == "auto" else config.chat_template
             config.system_prompt = config.system_prompt or card.system_prompt
             config.template_kwargs = config.template_kwargs or card.template_kwargs
         super().__init__(config, training=training)
         settings = config.reward_model
-        normalizer = Normalizer(settings.normalizer, settings.momentum)
+        normalizer = Normalizer(settings.normalizer, settings.momentum, applies=settings.normalize != "never")
         self.card = ScoreCard(
             settings.kind, bool(config.lm_coef), config.system_prompt, config.template_kwargs, normalizer
         )
@@ -49,7 +50,12 @@ class RewardModel(OfflineRecipe):
 
     @property
     def objective(self) -> Objective:
-        return partial(bradley_terry, settings=self.config.reward_model, lm_coef=self.config.lm_coef)
+        settings = self.config.reward_model
+        loss = partial(bradley_terry, settings=settings, lm_coef=self.config.lm_coef)
+        scaled = partial(self.card.normalizer.apply, center=settings.kind != "cost")
+        if settings.normalize != "training":
+            return loss
+        return lambda results: loss([replace(result, scores=scaled(result.scores)) for result in results])
 
     def work(self, step: int) -> Work:
         work, ends = super().work(step), dict[int, float]()

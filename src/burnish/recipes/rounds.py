@@ -41,7 +41,7 @@ class Rounds:
     def __init__(self, config: Config, data: Dataset[Prompt], order: Order, total_steps: int, source: Source) -> None:
         self._config, self._data, self._order, self._total, self._source = config, data, order, total_steps, source
         self._ahead: list[_Round] = []
-        self._drawn = 0  # batches of prompts so far
+        self._drawn = config.start_step // config.rollout.passes  # batches of prompts so far
         self._failed_rounds = 0
 
     def order_ahead(self, step: int, steps_in_hand: int) -> None:
@@ -80,7 +80,8 @@ class Rounds:
 
     def _settings(self, step: int) -> Rollout:
         settings = self._config.rollout
-        progress = min(1.0, (step - 1) / (settings.temperature_steps or max(1, self._total - 1)))
+        epochs = (settings.temperature_epochs or 0) * self._order.batches_per_epoch * settings.passes
+        progress = min(1.0, (step - 1) / (settings.temperature_steps or epochs or max(1, self._total - 1)))
         change = (settings.final_temperature or settings.temperature) - settings.temperature
         return settings.model_copy(update={"temperature": settings.temperature + change * progress})
 

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
@@ -52,6 +52,10 @@ class RemoteScorer(Scorer):
         )
         self._sends_rows, self._timeouts = False, 0
         self._outage: str | None = None  # once set, the rest of the batch is not tried
+
+    def objection(self, columns: Mapping[str, Any]) -> str | None:
+        lacks_tests = isinstance(self._protocol, protocols.CodeVerifier) and not columns.get("test_cases")
+        return "there is no column 'test_cases'" if lacks_tests else None
 
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         """A request that fails is repeated for each sample alone, which finds those that caused it."""
@@ -137,8 +141,14 @@ def read_token(variable: str, key: str) -> str:
 
 
 def _protocol(path: str, part: RewardPart) -> protocols.Protocol:
-    if not path.endswith("/classify"):
-        return protocols.OpenRlhf() if path.endswith("/get_reward") else protocols.PaddleNlp()
+    by_path = "classify" if path.endswith("/classify") else "openrlhf" if path.endswith("/get_reward") else "paddlenlp"
+    name = part.protocol or by_path
+    if name != "classify" and (part.label or part.logit):
+        raise InputError("reward.label and reward.logit are for vLLM's /classify. Remove them.")
+    if name != "classify":
+        return {"paddlenlp": protocols.PaddleNlp, "openrlhf": protocols.OpenRlhf, "code": protocols.CodeVerifier}[
+            name
+        ]()
     if part.label is not None and not part.label.isdecimal():
         raise InputError("reward.label: a server's labels go by number, from 0.")
     return protocols.VllmClassify(None if part.label is None else int(part.label), part.logit)

@@ -26,8 +26,10 @@ _OWNERS = {
     "marker": "the reward number",
     "timeout": "rewards that can hang: boxed, think_answer, functions and servers",
     "input": "classifiers that Burnish did not train",
-    **dict.fromkeys(("label", "logit"), "classifiers with several labels"),
-    **dict.fromkeys(("retries", "token_env"), "reward servers"),
+    "label": "classifiers with several labels",
+    "logit": "reward models",
+    "loose": "the rewards boxed and think_answer",
+    **dict.fromkeys(("retries", "token_env", "protocol"), "reward servers"),
 }
 
 
@@ -144,7 +146,7 @@ def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]
     if part.is_remote:
         from burnish.rewards.client import RemoteScorer
 
-        _allow(part, "timeout", "retries", "token_env", *(["label", "logit"] if "/classify" in str(source) else []))
+        _allow(part, "timeout", "retries", "token_env", "protocol", "label", "logit")
         return "server", RemoteScorer(part)
     if isinstance(source, str) and source.startswith("model:"):
         from burnish.rewards.classifiers import ClassifierScorer, is_classifier  # torch, which rules do not need
@@ -153,13 +155,15 @@ def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]
         if is_classifier(path := source.removeprefix("model:"), part, placement):
             _allow(part, "label", "logit", "input")
             return "model", ClassifierScorer(path, part, placement)
-        _allow(part)
-        return "model", ModelScorer(path, dict(placement))
-    _allow(part, "marker" if source == "number" else "timeout")
+        _allow(part, "logit")
+        return "model", ModelScorer(path, dict(placement), raw=part.logit)
+    _allow(part, *(["marker"] if source == "number" else ["timeout", "loose"] if source in RULES else ["timeout"]))
     if source == "number":
         return "number", NumberRule(part.marker)
     if source in RULES:
-        return str(source), MathRule(last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS)
+        return str(source), MathRule(
+            last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS, loose=part.loose
+        )
     if isinstance(source, str):
         refuse_placeholder(source, "reward")
         if ".py" not in source:

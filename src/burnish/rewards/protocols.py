@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from burnish.data.layouts import RowError, to_messages
+from burnish.data.layouts import RowError, from_json_cell, to_messages
 from burnish.rewards.base import Answer, Transcript, Verdict
 from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
@@ -92,6 +92,21 @@ class VllmClassify(Protocol):
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return [item["probs"][-1 if self.label is None else self.label] for item in reply["data"]]
+
+
+class CodeVerifier(Protocol):
+    """ColossalChat's. The score is 1 if the answer's last Python block passes every test."""
+
+    batch = 1
+
+    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        program = (re.findall(r"```python\n(.*?)```", answers[0].text, re.DOTALL) or [""])[-1]
+        tests = from_json_cell(answers[0].columns.get("test_cases"))
+        return {"in_outs": tests, "generation": program, "timeout": 10, "debug": False}
+
+    def scores(self, reply: dict[str, Any]) -> Any:
+        results = reply["result"]  # per test: true, false, or a negative code
+        return [float(bool(results) and all(own == 1 for own in results))] if isinstance(results, list) else results
 
 
 def rows_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:

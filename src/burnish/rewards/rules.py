@@ -24,13 +24,13 @@ class Rule(Scorer):
         if objection := self.objection(answer.columns):
             return Verdict(error=objection)
         right = self.judge(answer.opening + answer.text, str(gold_text(answer.columns["answer"])))
-        return Verdict(float(bool(right)), no_answer=right is None)
+        return Verdict(float(right or 0), no_answer=right is None)
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         return _NO_GOLD if gold_text(columns.get("answer")) is None else None
 
-    def judge(self, text: str, gold: str) -> bool | None:
-        """None if the text gives no answer."""
+    def judge(self, text: str, gold: str) -> float | None:
+        """The credit, or None if the text gives no answer."""
         raise NotImplementedError
 
 
@@ -52,14 +52,21 @@ class NumberRule(Rule):
 
 
 class MathRule(Rule):
-    def __init__(self, extract: Callable[[str], str | None], timeout: float) -> None:
-        self._extract, self._verifier = extract, Verifier(timeout)
+    def __init__(self, extract: Callable[[str], str | None], timeout: float, *, loose: bool = False) -> None:
+        self._extract, self._verifier, self._loose = extract, Verifier(timeout), loose
         self._equivalent = lru_cache(4096)(self._verifier.equivalent)
 
-    def judge(self, text: str, gold: str) -> bool | None:
+    def judge(self, text: str, gold: str) -> float | None:
         answer = self._extract(text)
         if answer is None:
             return None
+        if (right := self._is_right(answer, gold)) or not self._loose:
+            return right
+        if re.sub(r"[\s{},]", "", answer) != re.sub(r"[\s{},]", "", gold):
+            return 0
+        return 1 if self._equivalent(answer, answer) else 0.5  # what cannot be parsed does not equal itself
+
+    def _is_right(self, answer: str, gold: str) -> bool:
         number, expected = whole_number(answer), whole_number(gold)
         if number is not None and expected is not None:
             return _same_number(number, expected)

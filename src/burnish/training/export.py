@@ -1,6 +1,8 @@
 """A run or a checkpoint to a plain Hugging Face folder."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from burnish.errors import InputError
 from burnish.observe.terminal import note
@@ -60,3 +62,15 @@ def _model_in(source: Path) -> Path:
     if damage := Checkpoint(source).damage():
         raise InputError(f"The checkpoint {source} is damaged: {damage}. Export another one.")
     return run.model
+
+
+def save_base(blueprint: Any, target: Path) -> None:
+    """The model under an adapter, so that the run folder holds all that the adapter needs."""
+    import torch
+
+    from burnish.model.loading import save_network
+    from burnish.model.networks import pretrained_network
+
+    with new_folder(target) as draft:
+        save_network(pretrained_network(replace(blueprint, heads="language"), torch.float32)[0], draft)
+        blueprint.tokenizer.save_pretrained(draft)

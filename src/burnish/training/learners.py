@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
 from burnish.config.sections import LossScale, Parallel
+from burnish.errors import InputError, summarize
 from burnish.model.forward import Model
+from burnish.observe.terminal import note
+from burnish.training.checkpoints import Checkpoint, list_checkpoints
 from burnish.training.method import Learner
 from burnish.training.optimizer import Optimizer
 from burnish.training.schedules import learning_rate
@@ -39,7 +43,9 @@ class Update:
 
 
 class Learners:
-    def __init__(self, learners: list[Learner], parallel: Parallel) -> None:
+    def __init__(self, learners: list[Learner], parallel: Parallel, start: int = 0) -> None:
+        """`start` is how many steps of the schedules lie before this run."""
+        self._start = start
         self._optimizers = [(own, Optimizer(own.model, own.settings, own.weights, parallel)) for own in learners]
         self._scales: dict[Model, Scale] = {}  # a value head shares its policy's backward pass, and so its scale
         for own in (own for own in learners if own.model.hardware.dtype == torch.float16):
@@ -50,6 +56,7 @@ class Learners:
 
     def update(self, done: int, total: int, loss: float, *, statistics: bool) -> Update:
         """Updates every learner, or none if anything is not finite."""
+        done, total = done + self._start, total + self._start
         norms = [optimizer.gradient_norm(self.loss_scale(own.model)) for own, optimizer in self._optimizers]
         finite, metrics, rows = all(map(math.isfinite, [loss, *norms])), dict[str, float](), dict[str, Any]()
         for (own, optimizer), norm in zip(self._optimizers, norms, strict=True):
@@ -77,6 +84,21 @@ class Learners:
             **{name: optimizer.state(checkpoint / name) for name, optimizer in names.items()},
             "loss_scales": scales,
         }
+
+    def borrow_states(self) -> None:
+        """At a run's start: the optimizers that name another run's checkpoint take up its state."""
+        for own, optimizer in (pair for pair in self._optimizers if pair[0].settings.state):
+            path, name = Path(str(own.settings.state)), f"{own.prefix}optimizer"
+            places = [path, path.parent, *(found.path for found in list_checkpoints(path / "checkpoints")[-1:])]
+            if (place := next((place for place in places if (place / "state.json").is_file()), None)) is None:
+                note(f"optim.state: {path} is no Burnish checkpoint, so the optimizer starts afresh.")
+                continue
+            if damage := Checkpoint(place).damage():
+                raise InputError(f"optim.state: the checkpoint {place} is damaged: {damage}.")
+            try:
+                optimizer.restore(Checkpoint(place).state()[name], place / name)
+            except (KeyError, RuntimeError, CheckpointException) as error:
+                raise InputError(f"optim.state: {place} is of other trained weights. {summarize(error)}") from error
 
     def restore(self, state: dict[str, Any], checkpoint: Path) -> None:
         for own, optimizer in self._optimizers:

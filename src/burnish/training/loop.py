@@ -39,7 +39,8 @@ def train(method: Method, folder: RunFolder) -> Outcome:
         once(lambda: prune(folder.checkpoints, total, config.checkpoint.keep))
     else:
         last = Loop(method, folder, last).run()
-    once(lambda: copy_model(last.path / "model", folder.model, config.save_precision))
+    if last:
+        once(lambda: copy_model(last.path / "model", folder.model, config.save_precision))
     return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.evaluations.read()))
 
 
@@ -51,7 +52,7 @@ class Loop:
         seed_everything(self.config.seed, 0)
         with method.trace.span("load"):
             method.load(checkpoint.path if checkpoint else None)
-        self.learners = Learners(method.learners(), self.config.parallel)
+        self.learners = Learners(method.learners(), self.config.parallel, self.config.start_step)
         if checkpoint:
             state = checkpoint.state()
             self.learners.restore(state, checkpoint.path)
@@ -62,15 +63,17 @@ class Loop:
                 note(
                     f"The run goes to step {self.total}, not {planned}: the schedule is stretched to fit from here on."
                 )
+        else:
+            self.learners.borrow_states()
         self.ranks.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
 
-    def run(self) -> Checkpoint:
+    def run(self) -> Checkpoint | None:
         config = self.config
         with stop_requests() as stop, tracking(config, self.step + bool(self.step), on=self.leads) as self.track:
             if self.due(config.eval) and not self.ranks.once(lambda: self.folder.has_evaluated(self.step)):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
                 self.evaluate()  # the first, or one that a stop came before
-            with progress(self.step, self.total) as show:
+            with progress(self.step, self.total, bar=config.log.bar, every=config.log.every) as show:
                 while self.step < self.total and not self.agree(stop.is_set()):
                     try:
                         show(self.train_step())
@@ -88,9 +91,8 @@ class Loop:
             self.agree(True)
         self.ranks.wait()
         if self.step < self.total:
-            saved = "and saved" if self.step else "with nothing to save"
+            saved = "and saved" if self.checkpoint else "with nothing to save"
             raise Interrupted(f"Stopped after step {self.step} {saved}. The same command resumes.")
-        assert self.checkpoint
         return self.checkpoint
 
     def agree(self, stopping: bool) -> bool:
@@ -115,7 +117,8 @@ class Loop:
             scale = self.learners.loss_scale
             tallies = [run_pass(part, config.micro_tokens or 1, None, scale(part.model)) for part in work.passes]
         measured = [tally.metrics() for tally in tallies]
-        loss, every = sum(part["loss"] for part in measured), config.log.statistics_every
+        loss = sum(part.weight * own["loss"] for part, own in zip(work.passes, measured, strict=True))
+        every = config.log.statistics_every
         with trace.span("update"):
             update = self.learners.update(self.step, self.total, loss, statistics=bool(every) and step % every == 0)
             if update.applied:
@@ -131,7 +134,7 @@ class Loop:
         self.log(self.folder.samples, work.samples if config.log.samples else [])
         self.log(self.folder.metrics, [metrics])
         figures = {f"statistics/{name}/{k}": v for name, row in update.statistics.items() for k, v in row.items()}
-        self.track(step, metrics | figures)
+        self.track(step, (metrics if step % config.log.every == 0 or step == self.total else {}) | figures)
         if not update.applied:
             cause = (
                 "gradient overflowed; the loss scale is lowered"
@@ -164,7 +167,11 @@ class Loop:
         note(f"evaluation at step {self.step}  {format_metrics(headline)}")
 
     def save(self) -> None:
-        if not self.between_steps or self.step == (self.checkpoint.step if self.checkpoint else 0):
+        if (
+            not self.config.save
+            or not self.between_steps
+            or self.step == (self.checkpoint.step if self.checkpoint else 0)
+        ):
             return
 
         def write(draft: Path) -> dict[str, Any]:

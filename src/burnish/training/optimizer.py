@@ -29,9 +29,9 @@ class Optimizer:
         plain = isinstance(embedding, torch.nn.Embedding) and type(embedding.weight) is torch.nn.Parameter
         if model.backend and model.hardware.device.type == "cpu" and plain:
             embedding.sparse = True  # adds the rows that were used to that gradient, not a table of zeros
-        # Biases and norm gains do not decay.
+        exempt = {name for name, part in self._parts.items() if _is_exempt(name, part, settings.no_decay)}
         groups = [
-            {"params": [w for w in self._parts.values() if (w.dim() > 1) == decays], "weight_decay": rate}
+            {"params": [w for name, w in self._parts.items() if (name not in exempt) == decays], "weight_decay": rate}
             for decays, rate in ((True, settings.weight_decay), (False, 0.0))
         ]
         fused = model.hardware.device.type in ("cpu", "cuda")
@@ -90,3 +90,8 @@ class Optimizer:
             for index, name in enumerate(order)
         }
         self._adamw.load_state_dict({**self._adamw.state_dict(), "state": by_index})
+
+
+def _is_exempt(name: str, weight: torch.Tensor, no_decay: list[str] | None) -> bool:
+    """By default, biases and norm gains do not decay."""
+    return weight.dim() < 2 if no_decay is None else any(word.lower() in name.lower() for word in no_decay)

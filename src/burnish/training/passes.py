@@ -26,6 +26,7 @@ class Pass:
     coupled: bool = False
     # Sequences whose gradient is known to be zero: they count in the divisors, and are not computed.
     idle: set[TokenSequence] = field(default_factory=set)
+    weight: float = 1.0  # of its whole loss
 
     def active(self) -> list[Group]:
         groups = ([sequence for sequence in group if sequence not in self.idle] for group in self.groups)
@@ -75,6 +76,7 @@ def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_sca
     model, groups, tally = work.model, work.active(), tally or Tally()
     tally.counts += count_units(work.groups, ranked=work.coupled)
     tally.computed_counts += count_units(groups, ranked=work.coupled)
+    loss_scale *= work.weight
     own = Tally(tally.counts)  # what this rank computes
 
     def finish(units: list[Group], results: list[TokenResults]) -> Tensor:

@@ -16,6 +16,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import Eval, RewardPart
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
+from burnish.observe.terminal import note
 from burnish.training import files
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
 
@@ -34,7 +35,15 @@ HARMLESS = (
         "trust_remote_code",
     ),
     *("cluster", *(f"rollout.{key}" for key in ("workers", "tensor", "timeout", "python", "gpu_share", "allow_long"))),
-    *("critic.recompute", "tf32", "save_precision", "optim.loss_scale", "critic.optim.loss_scale"),
+    *(
+        "critic.recompute",
+        "tf32",
+        "save",
+        "lora.save_base",
+        "save_precision",
+        "optim.loss_scale",
+        "critic.optim.loss_scale",
+    ),
     *("data", "ptx.data"),  # compared by content instead, so that a file may move
 )
 _OURS = (
@@ -139,6 +148,20 @@ class RunFolder:
         files.write_text(self.config_file, dump_yaml(config.as_dict()))
         for log in self.logs:
             log.rewind(step)
+        for link in config.log.links:
+            self._link(link.name, Path(link.at))
+
+    def _link(self, name: str, place: Path) -> None:
+        """Inside `place` if that is a folder already. Only an earlier link is ever replaced."""
+        target = self.path / name
+        place = place / name if place.is_dir() and not place.is_symlink() else place
+        if place.is_symlink() and place != target:
+            place.unlink()
+        if place.exists() and place != target:
+            note(f"Warning: {place} exists, so it is not made a link to {target}.")
+        elif place != target:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.symlink_to(target)
 
 
 def _settings(config: Config) -> dict[str, Any]:

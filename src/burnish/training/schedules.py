@@ -11,10 +11,13 @@ def learning_rate(settings: Optim, done: int, total: int) -> float:
     """The rate of the update that follows `done` earlier ones, in a run of `total`."""
     assert settings.lr is not None
     peak, floor = settings.lr, settings.min_lr
-    warmup = settings.warmup if settings.warmup >= 1 else math.floor(round(settings.warmup * total, 9))
+    warmup = settings.warmup if settings.warmup >= 1 else round(settings.warmup * total, 9)
+    done -= done % settings.hold
+    done, warmup = (done + 1, warmup) if settings.counting == "current" else (done, math.floor(warmup))
     if done < warmup:
         return peak * done / (warmup**1.5 if settings.schedule == "noam" else warmup)
-    progress = min(1.0, (done - warmup) / max(1, (settings.decay_steps or total) - warmup))
+    span = (settings.decay_steps or total) - warmup
+    progress = min(1.0, (done - warmup) / (span if span > 0 else 1))
     match settings.schedule:
         case "linear":
             return floor + (peak - floor) * (1 - progress)

@@ -1,0 +1,1 @@
+"""Other tools' configs, flags, data and checkpoints, translated to ours."""

@@ -1,0 +1,46 @@
+"""Another tool's command line, followed by Burnish's overrides."""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from burnish.compat.table import Key
+from burnish.errors import InputError, suggest
+
+_OVERRIDE = re.compile(r"[a-z_][\w.]*=")
+
+
+def split_flags(words: Sequence[str], table: Sequence[Key]) -> tuple[list[tuple[str, Any]], list[str]]:
+    """The flags' values, and the overrides. As in argparse, a long flag may be cut to a prefix that is its alone."""
+    flags = {spelling: key for key in table for spelling in (key.short, f"--{key.name.removeprefix('--')}") if spelling}
+    rest, values, overrides = deque(words), list[tuple[str, Any]](), []
+    while rest:
+        word = rest.popleft()
+        if _OVERRIDE.match(word):
+            overrides.append(word)
+            continue
+        name, equals, attached = word.partition("=")
+        key = _find(name, flags)
+        following = bool(rest) and not rest[0].startswith("-") and not _OVERRIDE.match(rest[0])
+        if equals or (key.kind is bool and not following):
+            values.append((key.name, ([attached] if key.kind is list else attached) if equals else True))
+            continue
+        if not rest or rest[0] in flags:
+            raise InputError(f"{name} needs a value.")
+        taken = [rest.popleft()]
+        while key.kind is list and rest and not rest[0].startswith("-") and not _OVERRIDE.match(rest[0]):
+            taken.append(rest.popleft())
+        values.append((key.name, taken if key.kind is list else taken[0]))
+    return values, overrides
+
+
+def _find(name: str, flags: dict[str, Key]) -> Key:
+    matches = [name] if name in flags else [flag for flag in flags if name.startswith("--") and flag.startswith(name)]
+    if len(matches) > 1:
+        raise InputError(f"{name} could be {' or '.join(matches[:6])}.")
+    if not matches:
+        raise InputError(
+            f"Unknown flag '{name}'. {suggest(name, flags) if name[:1] == '-' else 'Overrides are key=value.'}"
+        )
+    return flags[matches[0]]
