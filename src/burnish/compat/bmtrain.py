@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from burnish.compat.specs import write_spec
 from burnish.compat.table import Job, Key, count, derived, idle, same
@@ -201,7 +202,7 @@ def _data(job: Job, stage: str) -> None:
 def _optimizer(job: Job, stage: str) -> None:
     style, warmup = job["--lr-decay-style"], job["--warmup-iters"]
     scripts = 0.02 if stage == "finetune" else 1  # their warm-up under a fraction
-    keys = {"schedule": style or "cosine", "no_decay": [], "warmup": int(warmup) if warmup >= 1 else warmup}
+    keys: dict[str, Any] = {"schedule": style or "cosine", "no_decay": [], "warmup": int(warmup) if warmup >= 1 else warmup}
     if "--warmup-iters" not in job.given:
         keys["warmup"] = scripts
     elif 0 < warmup < 1:

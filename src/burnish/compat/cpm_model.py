@@ -43,7 +43,7 @@ _POSITIONS = 2**17  # the JSON states no limit
 def adopt_cpm_model(spec: dict[str, str]) -> str:
     if not spec.keys() >= {"config", "vocab"}:
         raise InputError("A CPM-9G model needs its model JSON and its vocabulary.")
-    files = {name: Path(spec[name]) for name in ("config", "vocab", "weights") if name in spec}
+    files: dict[str, Path] = {name: Path(spec[name]) for name in ("config", "vocab", "weights") if name in spec}
     base = converted(str(files.get("weights", files["config"])), files.values(), None, partial(_write_model, files))
     # A whole checkpoint may have an adapter's tensors among its own.
     delta = Path(spec["delta"]) if "delta" in spec else files["weights"] if (base / "has-delta").exists() else None

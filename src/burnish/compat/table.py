@@ -138,7 +138,7 @@ def markdown(table: Sequence[Key]) -> str:
         default = "" if key.default in (None, "") else " ".join(key.default) if key.kind is list else str(key.default)
         target = ", ".join(f"`{name}`" for name in key.becomes.split()) or ("Refused" if key.refused else "No effect")
         note = ". ".join(
-            filter(None, [key.note[:1].upper() + key.note[1:], key.scopes and f"Only {', '.join(key.scopes)}"])
+            filter(None, [key.note[:1].upper() + key.note[1:], f"Only {', '.join(key.scopes)}" * bool(key.scopes)])
         )
         return f"| {names} | {default.lower() if key.kind is bool else default} | {target} | {note} |"
 

@@ -69,7 +69,7 @@ def _new_score_head(network: Any, blueprint: Blueprint) -> None:
 
 
 def _saved_score_head(path: str) -> dict[str, torch.Tensor]:
-    folder, found = Path(find_file(path, "config.json") or path).parent, {}
+    folder, found = Path(find_file(path, "config.json") or path).parent, dict[str, torch.Tensor]()
     for file in sorted(folder.glob("model*.safetensors")):
         with safe_open(file, "pt") as tensors:
             found |= {name: tensors.get_tensor(key) for key, name in _HEAD.items() if key in list(tensors.keys())}
