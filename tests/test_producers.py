@@ -143,6 +143,17 @@ def test_a_sampler_that_keeps_old_weights_stops_the_run(keys, monkeypatch, broke
     assert Path("run/checkpoints/step-1").is_dir()
 
 
+def test_a_model_is_evaluated_on_a_sampler_of_its_own(keys, monkeypatch, cli):
+    expected = cli("eval", keys | {"rollout.eos_ids": 3}).out
+    monkeypatch.setattr("burnish.config.sections.Rollout.has_own_model", True)
+    sent, real = [], worker.BuiltinEngine.load
+    monkeypatch.setattr(
+        worker.BuiltinEngine, "load", lambda engine, buckets: sent.extend(buckets) or real(engine, sent)
+    )
+    assert cli("eval", keys | {"rollout.eos_ids": 3}).out == expected
+    assert "lm_head.weight" in sent[0]
+
+
 def test_only_the_adapter_travels_under_lora_and_weights_go_in_buckets(keys, monkeypatch):
     monkeypatch.setattr("burnish.rollout.updates._BUCKET_BYTES", 2000)
     recipe = loaded(keys, lora={"rank": 2})

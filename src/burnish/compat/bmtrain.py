@@ -202,7 +202,11 @@ def _data(job: Job, stage: str) -> None:
 def _optimizer(job: Job, stage: str) -> None:
     style, warmup = job["--lr-decay-style"], job["--warmup-iters"]
     scripts = 0.02 if stage == "finetune" else 1  # their warm-up under a fraction
-    keys: dict[str, Any] = {"schedule": style or "cosine", "no_decay": [], "warmup": int(warmup) if warmup >= 1 else warmup}
+    keys: dict[str, Any] = {
+        "schedule": style or "cosine",
+        "no_decay": [],
+        "warmup": int(warmup) if warmup >= 1 else warmup,
+    }
     if "--warmup-iters" not in job.given:
         keys["warmup"] = scripts
     elif 0 < warmup < 1:

@@ -21,6 +21,7 @@ from burnish.parallel.mesh import process_group
 from burnish.parallel.reports import Report
 
 _PATIENCE_SECONDS = 20  # before saying what placement waits for
+_PLACEMENT_SECONDS = 600  # time for an autoscaler
 
 
 def check_ray() -> None:
@@ -128,6 +129,10 @@ class Team:
         self._placement = ray.util.placement_group([resources] * size, "STRICT_PACK" if pack else "PACK")
         if not self._placement.wait(_PATIENCE_SECONDS):
             note(f"Waiting for the cluster to have {size} x {resources} free for the {name}.")
+            if not self._placement.wait(_PLACEMENT_SECONDS):
+                ray.util.remove_placement_group(self._placement)
+                has = {key: value for key, value in ray.cluster_resources().items() if key in resources}
+                raise InputError(f"cluster: the {name} needs {size} x {resources}, and all nodes together have {has}.")
         own = {key: value for key, value in resources.items() if key not in ("CPU", "GPU")}
         actor: Any = ray.remote(num_cpus=resources["CPU"], num_gpus=resources.get("GPU", 0), resources=own, **options)(
             _Member

@@ -64,10 +64,10 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def _passing_signals(group: int) -> Iterator[None]:
+def _passing_signals(supervisor: int) -> Iterator[None]:
     def pass_on(number: int, _: object) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(group, number)
+            os.kill(supervisor, number)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}

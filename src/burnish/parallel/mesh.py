@@ -97,7 +97,7 @@ class Mesh:
     data: Axis = Axis()
     tensor: Axis = Axis()
     ends: Axis = Axis()  # the first and the last stage, which both hold a tied embedding
-    patient: Axis = Axis()  # the world, for waiting while one rank reads or copies a whole checkpoint
+    patient: Axis = Axis()  # the world, for waiting while one rank copies a checkpoint or waits for producers
 
     @property
     def running(self) -> bool:
@@ -158,6 +158,16 @@ def arranged(settings: Parallel) -> Iterator[Mesh]:
     _meshes.append(Mesh(axis(grid.flatten()), axes[0], axes[1], axes[2], ends, axis(grid.flatten(), timedelta(days=1))))
     try:
         yield _meshes[-1]
+    finally:
+        _meshes.pop()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For what one rank does by itself."""
+    _meshes.append(Mesh())
+    try:
+        yield
     finally:
         _meshes.pop()
 

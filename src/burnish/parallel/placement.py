@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from burnish.config.schema import Config
-from burnish.errors import BurnishError, summarize
+from burnish.errors import BurnishError, InputError, summarize
 from burnish.parallel.cluster import Team, connected
 from burnish.parallel.launcher import pack_job
 from burnish.parallel.reports import GRACE_SECONDS, Report, verdict
@@ -17,6 +17,8 @@ T = TypeVar("T")
 def launch_on_cluster(job: Callable[[], T], config: Config) -> T:
     """As `launch`, wherever the cluster has room."""
     settings, layout = config.cluster, config.parallel
+    if config.device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device: on a cluster it is auto, cpu or cuda, not {config.device}.")
     with connected(settings):
         import ray
 

@@ -21,11 +21,13 @@ def supervise(folder: Path, plan: dict[str, Any]) -> None:
     for name in ("burnish.parallel.mesh", *plan["preload"]) if plan["device"] == "cpu" else ():  # CUDA survives no fork
         importlib.import_module(name)
     running = {os.fork() or _run_rank(folder, plan, rank): rank for rank in range(plan["ranks"])}
-    for number in signal.sigpending():  # one that came before there were ranks
-        os.killpg(0, number)
     exits: dict[int, int | None] = {}
     deadline = float("inf")
     while running and time.monotonic() < deadline:
+        if signal.sigpending() & set(_STOPS):  # to the ranks alone: what they started must last while they save
+            number = signal.sigwait(_STOPS)
+            for pid in running:
+                os.kill(pid, number)
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid in running:
             exits[running.pop(pid)] = os.waitstatus_to_exitcode(status)

@@ -55,7 +55,9 @@ class OnlineRecipe(Recipe[Prompt]):
             self.reward.add(config.reward[0])
         self.reward.check((p.where, p.columns) for data in (self.data, self.held_out or ()) for p in data)
         automatic = current_mesh().world.once(self.footprint.cache_tokens)
-        self.cache_tokens = config.rollout.cache_tokens = config.rollout.cache_tokens or automatic
+        self.cache_tokens = config.rollout.cache_tokens or automatic
+        if not config.rollout.has_own_model:  # a producer sizes its own
+            config.rollout.cache_tokens = self.cache_tokens
         room = self.blueprint.max_length - config.rollout.max_new_tokens
         if tight := sum(len(prompt.ids) > room for prompt in self.data):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")

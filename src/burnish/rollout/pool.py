@@ -19,6 +19,7 @@ from burnish.parallel.mesh import arranged
 from burnish.parallel.placement import death_of
 from burnish.rollout.updates import Bucket, StaleWeights
 from burnish.rollout.worker import Delivery, Setup, Task, Worker
+from burnish.seeds import seed_everything
 
 _MOST_FAILURES = 3  # of one producer, in a row
 
@@ -100,6 +101,7 @@ def _produce(setup: Setup, name: str, state: dict[str, Any], task: Task) -> Deli
             state["mesh"].__enter__()
         with muted():  # the trainer has said it all
             state["worker"] = Worker(setup, name, ray.get)
+    seed_everything(setup.config.seed, f"{task.key}/{task.first_place}")
     return state["worker"].produce(task)
 
 

@@ -18,6 +18,7 @@ from burnish.model.networks import random_network
 from burnish.model.plan import check_layout
 from burnish.observe.trace import Trace
 from burnish.parallel.cluster import check_ray
+from burnish.parallel.mesh import alone
 from burnish.parallel.model import mesh_of
 from burnish.rewards.mixture import Reward
 from burnish.rollout.pool import Pool, spare_gpus, threads_of
@@ -60,7 +61,8 @@ class _Beside:
     """As `Pool`, for one engine that takes turns with the trainer on its machine."""
 
     def __init__(self, setup: Setup, reward: Reward | None) -> None:
-        self._worker = Worker(setup, "sampler", lambda bucket: bucket, reward)
+        with alone():
+            self._worker = Worker(setup, "sampler", lambda bucket: bucket, reward)
 
     def put(self, bucket: Bucket) -> Any:
         return bucket
@@ -71,7 +73,8 @@ class _Beside:
     def collect(self, task: Any) -> list[Delivery]:
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-        return [self._worker.produce(task)]
+        with alone():
+            return [self._worker.produce(task)]
 
     def close(self) -> None:
         self._worker.close()
@@ -81,7 +84,7 @@ class OtherModels:
     """The first rank talks to the samplers. All ranks give it the weights, and get the samples."""
 
     def __init__(self, model: Model, setup: Setup, reward: Reward, trace: Trace) -> None:
-        self._model, self._trace, self._ranks = model, trace, mesh_of(model).world
+        self._model, self._trace, self._ranks = model, trace, mesh_of(model).patient
         self._version: Version | None = None
         self._failure: BurnishError | None = None
         self._threads = torch.get_num_threads()
@@ -131,6 +134,10 @@ class OtherModels:
 def check_samplers(config: Config, blueprint: Blueprint, hardware: Hardware, longest: int) -> None:
     """Before any model loads."""
     rollout = config.rollout
+    if rollout.has_own_model and hardware.device.index is not None:
+        raise InputError(
+            f"device: producers and vLLM need cuda, not {hardware.device}. CUDA_VISIBLE_DEVICES chooses GPUs."
+        )
     if rollout.engine == "vllm":
         check_vllm(config, blueprint, longest)
     if rollout.tensor > 1 and rollout.engine != "vllm":

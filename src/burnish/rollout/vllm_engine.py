@@ -118,7 +118,7 @@ class VllmEngine:
         self._process = _Process(config.rollout.python or sys.executable, Path(self._home.name), config.rollout.timeout)
         self.writer: Writer = _VllmWriter(blueprint, template, self._process)
         self._shares_gpu = hardware.device.type == "cuda" and not config.rollout.workers
-        self._loads, self._shapes = 0, dict[str, list[int]]()
+        self._loads, self._sizes = 0, dict[str, int]()
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         self._loads += 1
@@ -134,6 +134,8 @@ class VllmEngine:
 
     def _write_model(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
         """Untied: vLLM reloads a tied model's embedding, and goes on with the old output layer."""
+        from transformers.core_model_loading import revert_weight_conversion
+
         config = copy.deepcopy(self._blueprint.config)
         with torch.device("meta"):
             skeleton = random_network(self._blueprint)
@@ -142,9 +144,14 @@ class VllmEngine:
             names.setdefault(weight, []).append(name)
         copies = {other: first for first, *rest in names.values() for other in rest}
         for index, bucket in enumerate(buckets):
-            self._shapes |= {name: list(tensor.shape) for name, tensor in bucket.items()}
+            self._sizes |= {name: tensor.numel() for name, tensor in bucket.items()}
             tied = {name: bucket[source].clone() for name, source in copies.items() if source in bucket}
-            save_file(bucket | tied, folder / f"model-{index}.safetensors", {"format": "pt"})
+            named = revert_weight_conversion(skeleton, bucket | tied)  # as a checkpoint has them
+            save_file(
+                {name: tensor.contiguous() for name, tensor in named.items()},
+                folder / f"model-{index}.safetensors",
+                {"format": "pt"},
+            )
         config.architectures = [type(skeleton).__name__]
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         config.save_pretrained(folder)
@@ -186,7 +193,7 @@ class VllmEngine:
         return options
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
-        return self._process.call("checksums", {name: self._shapes[name] for name in names if name in self._shapes})
+        return self._process.call("checksums", {name: self._sizes[name] for name in names if name in self._sizes})
 
     def logprobs(self, ids: list[int]) -> list[float]:
         return self._process.call("logprobs", ids)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,16 +22,17 @@ class Extension:
             if type(module).__name__ == "LogitsProcessor":
                 module.scale = vars(module).setdefault("burnish_scale", module.scale) / temperature
 
-    def burnish_checksums(self, shapes: dict[str, list[int]]) -> dict[str, int]:
-        """Of the weights that vLLM has not fused, packed or split. It pads the vocabulary with zeros."""
+    def burnish_checksums(self, names: list[str]) -> dict[str, tuple[int, int]]:
+        """The sum of the bits and the size of each weight that vLLM has not fused or packed away."""
         import torch
 
         return {
-            name: int(
-                weight.data.view(torch.int32 if weight.element_size() == 4 else torch.int16).sum(dtype=torch.int64)
+            name: (
+                int(own.data.view(torch.int32 if own.element_size() == 4 else torch.int16).sum(dtype=torch.int64)),
+                own.numel(),
             )
-            for name, weight in self.model_runner.get_model().named_parameters()
-            if name in shapes and list(weight.shape[1:]) == shapes[name][1:] and len(weight) >= shapes[name][0]
+            for name, own in self.model_runner.get_model().named_parameters()
+            if name in names and own.numel()
         }
 
 
@@ -66,8 +69,15 @@ class Server:
             self._awake().llm_engine.remove_lora(self._adapter.lora_int_id)
         self._adapter = LoRARequest(f"version-{number}", number, folder)
 
-    def checksums(self, shapes: dict[str, list[int]]) -> dict[str, int]:
-        return self._awake().collective_rpc("burnish_checksums", args=(shapes,))[0]
+    def checksums(self, sizes: dict[str, int]) -> dict[str, int]:
+        """A weight is whole on every rank, or split so that the sums add up. A vocabulary is padded with zeros."""
+        ranks, found = self._awake().collective_rpc("burnish_checksums", args=(list(sizes),)), {}
+        for name, (first, size) in ranks[0].items():
+            if size >= sizes[name]:
+                found[name] = first
+            elif sum(own[name][1] for own in ranks) == sizes[name] or "embed" in name:
+                found[name] = sum(own[name][0] for own in ranks)
+        return found
 
     def _generate(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
         from vllm import SamplingParams
@@ -92,6 +102,7 @@ def _read(requests: SimpleQueue[str]) -> None:
     with os.fdopen(os.dup(0)) as lines:
         for line in lines:
             requests.put(line)
+    shutil.rmtree(Path(__file__).parent, ignore_errors=True)  # the caller's folder, with its copy of the weights
     os.killpg(0, signal.SIGKILL)
 
 

@@ -1,7 +1,7 @@
 """A producer with a model of its own: it takes a version of the weights, samples and scores."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.model.blueprint import Blueprint, read_blueprint
 from burnish.model.hardware import Hardware, choose_hardware
+from burnish.model.memory import Footprint
 from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
 from burnish.parallel.model import place_of
@@ -20,7 +21,6 @@ from burnish.rewards.mixture import Reward
 from burnish.rollout.producer import Producer, Writer
 from burnish.rollout.updates import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
 from burnish.rollout.vllm_engine import VllmEngine
-from burnish.seeds import seed_everything
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,10 @@ class BuiltinEngine:
     ) -> None:
         self._model = load_model(blueprint, config, hardware, longest, frozen=not config.lora)
         self._weights = dict(self._model.network.named_parameters())
-        self.writer = Writer(self._model, template, config.rollout.cache_tokens or longest, config.rollout.engine)
+        footprint = replace(Footprint.estimate(blueprint, config, hardware, reference=False), optimizer=0)
+        self.writer = Writer(
+            self._model, template, config.rollout.cache_tokens or footprint.cache_tokens(), config.rollout.engine
+        )
         self._types: dict[str, Any] = {}
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
@@ -107,8 +110,9 @@ class Worker:
             reward.load()
         engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
         self._engine = engine(config, blueprint, template, hardware, setup.longest)
-        self._producer, self._seed = Producer(self._engine.writer, reward, self._trace), config.seed
-        self._exact, self._held, self._gap = hardware.precision == "fp32", -1, 0.0
+        self._producer = Producer(self._engine.writer, reward, self._trace)
+        tf32 = config.tf32 and hardware.device.type == "cuda"  # in the trainer
+        self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0
 
     def produce(self, task: Task) -> Delivery:
         version, engine, trace = task.version, self._engine, self._trace
@@ -118,7 +122,6 @@ class Worker:
                 engine.load(tensors_of(self._fetch(handle)) for handle in version.buckets)
                 found = engine.checksums(version.checksums), engine.logprobs(version.probe)
                 self._held, self._gap = version.number, version.verify(*found, exact=self._exact)
-        seed_everything(self._seed, f"{task.key}/{task.first_place}")
         groups = self._producer.produce(task.prompts, task.settings, task.key, task.first_place, version.number)
         engine.rest()
         with trace.span("send"):
