@@ -177,3 +177,44 @@ def test_loose_matching_and_the_code_verifier(cli):
         lambda own: (200, {"result": [own["in_outs"] == {"inputs": [1]}, own["generation"] == "good" or -1]})
     ) as url:
         assert scores(f"{{source: '{url}', protocol: code}}", programs) == [1, 0]
+
+
+def test_statistics_may_cover_the_round(grpo):
+    settings = {"rl": {"baseline": "batch", "statistics": "round"}, "rollout": {"group_size": 1, "steps_per_round": 3}}
+    recipe = loaded(grpo, batch_size=1, **settings)
+    sequences = [recipe.work(step).passes[0].groups[0][0] for step in (1, 2, 3)]
+    scores = torch.tensor([sequence.score for sequence in sequences])
+    expected = ((scores - scores.mean()) / scores.std()).tolist()
+    assert [float(sequence.attached["advantages"][0]) for sequence in sequences] == approx(expected, abs=1e-4)
+
+
+def test_a_start_step_shortens_a_run_of_epochs(offline):
+    keys = offline | {"method": "sft", "steps": None, "epochs": 2, "optim": {"schedule": "linear"}}
+    whole, rest = burnish.train(keys, output="whole"), burnish.train(keys, start_step=4)
+    assert [(m["lr"], m["tokens"]) for m in rest.metrics] == [(m["lr"], m["tokens"]) for m in whole.metrics[4:]]
+
+
+def test_links_and_a_saved_base_never_replace_what_is_the_users(offline, cli):
+    Path("scratch").mkdir()
+    Path("mine").symlink_to("scratch")
+    Path("notes").write_text("keep")
+    links = [
+        {"name": "model", "at": "mine"},
+        {"name": "metrics.jsonl", "at": "notes"},
+        {"name": "model", "at": "latest"},
+    ]
+    for output in ("first", "second"):
+        burnish.train(offline, method="sft", steps=1, log={"links": links}, output=output)
+    assert (Path("mine").readlink(), Path("notes").read_text()) == (Path("scratch"), "keep")
+    assert Path("latest").resolve() == Path("mine/model").resolve() == Path("second/model").resolve()
+    Path("run/base").mkdir(parents=True)
+    assert "holds base" in cli("train", offline, "method=sft", "lora.save_base=true").err
+
+
+def test_an_overridden_place_keeps_the_jobs_way_of_reading_and_linking(cli, llama, questions):
+    changes = {"model": llama, "data": questions, "ptx.data": questions, "output": "trial", "parallel.tensor": 1}
+    config = json.loads(
+        succeed(cli("check", "--json", write_json("a.json", PADDLENLP), "--devices", "16", changes)).out
+    )["config"]
+    assert (config["data"]["unique"], config["ptx"]["data"]["separator"], config["batch_size"]) == (True, " ", 4)
+    assert str(Path("trial/policy").absolute()) in [link["at"] for link in config["log"]["links"]]

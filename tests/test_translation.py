@@ -191,7 +191,12 @@ def test_bmtrains_spellings_and_schedules():
         "seed=1",
     )
     assert (tuned.checkpoint.every_epochs, tuned.lora.targets, tuned.seed) == (0, ["v_proj", "gate_proj"], 1)
-    assert translate("bmtrain", ["rlhf", "--load", "run", "--avg-reward-bias", "-2"]).rl.reward_bias == 2
+    assert (
+        translate(
+            "bmtrain", ["rlhf", "--load", "run", "--load-reward", "judge", "--avg-reward-bias", "-2"]
+        ).rl.reward_bias
+        == 2
+    )
     assert all(bmtrain.keys_of(stage) for stage in bmtrain.STAGES)
 
 
@@ -227,6 +232,8 @@ def test_dataset_specs():
         ("bmtrain", ["pretrain", "--dpo-beta", "1"], "Unknown flag"),
         ("bmtrain", ["pretrain", "--lo", "1"], "could be"),
         ("bmtrain", ["finetune", "--load", "x", "--delta-type", "compacter"], "PEFT has no compacter"),
+        ("bmtrain", ["rlhf", "--load", "run"], "Give --load-reward"),
+        ("bmtrain", ["rlhf", "--load", "run", "--load-reward", "r.pt"], "r.pt needs --model-config"),
         ("bmtrain", ["finetune"], "--model-config and --vocab"),
     ],
 )

@@ -22,6 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_FOREIGN_FLAGS = {"ignore_unknown_options": True}  # another tool's JSON may be followed by its own
 ConfigAndSettings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG] [key=value ...]", help="A YAML, TOML or JSON file, then dotted keys."),
@@ -46,7 +47,7 @@ def demo(settings: Settings = None) -> None:
     run_demo(settings or [])
 
 
-@app.command()
+@app.command(context_settings=_FOREIGN_FLAGS)
 def train(arguments: ConfigAndSettings = None) -> None:
     """Train, and print the result's folder. The same command again resumes."""
     config = _config(arguments)
@@ -55,7 +56,7 @@ def train(arguments: ConfigAndSettings = None) -> None:
     print(run_training(config).model)
 
 
-@app.command()
+@app.command(context_settings=_FOREIGN_FLAGS)
 def check(
     arguments: ConfigAndSettings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the config and the data counts as JSON.")] = False,

@@ -132,7 +132,11 @@ def translate(job: Job, stage: str) -> None:
     if stage == "rlhf" and "--lr" in job.given and "--actor-lr" not in job.given:
         job.set({"optim.lr": job["--lr"]})
     job.set(
-        {"precision": "bf16" if job["--bf16"] else "fp16", "recompute": not job["--new-bmt"], "checkpoint.keep": 10**6}
+        {
+            "precision": "bf16" if job["--bf16"] else "fp16",
+            "recompute": not job["--new-bmt"],
+            "checkpoint.keep": 10**6 if stage not in ("reward", "rlhf") else None,
+        }
     )
     job.set({"method": {"finetune": "sft", "rlhf": "ppo", "simple_rlhf": "ppo"}.get(stage, stage)})
     job.set({} if stage == "pretrain" else {"chat_template": "none"})
@@ -153,6 +157,8 @@ def _checkpoint(job: Job, path: str | None, delta: str | None = None) -> str | N
     if path and not path.endswith(".pt") and not delta:
         return path
     if not job["--model-config"] or not job["--vocab"]:
+        if path:
+            raise InputError(f"{path} needs --model-config and --vocab.")
         return None
     alpha = job["--lora-alpha"] if delta or (path and "--lora-alpha" in job.given) else None
     return write_spec(
@@ -164,6 +170,10 @@ def _model(job: Job, stage: str) -> None:
     load = (stage == "reward" and job["--load-all"]) or job["--load"]
     job.set({"model": _checkpoint(job, load, job["--load-delta"])})
     job.set({"from_scratch": not load and "model" in job.keys})
+    if "--model-config" in job.given and not job["--bf16"]:
+        job.differ(
+            "The precision is fp16, whatever half and bf16 in the model's JSON say.", "precision=bf16 or fp32, to match"
+        )
     if job["--delta-type"] not in (None, "lora"):
         raise InputError(f"--delta-type: PEFT has no {job['--delta-type']} for this network. Use lora.")
     if job["--delta-type"] or job["--delta-tuning"]:
@@ -180,13 +190,13 @@ def _batches(job: Job, stage: str) -> None:
         raise InputError(f"--devices {job.devices} is no multiple of --tp.")
     if not job.devices:
         job.differ(f"The job is taken to have had {job['--tp']} devices. --devices N says otherwise.")
-    size = job["--batch-size"] * job["--gradient-accumulation-steps"] * data
+    size = job["--batch-size"] * job["--gradient-accumulation-steps"] * data * job["--tp"]
     job.set({"batch_tokens": size * job["--max-length"]} if stage in ("pretrain", "finetune") else {"batch_size": size})
     job.set({"parallel.data": data, "parallel.tensor": job["--tp"], "parallel.shard": "full" if data > 1 else "none"})
     job.set({"parallel.offload": ["optimizer"] * job["--offload"]})
     job.set({"epochs": job["--epoch"]} if stage in _BY_EPOCH.split() else {"steps": job["--train-iters"]})
     if stage == "simple_rlhf":
-        job.set({"rollout.steps_per_round": max(1, round(job["--sample-batch-size"] * data / size))})
+        job.set({"rollout.steps_per_round": max(1, round(job["--sample-batch-size"] * data * job["--tp"] / size))})
 
 
 def _data(job: Job, stage: str) -> None:
@@ -195,6 +205,7 @@ def _data(job: Job, stage: str) -> None:
     task = job["--train-task-id"] if finetune and job["--train-task-id"] >= 0 else None
     name = job["--task-name"] if finetune else "task"
     job.set({"data": [{"path": write_spec("bmtrain", path=job["--dataset"], task=task, **options), "name": name}]})
+    job.set({"data": job["--dataset"]} if job["--dataset"].endswith((".txt", ".md")) else {})
     job.set({"eval_data": job["--val-dataset"] and write_spec("bmtrain", path=job["--val-dataset"], **options)})
     job.set({"overlong": "drop"} if stage in ("finetune", "reward", "feedback_learning") else {})
 
@@ -211,6 +222,10 @@ def _optimizer(job: Job, stage: str) -> None:
         keys["warmup"] = scripts
     elif 0 < warmup < 1:
         job.differ("--warmup-iters is a fraction of the run; CPM-9G takes it as a count.", f"optim.warmup={scripts}")
+    elif stage == "finetune":
+        job.differ(
+            "--warmup-iters is honoured; CPM-9G's fine-tuning takes 2% of the run if that is more.", "optim.warmup=0.02"
+        )
     if style:
         floor = f"optim.schedule=cosine optim.min_lr={job.keys['optim.lr'] / 10:g}"
         job.differ("--lr-decay-style is honoured; CPM-9G always takes a cosine to a tenth.", floor)
@@ -240,6 +255,8 @@ def _outputs(job: Job, stage: str) -> None:
     job.link("model", job["--save-model"])
     if "--save-iters" in job.table:
         job.set({"checkpoint.every": job["--save-iters"]})
+    if stage == "simple_rlhf":
+        job.set({"checkpoint.every": 0})
     if stage == "pretrain":
         job.link("metrics.jsonl", job["--log-dir"] and str(Path(job["--log-dir"], "metrics.jsonl")))
     if stage == "finetune" and job["--each-epoch-save"]:
@@ -256,6 +273,10 @@ def _restart(job: Job, stage: str) -> None:
         earlier = config_of_run(load)
         start = int(number[1] or number[2]) + (earlier.start_step if earlier else 0)
     job.set({"start_step": start, "optim.state": load if job["--load-grad"] and load else None})
+    if start and stage in (*_RL.split(), "feedback_learning"):
+        job.differ("--load becomes the reference too. To restart exactly, run the first command again.")
+    if stage == "rlhf" and job.keys.get("optim.state") and Path(load, "critic").is_dir():
+        job.set({"critic.model": str(Path(load, "critic")), "critic.optim.state": load})
     if start and "steps" in job.keys:
         if start >= job.keys["steps"]:
             raise InputError(f"--train-iters must be above the start step, {start}.")
@@ -267,6 +288,7 @@ def _restart(job: Job, stage: str) -> None:
 
 def _rlhf(job: Job, stage: str) -> None:
     reward = job["--load-reward"] and _checkpoint(job, job["--load-reward"])
+    job.required.append("reward")
     job.set({"reward": reward and f"model:{reward}", "rl.reward_bias": -job["--avg-reward-bias"] or 0})
     if stage == "rlhf":
         job.set({"rl.entropy": max(0, job["--entropy-coef"])})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 from burnish.compat.table import Job, count, derived, idle, same
@@ -50,7 +51,12 @@ KEYS = [
     derived("-esd --eval-save-dir", None, "log.links", "if given"),
     derived("-rsd --rollout-save-dir", None, "log.links", "if given"),
     derived("-nb --n-behind", 0, "rollout.max_staleness", least=0),
-    derived("-cp --checkpoint-path", None, "model optim.state", "a Burnish checkpoint, or any model folder"),
+    derived(
+        "-cp --checkpoint-path",
+        None,
+        "model optim.state",
+        "a run resumes by itself; this starts a new one from another folder",
+    ),
     derived("-cv --code-verifier-api-url", None, "reward"),
     derived("--enable_profiling", False, "rollout.min_new_tokens", "with vllm. The trace is always on"),
     idle("--ray_dir", None, _RAY),
@@ -148,7 +154,11 @@ def _outputs(job: Job, steps_per_round: int) -> None:
             "checkpoint.keep": 10**6,
         }
     )
-    job.set({"model": job["--checkpoint-path"], "optim.state": job["--checkpoint-path"]})
+    checkpoint = job["--checkpoint-path"]
+    if checkpoint and not Path(checkpoint).absolute().is_relative_to(Path(job.keys["output"]).absolute()):
+        step = re.search(r"step-(\d+)/?$", checkpoint)
+        job.set({"model": checkpoint, "optim.state": checkpoint, "start_step": step and int(step[1])})
+        job.differ("-cp is outside this run's folder, so a new run starts from it, and it is the reference too.")
     for name, folder in (("eval.jsonl", job["--eval-save-dir"]), ("samples.jsonl", job["--rollout-save-dir"])):
         job.link(name, folder and str(Path(folder, f"{project}.jsonl")))
     if job["--eval-interval"] > 0 and job["--eval-dataset"]:

@@ -30,7 +30,7 @@ def read_records(path: Path) -> Iterator[Row]:
             if not entry.get("mask"):
                 yield from _read_binary(path / entry["file_name"], entry.get("block_size") or _BLOCK_BYTES)
     elif path.is_dir() and not (path / "data.jsonl").is_file():
-        raise InputError(f"{path} has neither meta.bin nor data.jsonl.")
+        raise InputError(f"{path} has neither meta.bin nor data.jsonl. Name a file in it.")
     else:
         yield from read_rows(path / "data.jsonl" if path.is_dir() else path)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from burnish.compat import bmtrain, colossalchat, paddlenlp, safe_rlhf
 from burnish.compat.flags import split_flags
+from burnish.compat.specs import read_spec, write_spec
 from burnish.compat.table import Job, count
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
 from burnish.config.schema import Config
+from burnish.config.sections import as_list
 from burnish.config.text import read_text
 from burnish.errors import InputError, suggest
 from burnish.observe.terminal import note
@@ -46,17 +48,35 @@ def read_job(dialect: str, words: Sequence[str], devices: int | None = None) -> 
 
 def to_config(job: Job, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None) -> Config:
     own = flatten(merge(parse_overrides(overrides), keys or {}))
-    for needed in (
-        name for name in ("model", "data") if name not in job.keys and not any(k.startswith(name) for k in own)
-    ):
+    for needed in (name for name in job.required if name not in job.keys and not any(k.startswith(name) for k in own)):
         sources = [key.name for key in job.table.values() if needed in key.becomes.split()]
         raise InputError(
             f"The job names no {needed}. Give {' and '.join(sources[: 1 + (needed == 'model')])}, or add {needed}=..."
         )
-    config = load_config(_making_way(dict(job.keys), own), overrides, keys, training=job.trains)
+    config = load_config(
+        _making_way(dict(job.keys), own), overrides, {**(keys or {}), **_moved(job, own)}, training=job.trains
+    )
     for line in job.summary():
         note(line)
     return config
+
+
+def _moved(job: Job, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Where an override gives only another place, the data is still read, and links are still made, as the job says."""
+    moved: dict[str, Any] = {}
+    for key in ("data", "eval_data", "ptx.data"):
+        if isinstance(path := overrides.get(key), str) and Path(path).exists() and job.keys.get(key):
+            first = as_list(job.keys[key])[0]
+            source = first if isinstance(first, dict) else {"path": first}
+            spec = None if path.endswith((".txt", ".md")) else read_spec("bmtrain", source["path"])
+            kept = {name: source[name] for name in ("unique", "separator") if name in source}
+            moved[key] = [{"path": write_spec("bmtrain", **spec | {"path": path}) if spec else path, **kept}]
+    if "output" in overrides and "output" in job.keys and "log.links" not in overrides:
+        old, links = Path(job.keys["output"]), job.keys.get("log.links", [])
+        inside = [link for link in links if Path(link["at"]).is_relative_to(old)]
+        rebased = [{**link, "at": Path(overrides["output"], Path(link["at"]).relative_to(old))} for link in inside]
+        moved["log.links"] = rebased + [link for link in links if link not in inside]
+    return moved
 
 
 def _making_way(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

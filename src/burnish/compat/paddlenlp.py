@@ -1,5 +1,6 @@
 """PaddleNLP's PPO and GRPO config."""
 
+import re
 from pathlib import Path
 
 from burnish.compat.datasets import TEMPLATE, sources_of
@@ -121,7 +122,9 @@ KEYS = [
 def translate(job: Job) -> None:
     algorithm = job["rl_algorithm"]
     job.copy_direct(algorithm)
-    job.set({"method": "ppo" if algorithm == "ppo" else "grpo", "chat_template": TEMPLATE})
+    job.set({"method": "ppo" if algorithm == "ppo" else "grpo", "rl.statistics": "round"})
+    bare_file = re.fullmatch(r"[^:]+\.\w+", job["train_datasets"] or "")  # later versions take the tokenizer's template
+    job.set({"chat_template": "auto" if bare_file else TEMPLATE})
     job.set({"steps": job["max_steps"]} if job["max_steps"] > 0 else {"epochs": job["num_train_epochs"]})
     job.set({"precision": "bf16" if job["bf16"] else "fp16" if job["fp16"] else "fp32"})
     _batches(job, _layout(job))

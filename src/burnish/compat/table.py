@@ -86,6 +86,7 @@ class Job:
     devices: int | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # Burnish's, dotted
     differences: list[str] = field(default_factory=list)
+    required: list[str] = field(default_factory=lambda: ["model", "data"])  # from the job or an override
     trains: bool = True
     _read: set[str] = field(default_factory=set)
 

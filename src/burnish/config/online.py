@@ -26,6 +26,7 @@ class Rl(Section):
     scale: bool = True
     scale_eps: PositiveFloat = 1e-6
     whiten: bool = False
+    statistics: Literal["step", "round"] = "step"
     average: Literal["token", "sequence", "constant"] = "token"
     loss: Literal["clipped", "cispo"] = "clipped"
     ratio: Literal["token", "sequence"] = "token"

@@ -182,7 +182,8 @@ class Config(Section):
                 f"rollout.group_size is 1, which leaves the {self.rl.baseline} baseline nothing to compare; "
                 "raise it, or set rl.baseline to batch or none"
             )
-        if self.rl.baseline == "batch" and self.rollout.group_size * self.batch_size == 1:
+        steps = self.rollout.steps_per_round if self.rl.statistics == "round" else 1
+        if self.rl.baseline == "batch" and self.rollout.group_size * self.batch_size * steps == 1:
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
         if not self.evaluates and self._is_set("eval"):
             raise ValueError("the eval settings need eval_data or eval.split")

@@ -139,7 +139,7 @@ class Recipe(Generic[R]):
 
     @property
     def total_steps(self) -> int:
-        return self.config.steps or (self.config.epochs or 1) * self.steps_per_epoch
+        return self.config.steps or max(1, (self.config.epochs or 1) * self.steps_per_epoch - self.config.start_step)
 
     @property
     def fingerprint(self) -> str:

@@ -1,6 +1,6 @@
 """The source of the RL methods: rounds of sampling and scoring, each of which feeds one or more steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -131,15 +131,30 @@ class OnlineRecipe(Recipe[Prompt]):
         self._rounds.order_ahead(step, in_hand)
         if not in_hand:
             draws = self._rounds.take()
-            self._round, self._age = [self._batch(draw) for draw in draws], 0
+            self._round, self._age = self._batches(draws), 0
             samples = [attempt.record() for draw in draws for group in draw.groups for attempt in group]
         batch = self._round[self._age % len(self._round)]
         metrics = {"logprob_gap": 0.0, **batch.metrics, "staleness": batch.metrics.get("staleness", 0) + self._age}
         self._age, self._steps_done = self._age + 1, step
         return Work(self.passes(batch, step), metrics, samples)
 
-    def _batch(self, draw: Draw) -> Batch:
-        """The metrics cover all that was sampled: among the groups that refilling keeps, reward says little."""
+    def _batches(self, draws: list[Draw]) -> list[Batch]:
+        batches, kept = zip(*map(self._describe, draws), strict=True)
+        if self.config.rl.statistics == "step":
+            for batch, groups in zip(batches, kept, strict=True):
+                self.prepare(batch, groups)
+            return list(batches)
+        whole = Batch([], {"staleness": max(own.metrics["staleness"] for own in batches)}, draws[0].temperature)
+        self.prepare(
+            whole, [[replace(a, share=index) for a in group] for index, own in enumerate(kept) for group in own]
+        )
+        for group in whole.groups:
+            batches[int(group[0].attached.get("share", 0))].groups.append(group)
+        return [replace(batch, metrics=whole.metrics | batch.metrics) for batch in batches]
+
+    def _describe(self, draw: Draw) -> tuple[Batch, list[list[Attempt]]]:
+        """A batch without its sequences, and the groups to make them from. The metrics cover all that was
+        sampled: among the groups that refilling keeps, reward says little."""
         sampled, refills = draw.groups, self.config.rl.refill and self.config.rollout.engine != "dummy"
         kept = [group for group in sampled if differs(group)][: draw.size] if refills else sampled
         metrics = {
@@ -151,8 +166,7 @@ class OnlineRecipe(Recipe[Prompt]):
             "logprob_gap": draw.gap,
             "staleness": max(self._steps_done - group[0].version for group in sampled),
         }
-        self.prepare(batch := Batch([], metrics, draw.temperature), kept)
-        return batch
+        return Batch([], metrics, draw.temperature), kept
 
     def evaluate(self) -> Evaluation:
         config = self.config
@@ -194,4 +208,6 @@ def to_sequence(attempt: Attempt) -> TokenSequence:
         raise RuntimeError(f"The sampler gave {len(sample.ids)} tokens and {len(sample.logprobs)} log-probs.")
     sequence = TokenSequence.from_parts(sample.prompt, sample.ids, attempt.score.total or 0.0)
     sequence.attached["sampler_logprobs"] = torch.tensor(sample.logprobs)
+    if attempt.share:
+        sequence.attached["share"] = torch.tensor(attempt.share)
     return sequence

@@ -123,7 +123,10 @@ class Ppo(PolicyRecipe):
         batch.metrics["unsupported"] = count / total if total else None
 
     def passes(self, batch: Batch, step: int) -> list[Pass]:
-        waiting, passes = step <= self.config.critic.head_start, self.policy_passes(batch, step)
+        waiting, passes = (
+            self.config.start_step + step <= self.config.critic.head_start,
+            self.policy_passes(batch, step),
+        )
         if self.critics:
             critics = [
                 Pass(own, self._value_terms([name]), _VALUES, batch.groups) for name, own in self.critics.items()

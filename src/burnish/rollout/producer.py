@@ -31,6 +31,7 @@ class Attempt:
     text: str
     score: Score
     version: int = 0  # optimizer steps that the sampling policy had taken
+    share: int = 0  # which of its round's steps it feeds
 
     def state(self) -> dict[str, Any]:
         """JSON values, without the prompt."""

@@ -31,6 +31,7 @@ from burnish.rollout.samples import Rules, Sample
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
 _ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
+_ENVIRONMENT |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # or it wants a NUMA node for each rank
 
 
 def check_vllm(config: Config, blueprint: Blueprint, longest: int) -> None:

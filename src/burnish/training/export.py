@@ -71,6 +71,8 @@ def save_base(blueprint: Any, target: Path) -> None:
     from burnish.model.loading import save_network
     from burnish.model.networks import pretrained_network
 
+    if target.exists():
+        return
     with new_folder(target) as draft:
         save_network(pretrained_network(replace(blueprint, heads="language"), torch.float32)[0], draft)
         blueprint.tokenizer.save_pretrained(draft)

@@ -106,7 +106,8 @@ class Loop:
 
     def due(self, settings: sections.Eval | sections.Checkpoint) -> bool:
         periods = (settings.every, settings.every_epochs * self.method.steps_per_epoch)
-        return self.step in (0, self.total) or any(period and self.step % period == 0 for period in periods)
+        overall = self.config.start_step + self.step
+        return self.step in (0, self.total) or any(period and overall % period == 0 for period in periods)
 
     def train_step(self) -> dict[str, Any]:
         start, step, config, trace = time.perf_counter(), self.step + 1, self.config, self.method.trace

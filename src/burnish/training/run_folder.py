@@ -85,7 +85,8 @@ class RunFolder:
             raise InputError(f"output: {self.path} is a file. Choose a folder.")
         saved = self.saved_config()
         if saved is None:
-            if taken := [name for name in _OURS if (self.path / name).exists()]:
+            ours = [*_OURS, "base"] if config.lora and config.lora.save_base else _OURS
+            if taken := [name for name in ours if (self.path / name).exists()]:
                 raise InputError(f"output: {self.path} holds {taken[0]} but no Burnish run. Choose another folder.")
             return None
         if not list_checkpoints(self.checkpoints):
@@ -148,18 +149,26 @@ class RunFolder:
         files.write_text(self.config_file, dump_yaml(config.as_dict()))
         for log in self.logs:
             log.rewind(step)
-        for link in config.log.links:
+        for link in sorted(config.log.links, key=lambda link: -len(link.at)):  # one may lie inside another's place
             self._link(link.name, Path(link.at))
 
     def _link(self, name: str, place: Path) -> None:
-        """Inside `place` if that is a folder already. Only an earlier link is ever replaced."""
+        """Inside `place` if that is a folder already. Only a link to the same part of a run is ever replaced."""
+
+        def is_ours(path: Path) -> bool:
+            return (
+                path.is_symlink() and (aim := path.readlink()).name == name and aim.with_name("config.yaml").is_file()
+            )
+
         target = self.path / name
-        place = place / name if place.is_dir() and not place.is_symlink() else place
-        if place.is_symlink() and place != target:
+        place = place / name if place.is_dir() and not is_ours(place) else place
+        if place.resolve() == target.resolve():
+            return
+        if is_ours(place):
             place.unlink()
-        if place.exists() and place != target:
+        if os.path.lexists(place):
             note(f"Warning: {place} exists, so it is not made a link to {target}.")
-        elif place != target:
+        else:
             place.parent.mkdir(parents=True, exist_ok=True)
             place.symlink_to(target)
 
