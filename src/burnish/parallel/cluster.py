@@ -20,6 +20,10 @@ from burnish.observe.terminal import note
 from burnish.parallel.mesh import process_group
 from burnish.parallel.reports import Report
 
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+    "RAY_worker_niceness": "0",  # or a busy trainer would starve the producers
+}
 _PATIENCE_SECONDS = 20  # before saying what placement waits for
 _PLACEMENT_SECONDS = 600  # time for an autoscaler
 
@@ -55,9 +59,6 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
                 raise kind(f"{key}Ray did not start. {summarize(error)}") from error
             stack.callback(_shut_down, set(psutil.Process().children(recursive=True)) - before)
             yield
-
-
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this keeps Ray on loopback on Linux too
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
