@@ -1,0 +1,55 @@
+"""What users wrote and stored keeps working. Add to tests/formats; never change or remove what is there."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import typer.main
+from pytest import approx
+
+import burnish
+from burnish.cli.main import app
+from burnish.config.loading import known_keys
+from burnish.config.schema import FORMAT, Config
+
+FORMATS = Path(__file__).with_name("formats")
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_run_opens_and_resumes_in_the_middle_of_a_round(version, tmp_path, cli):
+    shutil.copytree(FORMATS / str(version), tmp_path, dirs_exist_ok=True)
+    assert [cli(*words).code for words in (["export", "run", "out"], ["report", "run"], ["timeline", "run"])] == [
+        0,
+        0,
+        0,
+    ]
+    outcome = burnish.train("run/config.yaml", steps=5)
+    for ours, stored in zip(outcome.metrics, tiny.untimed(tiny.read_jsonl(Path("unbroken.jsonl"))), strict=True):
+        assert {name: ours[name] for name in stored} == approx(stored, abs=1e-4)
+
+
+def test_a_newer_format_is_refused(tmp_path, cli):
+    shutil.copytree(FORMATS / str(FORMAT), tmp_path, dirs_exist_ok=True)
+    manifest = Path("run/checkpoints/step-3/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": FORMAT + 1}))
+    done = cli("train", "run/config.yaml", "steps=5")
+    assert done.code == 2 and "Upgrade Burnish" in done.err
+
+
+def public_words():
+    commands = typer.main.get_command(app).commands
+    flags = [
+        f"{name}:{flag}" for name, own in commands.items() for p in own.params for flag in p.opts if flag[0] == "-"
+    ]
+    return {"keys": known_keys(Config), "commands": [*commands, *flags]}
+
+
+def test_every_public_name_key_and_flag_is_still_there_and_listed():
+    for kind, words in public_words().items():
+        assert set((FORMATS / f"{kind}.txt").read_text().split()) == set(words), f"list new {kind} in tests/formats"
+    for name in (FORMATS / "names.txt").read_text().split():
+        module, _, attribute = name.rpartition(".")
+        assert hasattr(importlib.import_module(module), attribute), name
