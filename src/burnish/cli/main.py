@@ -146,6 +146,17 @@ def translate(
 
 
 @app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    output: Annotated[Path | None, typer.Option(help="By default report.html, in the run if there is one.")] = None,
+) -> None:
+    """Write one offline page about these runs, and print its place."""
+    from burnish.cli.report import run_report
+
+    run_report(runs, output)
+
+
+@app.command()
 def timeline(
     run: Annotated[Path | None, typer.Argument(help="By default the newest run below this folder.")] = None,
     output: Annotated[

@@ -10,8 +10,7 @@ from burnish.training.run_folder import RunFolder
 
 def run_timeline(run: Path | None, output: Path | None) -> None:
     run = run or _newest_run()
-    if (config := RunFolder(run).saved_config()) is None:
-        raise InputError(f"{run} is not a run folder: it has no config.yaml of Burnish's.")
+    config = RunFolder(run).required_config()
     timeline, output = Timeline.read(run / "trace.json"), output or run / "timeline.png"
     timeline.draw(output)
     print(printable(timeline.summary(config)))

@@ -21,7 +21,9 @@ Candidates = Annotated[int, Field(ge=2)] | None
 _ONLINE = ("ppo", "grpo")
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("reward", "kl", "rollout", "rl", "eval.samples", "eval.temperature", "log.samples"), _ONLINE),
+    **dict.fromkeys(
+        ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"), _ONLINE
+    ),
     "ptx": _ONLINE,
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo", "safety"), ("ppo",)),

@@ -185,6 +185,8 @@ class Config(Section):
         steps = self.rollout.steps_per_round if self.rl.statistics == "round" else 1
         if self.rl.baseline == "batch" and self.rollout.group_size * self.batch_size * steps == 1:
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
+        if self.eval.against:
+            raise ValueError("eval.against compares two finished models, so it is for burnish eval")
         if not self.evaluates and self._is_set("eval"):
             raise ValueError("the eval settings need eval_data or eval.split")
 

@@ -109,6 +109,7 @@ class DataSource(Section):
     subset: Text | None = None
     subfolder: Text | None = None
     count: PositiveInt | None = None
+    layout: Function | None = None
     unique: bool = False
     separator: str | None = None
     columns: dict[Column, Text] = {}
@@ -268,6 +269,8 @@ class Eval(Section):
     split: Annotated[float, Field(gt=0, lt=1)] | None = None
     limit: PositiveInt | None = None
     samples: PositiveInt = 1
+    passing: float = 1.0
+    against: Location | None = None
     temperature: NonNegativeFloat | None = None
 
 

@@ -89,7 +89,7 @@ def _cache_key(source: DataSource, config: Config, template: Template, split: st
     digest = hashlib.sha256((core.to_str() if core else to_json(sorted(tokenizer.get_vocab().items()))).encode())
     columns = {**config.columns, **source.columns}
     digest.update(to_json([_VERSION, template.bos, tokenizer.eos_token_id, vocabulary, columns]).encode())
-    if files := local_files(source, split, text=True):
+    if not source.layout and (files := local_files(source, split, text=True)):
         stats = [(str(file.resolve()), file.stat()) for file in files]
         digest.update(to_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]).encode())
     else:
@@ -147,7 +147,7 @@ class _Block(Row):
 
 
 def _rows(source: DataSource, config: Config, split: str) -> Iterator[Row]:
-    files = local_files(source, split, text=True)
+    files = None if source.layout else local_files(source, split, text=True)
     if files is None:
         yield from read_source(source, config.columns, split)
     for file in files or ():

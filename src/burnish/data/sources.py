@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.functions import refuse_placeholder
+from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.sections import DataSource
 from burnish.data import tasks
 from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
@@ -24,12 +24,30 @@ def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> I
     """`split` is the one to take where the source has several and names none."""
     columns = {**columns, **source.columns}
     known = KNOWN_COLUMNS | {column_key(name) for name in columns.values()}
-    for row in _rows(source, known, split):
+    for row in _reshaped(_rows(source, known, split), source):
         row = with_standard_names(row, columns)
         if source.separator is not None and "instruction" in row.fields:
             parts = (str(row.fields[name]) for name in ("instruction", "input") if row.fields.get(name))
             row = Row(row.where, {**row.fields, "prompt": source.separator.join(parts)})
         yield row
+
+
+def _reshaped(rows: Iterator[Row], source: DataSource) -> Iterator[Row]:
+    """Through the user's own function, if there is one."""
+    if source.layout is None:
+        yield from rows
+        return
+    reshape, left_out = load_function(source.layout, "data.layout"), 0
+    for row in rows:
+        try:
+            fields = reshape(dict(row.fields))
+        except Exception as error:  # the user's code
+            raise InputError(f"{row.where}: data.layout failed with {summarize(error)}") from error
+        left_out += fields is None
+        if fields is not None:
+            yield make_row(row.where, fields)
+    if left_out:
+        note(f"data.layout left out {left_out} rows of {source_name(source)}.")
 
 
 def local_files(source: DataSource, split: str, *, text: bool = False) -> list[Path] | None:

@@ -11,9 +11,9 @@ from burnish.config.schema import Config
 from burnish.errors import InputError
 
 # The phases in the legend's order. Any other is a forward pass without gradients, such as the reference's.
-_PHASES = {
-    **{"sample": "#0072b2", "score": "#56b4e9", "send": "#000000", "sync": "#cc79a7", "infer": "#f0e442"},
-    **{"train": "#d55e00", "update": "#e69f00", "evaluate": "#009e73", "save": "#7f7f7f", "wait": "#e4e4e4"},
+PHASES = {
+    **{"sample": "#0072b2", "score": "#56b4e9", "send": "#7b4fd0", "sync": "#cc79a7", "infer": "#f0e442"},
+    **{"train": "#d55e00", "update": "#e69f00", "evaluate": "#009e73", "save": "#7f7f7f", "wait": "#88888833"},
 }
 _REMEDIES = {
     "sample": "rollout.workers with rollout.max_staleness=1, rollout.engine=vllm or a lower rollout.max_new_tokens",
@@ -40,10 +40,10 @@ class Timeline:
     seconds: float
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        """Since the run was last started."""
+    def read(cls, path: Path, most_bytes: int | None = None) -> Self:
+        """Since the run was last started, or as much of that as the file's last bytes hold."""
         try:
-            events = [event for event in json.loads(path.read_bytes()) if event["ph"] == "X"]
+            events = [event for event in json.loads(_tail(path, most_bytes)) if event["ph"] == "X"]
             loaded = max(
                 (e["ts"] + e["dur"] for e in events if e["name"] == "load" and _actor(e) == "trainer 0"), default=0
             )
@@ -54,7 +54,7 @@ class Timeline:
         for event in events:
             start, stop = (max(0, time - origin) / 1e6 for time in (event["ts"], event["ts"] + event["dur"]))
             rows.setdefault(_actor(event), []).append(
-                Span(event["name"] if event["name"] in _PHASES else "infer", start, stop)
+                Span(event["name"] if event["name"] in PHASES else "infer", start, stop)
             )
         order = sorted(rows, key=lambda actor: (actor.split()[0], len(actor), actor))
         return cls({actor: _flatten(rows[actor]) for actor in order}, max(s.stop for row in rows.values() for s in row))
@@ -104,16 +104,25 @@ class Timeline:
         figure = Figure((10, 1.3 + 0.35 * len(self.rows)), layout="constrained")
         axes, used = figure.subplots(), {span.phase for row in self.rows.values() for span in row}
         for place, row in enumerate(self.rows.values()):
-            bars, colours = [(s.start, s.stop - s.start) for s in row], [_PHASES[span.phase] for span in row]
+            bars, colours = [(s.start, s.stop - s.start) for s in row], [PHASES[span.phase] for span in row]
             axes.broken_barh(bars, (place - 0.4, 0.8), facecolors=colours, linewidth=0)
         axes.set_yticks(range(len(self.rows)), [f"{actor}  {self.busy(actor):.0%}" for actor in self.rows])
         axes.set(xlim=(0, self.seconds), ylim=(len(self.rows) - 0.5, -0.5), xlabel="seconds")
-        legend = [Patch(color=colour, label=phase) for phase, colour in _PHASES.items() if phase in used]
+        legend = [Patch(color=colour, label=phase) for phase, colour in PHASES.items() if phase in used]
         figure.legend(handles=legend, loc="outside upper center", ncols=len(legend), frameon=False, columnspacing=1)
         try:
             figure.savefig(path, dpi=110)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot write {path}: {error}") from error
+
+
+def _tail(path: Path, most_bytes: int | None) -> bytes:
+    """The trace has one event per line."""
+    with path.open("rb") as file:
+        if most_bytes is None or path.stat().st_size <= most_bytes:
+            return file.read()
+        file.seek(-most_bytes, 2)
+        return b"[" + file.read().partition(b"\n")[2]
 
 
 def _actor(event: dict) -> str:

@@ -21,6 +21,7 @@ from burnish.model.blueprint import read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
 from burnish.model.memory import Footprint
+from burnish.observe.advice import dropped_rows
 from burnish.observe.terminal import note
 from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
@@ -163,6 +164,9 @@ class Recipe(Generic[R]):
         if self.blueprint.from_scratch:  # the same random weights
             torch.set_rng_state(self._random_start)
         return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
+
+    def data_warnings(self) -> dict[str, str]:
+        return dropped_rows(len(self.data), self.data.dropped)
 
     def learners(self) -> list[Learner]:
         return [Learner("", self.model, self.model.trainable(), self.in_steps(self.config.optim))]

@@ -6,6 +6,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
+from burnish.objectives.estimates import normal_interval
 from burnish.observe.terminal import note
 from burnish.observe.trackers import check_installed
 from burnish.parallel.mesh import current_mesh
@@ -19,6 +20,7 @@ from burnish.recipes.reward import RewardModel
 from burnish.recipes.sft import Sft
 from burnish.training.export import save_base
 from burnish.training.loop import Outcome, train
+from burnish.training.method import Evaluation
 from burnish.training.run_folder import RunFolder
 
 RECIPES: dict[str, type[Recipe[Any]]] = {
@@ -44,7 +46,26 @@ def run_training(config: Config) -> Outcome:
 
 
 def run_evaluation(config: Config) -> dict[str, Any]:
-    return on_ranks(_evaluate, partial(build_recipe, training=False), config)
+    """With `eval.against`, also that model's metrics, and the difference in the main one."""
+
+    def evaluate(own: Config) -> Evaluation:
+        return on_ranks(_evaluate, partial(build_recipe, training=False), own)
+
+    other = config.eval.against and config.model_copy(update={"model": config.eval.against, "tokenizer": None})
+    ours = evaluate(config)
+    if not other:
+        return ours.metrics
+    theirs = evaluate(other)
+    paired = [value - theirs.by_prompt[place] for place, value in ours.by_prompt.items() if place in theirs.by_prompt]
+    main = next(name for name in ("reward", "accuracy", "loss") if name in ours.metrics)
+    difference = sum(paired) / len(paired) if paired else ours.metrics[main] - theirs.metrics[main]
+    bounds = dict(zip(("difference_low", "difference_high"), normal_interval(paired) or (), strict=False))
+    return {
+        **ours.metrics,
+        **{f"against/{k}": v for k, v in theirs.metrics.items()},
+        "difference": difference,
+        **bounds,
+    }
 
 
 def _prepare_training(config: Config) -> Recipe[Any]:
@@ -78,8 +99,8 @@ def _train(recipe: Recipe[Any]) -> Outcome:
             raise BurnishError(f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole.") from error
 
 
-def _evaluate(recipe: Recipe[Any]) -> dict[str, Any]:
+def _evaluate(recipe: Recipe[Any]) -> Evaluation:
     rows = "the eval.split of data" if recipe.config.eval.split else "data"
     note(f"Evaluating model on {rows}; eval_data, output and the training settings play no part.")
     recipe.load(None)
-    return recipe.evaluate().metrics
+    return recipe.evaluate()

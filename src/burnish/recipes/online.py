@@ -14,6 +14,7 @@ from burnish.data.layouts import Unusable
 from burnish.data.prompts import Prompt, read_prompt
 from burnish.data.readers import Row
 from burnish.errors import InputError
+from burnish.objectives.estimates import summarize_rewards
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
@@ -178,8 +179,14 @@ class OnlineRecipe(Recipe[Prompt]):
         attempts = [attempt for group in groups for attempt in group]
         if all(attempt.score.total is None for attempt in attempts):
             raise InputError(f"Scoring failed for every evaluation sample. The first: {attempts[0].score.error}")
-        metrics = {**attempt_metrics(attempts), **self.measure(groups), "records": len(groups)}
-        return Evaluation(metrics, [attempt.record() for attempt in attempts])
+        rewards = [[a.score.total for a in group if a.score.total is not None] for group in groups]
+        metrics = {
+            **attempt_metrics(attempts),
+            **summarize_rewards(rewards, config.eval.passing),
+            **self.measure(groups),
+        }
+        means = {prompt.where: sum(own) / len(own) for prompt, own in zip(prompts, rewards, strict=True) if own}
+        return Evaluation({**metrics, "records": len(groups)}, [attempt.record() for attempt in attempts], means)
 
     def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
         """The method's own metrics of an evaluation's samples."""

@@ -149,6 +149,7 @@ def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
         **{f"cost/{name}": mean([score.cost_parts[name] for score in scores]) for name in scores[0].cost_parts},
         "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),
         "completion_length": mean([len(attempt.sample.ids) for attempt in attempts]),
+        "surprise": mean([-logprob for attempt in attempts for logprob in attempt.sample.logprobs]),
         "truncated": mean([attempt.sample.truncated for attempt in attempts]),
         "no_answer": mean([score.no_answer for score in scores]),
         "failed": sum(score.total is None for score in scores),

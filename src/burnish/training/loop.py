@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.config import sections
 from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
+from burnish.observe.advice import Advisor
 from burnish.observe.logs import StepLog
 from burnish.observe.terminal import format_metrics, note, progress
 from burnish.observe.trackers import tracking
@@ -68,7 +69,10 @@ class Loop:
         self.ranks.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
 
     def run(self) -> Checkpoint | None:
-        config = self.config
+        config, folder = self.config, self.folder
+        earlier = (folder.metrics.read(), [line["kind"] for line in folder.warnings.read()]) if self.leads else ((), ())
+        self.advisor = Advisor(config, *earlier)
+        self.warn(self.method.data_warnings() if self.step == 0 else {})
         with stop_requests() as stop, tracking(config, self.step + bool(self.step), on=self.leads) as self.track:
             if self.due(config.eval) and not self.ranks.once(lambda: self.folder.has_evaluated(self.step)):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
@@ -89,6 +93,7 @@ class Loop:
                         raise
             self.save()
             self.agree(True)
+            self.report()  # with the last evaluation
         self.ranks.wait()
         if self.step < self.total:
             saved = "and saved" if self.checkpoint else "with nothing to save"
@@ -134,6 +139,7 @@ class Loop:
         self.log(self.folder.statistics, [{"name": name, **row} for name, row in update.statistics.items()])
         self.log(self.folder.samples, work.samples if config.log.samples else [])
         self.log(self.folder.metrics, [metrics])
+        self.warn(self.advisor.review(metrics, work.samples))
         figures = {f"statistics/{name}/{k}": v for name, row in update.statistics.items() for k, v in row.items()}
         self.track(step, (metrics if step % config.log.every == 0 or step == self.total else {}) | figures)
         if not update.applied:
@@ -154,6 +160,15 @@ class Loop:
     def log(self, log: StepLog, records: list[dict[str, Any]]) -> None:
         if records and self.leads:
             log.append({"step": self.step, **record} for record in records)
+
+    def warn(self, warnings: dict[str, str]) -> None:
+        self.log(self.folder.warnings, [{"kind": kind, "text": text} for kind, text in warnings.items()])
+        for text in warnings.values():
+            note(f"Warning: {text}")
+
+    def report(self) -> None:
+        if self.leads:
+            self.folder.write_report(self.config)
 
     def evaluate(self) -> None:
         if not self.config.evaluates:
@@ -185,3 +200,4 @@ class Loop:
             facts = {"steps": self.total, "data": self.method.fingerprint}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
+            self.report()

@@ -39,6 +39,7 @@ class Work:
 class Evaluation:
     metrics: dict[str, Any]
     samples: list[dict[str, Any]] = field(default_factory=list)
+    by_prompt: dict[str, float] = field(default_factory=dict)  # mean rewards, by the prompt's place in its file
 
 
 class Method(Protocol):
@@ -58,6 +59,9 @@ class Method(Protocol):
 
     def load(self, checkpoint: Path | None) -> None:
         """Loads the models; the trained ones from `checkpoint`, if there is one."""
+
+    def data_warnings(self) -> dict[str, str]:
+        """By kind."""
 
     def learners(self) -> list[Learner]:
         """The policy first."""

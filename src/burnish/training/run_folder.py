@@ -16,6 +16,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import Eval, RewardPart
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
+from burnish.observe.report import render
 from burnish.observe.terminal import note
 from burnish.training import files
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
@@ -69,7 +70,8 @@ class RunFolder:
             StepLog(self.path / "eval_samples.jsonl"),
         )
         self.statistics = StepLog(self.path / "statistics.jsonl")
-        self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples, self.statistics)
+        self.warnings = StepLog(self.path / "warnings.jsonl")
+        self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples, self.statistics, self.warnings)
 
     def has_evaluated(self, step: int) -> bool:
         return any(line["step"] == step for line in self.evaluations.read())
@@ -78,6 +80,14 @@ class RunFolder:
         if not self.config_file.is_file() or "format" not in (values := read_config_file(self.config_file)):
             return None
         return validate(Config, values, self.config_file)
+
+    def required_config(self) -> Config:
+        if (config := self.saved_config()) is None:
+            raise InputError(f"{self.path} is not a run folder: it has no config.yaml of Burnish's.")
+        return config
+
+    def write_report(self, config: Config) -> None:
+        files.write_text(self.path / "report.html", render([(self.path, config)]))
 
     def adopt(self, config: Config) -> Config | None:
         """Refuses a folder that `config` cannot continue, and fills in the automatic choices that it stored."""

@@ -1,0 +1,94 @@
+"""Plain warnings about a run that is going wrong, each with the setting to change."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from burnish.config.schema import Config
+
+WINDOW = 10  # steps; one bad step is noise
+
+Metrics = Mapping[str, Any]
+
+
+class Advisor:
+    """Compares the latest steps with the first. Each kind of warning is given once."""
+
+    def __init__(self, config: Config, earlier: Sequence[Metrics] = (), given: Sequence[str] = ()) -> None:
+        self._config, self._given = config, set(given)
+        self._first, self._latest = list(earlier[:WINDOW]), deque(earlier[-WINDOW:], WINDOW)
+
+    def review(self, metrics: Metrics, samples: Sequence[Metrics]) -> dict[str, str]:
+        """New warnings, by kind."""
+        self._first += [metrics] * (len(self._first) < WINDOW)
+        self._latest.append(metrics)
+        found = {kind: text for kind, text in self._findings(metrics, samples) if kind not in self._given}
+        self._given |= found.keys()
+        return found
+
+    def _findings(self, metrics: Metrics, samples: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
+        config, gap = self._config, metrics.get("logprob_gap") or 0
+        if gap > (0.01 if config.precision == "fp32" and not config.tf32 else 2):
+            yield (
+                "gap",
+                f"The sampler's log-probs are {gap:.2g} from the trainer's. Try precision=fp32 or forward=plain.",
+            )
+        if len(self._latest) < WINDOW or config.rollout.engine == "dummy":
+            return
+        before, now = (_Means(steps) for steps in (self._first, self._latest))
+        compares = config.method == "grpo" and config.rl.baseline in ("group", "leave_one_out")
+        if compares and now["flat_groups"] > 0.7:
+            remedy = (
+                "Raise rollout.group_size or rollout.temperature, set rl.refill, or change the prompts' difficulty."
+            )
+            yield (
+                "flat",
+                f"In {now['flat_groups']:.0%} of groups all rewards are equal, so they teach nothing. {remedy}",
+            )
+        if now["truncated"] > 0.5 and config.rollout.min_new_tokens < config.rollout.max_new_tokens:
+            yield "truncated", f"{now['truncated']:.0%} of answers hit the length limit. Raise rollout.max_new_tokens."
+        if now["surprise"] < 0.1 * before["surprise"]:
+            change = f"from {before['surprise']:.2g} to {now['surprise']:.2g} nats per token"
+            yield "entropy", f"Entropy has collapsed, {change}. Lower optim.lr, or raise kl or rl.entropy."
+        per_token = max(now["kl"], now["answer_kl"] / max(1, now["completion_length"]))
+        if per_token > 0.5:
+            yield (
+                "kl",
+                f"The KL to the first model has grown to {per_token:.2g} nats per token. Raise kl, or lower optim.lr.",
+            )
+        grown = now["completion_length"] > 1.5 * before["completion_length"] and now["reward"] > before["reward"]
+        if grown and _follows_length(samples):
+            yield (
+                "length",
+                "Reward is rising with the answers' length alone. Check the reward, or set rl.length_penalty.",
+            )
+        if now["failed"] >= 1:
+            remedy = "samples.jsonl has the errors; raise reward.timeout if they are time-outs."
+            yield "failed", f"Scoring fails for {now['failed']:.3g} samples per step. {remedy}"
+
+
+def dropped_rows(kept: int, dropped: Mapping[str, int]) -> dict[str, str]:
+    """Repeats are dropped on request."""
+    reasons = {reason: count for reason, count in dropped.items() if reason != "a repeated prompt"}
+    if (total := sum(reasons.values())) <= 0.1 * (kept + total):
+        return {}
+    reason = max(reasons, key=reasons.__getitem__)
+    remedy = "Raise that limit." if "=" in reason else "burnish check lists every reason."
+    return {"dropped": f"{total / (kept + total):.0%} of the rows are dropped, most for {reason}. {remedy}"}
+
+
+class _Means:
+    def __init__(self, steps: Sequence[Metrics]) -> None:
+        self._steps = steps
+
+    def __getitem__(self, name: str) -> float:
+        return statistics.fmean([step[name] for step in self._steps if step.get(name) is not None] or [0])
+
+
+def _follows_length(samples: Sequence[Metrics]) -> bool:
+    pairs = [(sample["tokens"], sample["reward"]) for sample in samples if sample["reward"] is not None]
+    try:
+        return statistics.correlation([pair[0] for pair in pairs], [pair[1] for pair in pairs]) > 0.8
+    except statistics.StatisticsError:  # too few, or all alike
+        return False
