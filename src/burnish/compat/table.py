@@ -36,7 +36,9 @@ class Key:
             return _TRUTH[text]
         if self.kind in (str, list) and isinstance(value, self.kind):
             return value
-        if (number := _number(text)) >= self.least and (self.kind is float or (self.kind is int and number % 1 == 0)):
+        number = _number(text)
+        in_range = number >= self.least and (math.isfinite(number) or number == self.default)
+        if in_range and (self.kind is float or (self.kind is int and number % 1 == 0)):
             return self.kind(number)
         wanted = {bool: "0, 1, true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
         bound = f" of at least {self.least:g}" * math.isfinite(self.least)

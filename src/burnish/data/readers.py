@@ -13,6 +13,7 @@ from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
 
 TEXT_KINDS = (".txt", ".md")  # whole documents, for pretraining
+MOST_ROW_CHARACTERS, _MOST_NESTING = 64_000_000, 100
 
 
 class Row(NamedTuple):
@@ -23,7 +24,12 @@ class Row(NamedTuple):
 def make_row(where: str, value: Any) -> Row:
     if not isinstance(value, Mapping):
         raise InputError(f'{where}: expected an object such as {{"prompt": "..."}}, found {type(value).__name__}.')
-    return Row(where, dict(value))
+    level = [value]
+    for _ in range(_MOST_NESTING):
+        children = (item.values() if isinstance(item, Mapping) else item for item in level)
+        if not (level := [child for own in children for child in own if isinstance(child, (dict, list))]):
+            return Row(where, dict(value))
+    raise InputError(f"{where}: it is nested over {_MOST_NESTING} deep. Flatten it.")
 
 
 def column_key(name: str) -> str:
@@ -56,6 +62,8 @@ def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 def _read_jsonl(path: Path, _: Collection[str]) -> Iterator[Row]:
     for number, line in enumerate(read_lines(path), 1):
+        if len(line) > MOST_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: it has over {MOST_ROW_CHARACTERS:,} characters. Split it.")
         if text := line.lstrip("\ufeff").strip():  # joined files have a byte-order mark inside
             yield make_row(f"{path}, line {number}", _parse_json(text, path, number))
 

@@ -76,6 +76,10 @@ def loading(path: str) -> Iterator[None]:
             raise InputError(
                 f"The model '{path}' has code of its own. Set trust_remote_code=true to run it."
             ) from error
+        if "gated repo" in str(error):
+            raise InputError(
+                f"The model '{path}' is gated. Accept its terms on the hub, and run: hf auth login"
+            ) from error
         place = "the folder" if Path(path).exists() else "the hub (there is no such folder)"
         raise InputError(f"Cannot load the model '{path}' from {place}. {summarize(error)}") from error
 

@@ -16,6 +16,7 @@ from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.networks import random_network
 from burnish.model.plan import check_layout
+from burnish.observe.terminal import muted
 from burnish.observe.trace import Trace
 from burnish.parallel.cluster import check_ray
 from burnish.parallel.mesh import alone
@@ -61,7 +62,7 @@ class _Beside:
     """As `Pool`, for one engine that takes turns with the trainer on its machine."""
 
     def __init__(self, setup: Setup, reward: Reward | None) -> None:
-        with alone():
+        with alone(), muted():  # the trainer has said it all
             self._worker = Worker(setup, "sampler", lambda bucket: bucket, reward)
 
     def put(self, bucket: Bucket) -> Any:

@@ -1,0 +1,165 @@
+"""What goes wrong around a run gives a clear message, and loses nothing."""
+
+import errno
+import json
+import random
+import resource
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+from test_resume import assert_same_run
+
+import burnish
+from burnish import InputError
+from burnish.compat.dialects import DIALECTS, read_job
+from burnish.config.loading import known_keys, load_config, parse_overrides
+from burnish.config.schema import Config
+from burnish.data.readers import read_rows
+from burnish.observe.terminal import muted
+from burnish.rewards.extraction import final_number, last_box, tagged_answer
+
+
+@contextmanager
+def largest_file(size):
+    """Writes beyond it fail, as on a full disk."""
+    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(offline, cli):
+    keys = offline | {"method": "sft", "checkpoint.keep": 1}
+    burnish.train(keys, steps=4, output="unbroken")
+    burnish.train(keys, steps=2)
+    with largest_file(100_000):
+        done = cli("train", keys, "steps=4")
+    assert done.code == 1 and "Earlier checkpoints are whole" in done.err
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
+    burnish.train(keys, steps=4)
+    assert_same_run("unbroken", "run")
+
+
+def test_a_read_only_folder(offline, cli, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Path, "mkdir", refuse)  # permissions do not bind root, whom tests often run as
+    done = cli("train", offline, "method=sft")
+    assert done.code == 2 and "cannot write to" in done.err and "Read-only" in done.err
+
+
+def test_an_unreachable_hub_and_a_gated_model(offline, cli, monkeypatch):
+    done = cli("train", offline, "method=sft", "model=nobody/nothing")
+    assert done.code == 2 and "from the hub" in done.err
+
+    def gated(*_, **__):
+        raise OSError("You are trying to access a gated repo.")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", gated)
+    assert "hf auth login" in cli("train", offline, "method=sft", "model=some/gated").err
+
+
+@pytest.mark.parametrize(
+    ("module", "setting", "advice"),
+    [
+        ("burnish.parallel.cluster", "rollout.workers=1", "pip install ray"),
+        ("burnish.rollout.vllm_engine", "rollout.engine=vllm", "pip install vllm"),
+        ("burnish.observe.trackers", "log.trackers=wandb", "pip install wandb"),
+    ],
+)
+def test_a_missing_extra_is_named_before_anything_is_written(grpo, cli, monkeypatch, module, setting, advice):
+    monkeypatch.setattr(f"{module}.find_spec", lambda _: None)
+    done = cli("train", grpo, setting)
+    assert done.code == 2 and advice in done.err and not Path("run").exists()
+
+
+def test_limits_on_a_rows_size_and_nesting(monkeypatch):
+    Path("deep.jsonl").write_text('{"prompt": "a", "extra": ' + "[" * 101 + "]" * 101 + "}")
+    with pytest.raises(InputError, match="line 1: it is nested over 100 deep"):
+        list(read_rows(Path("deep.jsonl")))
+    monkeypatch.setattr("burnish.data.readers.MOST_ROW_CHARACTERS", 99)
+    with pytest.raises(InputError, match="line 2: it has over 99 characters"):
+        list(read_rows(Path(tiny.write_jsonl(Path("long.jsonl"), [{"prompt": "a"}, {"prompt": "a" * 99}]))))
+
+
+def test_a_secret_in_a_url_is_refused_and_not_repeated(grpo, cli):
+    for url in ("http://127.0.0.1:1/?api_key=s3cret", "http://me:s3cret@127.0.0.1:1"):
+        done = cli("train", grpo | {"reward": url})
+        assert done.code == 2 and "token_env" in done.err and "s3cret" not in done.err
+
+
+def noise(seed, pieces, count=400):
+    draws = random.Random(seed)
+    return ["".join(draws.choices(pieces, k=draws.randrange(8))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+def test_a_reader_gives_rows_or_an_input_error(suffix):
+    pieces = [
+        '{"prompt": "a"}',
+        "[",
+        "]",
+        ",",
+        ";",
+        "\n",
+        "\r\n",
+        '"',
+        "prompt",
+        "\ufeff",
+        "\0",
+        "1e999",
+        "null",
+        "\udcff",
+    ]
+    read = 0
+    for text in noise(0, pieces):
+        (file := Path(f"rows.{suffix}")).write_bytes(text.encode(errors="surrogateescape"))
+        with suppress(InputError), muted():
+            read += sum(isinstance(row.fields, dict) for row in read_rows(file, {"prompt"}))
+    assert read
+
+
+def test_overrides_give_a_config_that_loads_back_or_an_input_error():
+    draws, loaded = random.Random(0), 0
+    for value in noise(
+        1, ["1", "0", ".", "e", "-", "[", "]", "{", "}", ": ", "a", "null", "true", "'", "~", "*", "&"], 1500
+    ):
+        with suppress(InputError):
+            config = load_config({"model": "m", "data": "d"}, [f"{draws.choice(known_keys(Config))}={value}"])
+            assert load_config(yaml.safe_load(yaml.safe_dump(config.as_dict()))).as_dict() == config.as_dict()
+            loaded += 1
+    assert loaded > 50 and parse_overrides(["a.b=c=d"]) == {"a.b": "c=d"}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "first"), [("colossalchat", []), ("bmtrain", ["finetune"]), ("paddlenlp", ["job.json"])]
+)
+def test_foreign_flags_give_a_job_or_an_input_error(dialect, first):
+    Path("job.json").write_text(json.dumps({"train_datasets": "alpaca", "use_rm_server": 0}))
+    draws, translated = random.Random(0), 0
+    flags = [f"--{key.name.removeprefix('--')}" for key in DIALECTS[dialect].KEYS]
+    for _ in range(1500):
+        words = [
+            w
+            for _ in range(2)
+            for w in (draws.choice(flags), draws.choice(["0", "-1", "2", "0.5", "inf", "x", "", "a:b"]))
+        ]
+        with suppress(InputError):
+            translated += bool(read_job(dialect, [*first, *words]))
+    assert translated > 50
+
+
+def test_an_answer_is_found_whatever_text_comes_before_it():
+    for text in noise(2, ["1", ",", ".", "-", "/", " ", "$", "####", "\\boxed{", "}", "{", "\\", "a", "\n", "e9", "0"]):
+        assert final_number(f"{text}\n#### 1,250") == 1250
+        assert last_box(f"{text} \\boxed{{x^{{2}}}}") == "x^{2}"
+        assert tagged_answer(f"<think>{text}</think><answer>7</answer>") == "7"
+        final_number(text), last_box(text), tagged_answer(text)
