@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so help and config errors do not wait for torch."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -170,6 +171,8 @@ def timeline(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # results are often files, whatever the locale
     try:
         app(prog_name="burnish")
     except BurnishError as error:

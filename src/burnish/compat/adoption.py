@@ -11,6 +11,7 @@ from burnish.observe.terminal import note
 
 def adopt(config: Config) -> Config:
     config.model = _model(config.model, may_score=config.method == "reward")
+    config.eval.against = config.eval.against and _model(config.eval.against, may_score=config.method == "reward")
     adopt_rewards([*(config.reward or ()), *(config.safety.cost if config.safety else ())])
     if config.critic.model not in ("auto", "policy", "reward", "head"):
         config.critic.model = _model(config.critic.model, may_score=True)

@@ -94,13 +94,13 @@ class Job:
 
     @classmethod
     def of(cls, table: Sequence[Key], values: Iterable[tuple[str, Any]], devices: int | None) -> "Job":
-        """A repeated key keeps its last value, and null stands for the default."""
+        """A repeated key keeps its last value, and null or an empty text stands for the default."""
         rows, given = {key.name: key for key in table}, {}
         for name, value in values:
             if name not in rows:
                 raise InputError(f"Unknown key '{name}'. {suggest(name, rows)}")
-            given[name] = rows[name].convert(value)
-            if rows[name].refused and value is not None:
+            given[name] = rows[name].convert(None if value == "" else value)
+            if rows[name].refused and given[name] is not None:
                 raise InputError(f"{name}: {rows[name].note}.")
         return cls(rows, {name: value for name, value in given.items() if value is not None}, devices)
 

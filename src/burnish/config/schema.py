@@ -111,9 +111,11 @@ class Config(Section):
             self.critic.optim.lr = 1e-4 if self.critic.model == "head" or self.lora else 1e-5
         if self.steps is None and self.epochs is None:
             self.epochs = 1
-        tasks = [source.path for source in self.data if str(source.path)[:5] == "task:" and not source.split]
+        tasks = [source for source in self.data if str(source.path)[:5] == "task:" and not source.split]
         if "eval_data" not in self.model_fields_set and tasks and not self.eval.split:
-            self.eval_data = [DataSource(path=task, split="test") for task in tasks]
+            self.eval_data = [
+                DataSource(path=own.path, split="test", layout=own.layout, columns=own.columns) for own in tasks
+            ]
         return self
 
     def _fill_unset(self, values: dict[str, Any]) -> None:
@@ -145,6 +147,14 @@ class Config(Section):
         for key in LOSS_KEYS if self.objective else ():
             if self._is_set(key):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
+        if self.eval.against and self.eval.split:
+            raise ValueError(
+                "eval.split goes by token ids, so two models may get other rows; give the test rows as data"
+            )
+        if self.eval.against and self.method == "dpo" and self.dpo.variant in ("dpo", "ipo"):
+            raise ValueError(
+                "DPO's metrics compare with a reference already, so remove eval.against, or set method=rrhf"
+            )
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
         if self.reward_model.freeze_backbone and self.lora:

@@ -22,7 +22,7 @@ from burnish.data.layouts import RowError, Unusable
 from burnish.data.readers import TEXT_KINDS, Row, file_kind
 from burnish.data.sources import local_files, read_source, source_name
 from burnish.data.template import Template
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, InputError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
@@ -72,7 +72,7 @@ def load_corpus(
     facts = json.loads((folder / "facts.json").read_text())
     dropped = Counter[str](facts["dropped"])
     report_drops(source, facts["documents"], dropped, facts["first"])
-    return Part(source, Corpus(folder, max_length), facts["fingerprint"], dropped)
+    return Part(source, Corpus(folder, max_length), facts["fingerprint"], dropped, facts["documents"])
 
 
 def _is_whole(folder: Path) -> bool:
@@ -93,7 +93,7 @@ def _cache_key(source: DataSource, config: Config, template: Template, split: st
         stats = [(str(file.resolve()), file.stat()) for file in files]
         digest.update(to_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]).encode())
     else:
-        for row in read_source(source, config.columns, split):
+        for row in _rows(source, config, split):
             digest.update(to_json(row.fields).encode())
     return digest.hexdigest()[:32]
 
@@ -147,14 +147,18 @@ class _Block(Row):
 
 
 def _rows(source: DataSource, config: Config, split: str) -> Iterator[Row]:
-    files = None if source.layout else local_files(source, split, text=True)
+    files = local_files(source, split, text=True)
     if files is None:
         yield from read_source(source, config.columns, split)
     for file in files or ():
+        if file_kind(file) in TEXT_KINDS and source.layout:
+            raise InputError(f"data.layout reshapes rows, and {file} is plain text. Make it a source of its own.")
         if file_kind(file) in TEXT_KINDS:
             yield from _blocks(file)
         else:
-            yield from read_source(DataSource(path=file, columns=source.columns), config.columns, split)
+            yield from read_source(
+                DataSource(path=file, columns=source.columns, layout=source.layout), config.columns, split
+            )
 
 
 def _blocks(file: Path) -> Iterator[Row]:

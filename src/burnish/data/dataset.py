@@ -43,6 +43,7 @@ class Part(Generic[R]):
     records: Sequence[R]
     fingerprint: str
     dropped: Counter[str]
+    kept: int = 0  # rows, before any selection
 
     def select(self, indices: np.ndarray) -> "Part[R]":
         fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
@@ -125,7 +126,7 @@ def load_part(source: DataSource, config: Config, convert: Callable[[Row], R], s
 
     records = list(convert_rows(read_source(source, config.columns, split), digesting, dropped, first))
     report_drops(source, len(records), dropped, first)
-    return Part(source, records, digest.hexdigest(), dropped)
+    return Part(source, records, digest.hexdigest(), dropped, len(records))
 
 
 def convert_rows(

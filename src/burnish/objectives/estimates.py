@@ -36,7 +36,7 @@ def summarize_rewards(groups: Sequence[Sequence[float]], passing: float) -> dict
     bounds = interval([statistics.fmean(group) for group in groups])
     summary = dict(zip(("reward_low", "reward_high"), bounds or (), strict=False))
     most = max(map(len, groups), default=0)
-    for k in sorted({most, *(2**power for power in range(most.bit_length()))}) if most > 1 else ():
+    for k in sorted({most, *(2**power for power in range(most.bit_length()))}) if most else ():
         able = [group for group in groups if len(group) >= k]
         summary[f"pass@{k}"] = statistics.fmean(pass_at(k, len(own), sum(r >= passing for r in own)) for own in able)
     return summary

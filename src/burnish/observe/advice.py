@@ -9,6 +9,8 @@ from burnish.config.schema import Config
 
 WINDOW = 10  # steps; one bad step is noise
 
+_NEW_RUN = " That takes a new output, with model= this run's last checkpoint."
+
 Metrics = Mapping[str, Any]
 
 
@@ -23,7 +25,12 @@ class Advisor:
         """New warnings, by kind."""
         self._first += [metrics] * (len(self._first) < WINDOW)
         self._latest.append(metrics)
-        found = {kind: text for kind, text in self._findings(metrics, samples) if kind not in self._given}
+        # A run keeps its settings, except for where and how exactly it computes.
+        found = {
+            kind: text + _NEW_RUN * (kind not in ("gap", "failed"))
+            for kind, text in self._findings(metrics, samples)
+            if kind not in self._given
+        }
         self._given |= found.keys()
         return found
 
@@ -38,7 +45,7 @@ class Advisor:
             return
         before, now = (_Means(steps) for steps in (self._first, self._latest))
         compares = config.method == "grpo" and config.rl.baseline in ("group", "leave_one_out")
-        if compares and now["flat_groups"] > 0.7:
+        if compares and not config.rl.refill and now["flat_groups"] > 0.7:
             remedy = (
                 "Raise rollout.group_size or rollout.temperature, set rl.refill, or change the prompts' difficulty."
             )

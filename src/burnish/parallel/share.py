@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from burnish.config.sections import Parallel
 from burnish.model.forward import Model
 from burnish.parallel.model import mesh_of, place_of
 from burnish.parallel.places import local
+
+_FILE_BYTES = 2**25
 
 
 class Share:
@@ -71,7 +74,11 @@ class Share:
         """`values` are shaped like the parts, by weight and kind. Each rank writes its own, as safetensors."""
         from torch.distributed import checkpoint
 
-        writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        # The writer copies a whole file twice in memory, so the files are kept small.
+        ends = accumulate(value.nbytes for value in values.values())
+        own = {f"{name}/{kind}": 1 + end // _FILE_BYTES for (name, kind), end in zip(values, ends, strict=True)}
+        files = {key: number for stage in self.mesh.pipeline.gather(own) for key, number in stage.items()}
+        writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
         checkpoint.save(self._located(values), storage_writer=writer, process_group=self.mesh.world.group)
 
     def load(self, values: dict[tuple[str, str], Tensor], folder: Path) -> None:

@@ -166,7 +166,7 @@ class Recipe(Generic[R]):
         return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
 
     def data_warnings(self) -> dict[str, str]:
-        return dropped_rows(len(self.data), self.data.dropped)
+        return dropped_rows(sum(part.kept for part in self.data.parts), self.data.dropped)
 
     def learners(self) -> list[Learner]:
         return [Learner("", self.model, self.model.trainable(), self.in_steps(self.config.optim))]

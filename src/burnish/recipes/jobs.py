@@ -6,6 +6,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
+from burnish.model.blueprint import read_blueprint
 from burnish.objectives.estimates import normal_interval
 from burnish.observe.terminal import note
 from burnish.observe.trackers import check_installed
@@ -51,7 +52,9 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     def evaluate(own: Config) -> Evaluation:
         return on_ranks(_evaluate, partial(build_recipe, training=False), own)
 
-    other = config.eval.against and config.model_copy(update={"model": config.eval.against, "tokenizer": None})
+    changes = {"model": config.eval.against, "tokenizer": None, "rollout": config.rollout.model_copy()}
+    if other := config.eval.against and config.model_copy(update=changes):
+        read_blueprint(other)  # a wrong name fails before the first evaluation
     ours = evaluate(config)
     if not other:
         return ours.metrics
@@ -59,6 +62,8 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     paired = [value - theirs.by_prompt[place] for place, value in ours.by_prompt.items() if place in theirs.by_prompt]
     main = next(name for name in ("reward", "accuracy", "loss") if name in ours.metrics)
     difference = sum(paired) / len(paired) if paired else ours.metrics[main] - theirs.metrics[main]
+    if len(paired) < len(ours.by_prompt) or ours.metrics["records"] != theirs.metrics["records"]:
+        note("Warning: the models were not scored on all the same rows. Only rewards are compared on those they share.")
     bounds = dict(zip(("difference_low", "difference_high"), normal_interval(paired) or (), strict=False))
     return {
         **ours.metrics,

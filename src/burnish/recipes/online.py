@@ -185,7 +185,8 @@ class OnlineRecipe(Recipe[Prompt]):
             **summarize_rewards(rewards, config.eval.passing),
             **self.measure(groups),
         }
-        means = {prompt.where: sum(own) / len(own) for prompt, own in zip(prompts, rewards, strict=True) if own}
+        places = (f"{self.held_out.source_of(index)}/{self.held_out[index].where}" for index in self.held_out_indices())
+        means = {place: sum(own) / len(own) for place, own in zip(places, rewards, strict=True) if own}
         return Evaluation({**metrics, "records": len(groups)}, [attempt.record() for attempt in attempts], means)
 
     def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:

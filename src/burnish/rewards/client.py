@@ -40,7 +40,9 @@ class RemoteScorer(Scorer):
             raise InputError(f"reward: the URL is not valid: {error}.") from error
         if not self._url.host or not 0 < (self._url.port or 80) < 2**16:
             raise InputError("reward: the URL has no valid host and port. Write it as http://HOST:PORT.")
-        if self._url.userinfo or any(re.search("key|token|secret|passw", name.lower()) for name in self._url.params):
+        if self._url.userinfo or any(
+            re.fullmatch(r"(.*[-_])?(api)?(key|token|secret|password)", name.lower()) for name in self._url.params
+        ):
             raise InputError("reward: a password or key in the URL would be saved with the run. Use reward.token_env.")
         self._protocol, self._timeout = _protocol(self._url.path.rstrip("/"), part), part.timeout or _SECONDS
         self._retries = _RETRIES if part.retries is None else part.retries

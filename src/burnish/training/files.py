@@ -10,7 +10,7 @@ _UNFINISHED = ".unfinished-"
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(_UNFINISHED + path.name)
+    draft = path.with_name(f"{_UNFINISHED}{os.getpid()}-{path.name}")
     draft.write_text(text, encoding="utf-8")
     _sync(draft)
     draft.replace(path)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config import sections
-from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
+from burnish.errors import BurnishError, InputError, Interrupted, SamplingError, summarize
 from burnish.observe.advice import Advisor
 from burnish.observe.logs import StepLog
 from burnish.observe.terminal import format_metrics, note, progress
@@ -167,8 +167,11 @@ class Loop:
             note(f"Warning: {text}")
 
     def report(self) -> None:
-        if self.leads:
-            self.folder.write_report(self.config)
+        try:
+            if self.leads:
+                self.folder.write_report(self.config)
+        except Exception as error:  # a page is not worth a run
+            note(f"Warning: report.html was not written. {summarize(error)}")
 
     def evaluate(self) -> None:
         if not self.config.evaluates:

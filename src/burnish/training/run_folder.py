@@ -56,6 +56,7 @@ _OURS = (
     "samples.jsonl",
     "eval_samples.jsonl",
     "statistics.jsonl",
+    *("warnings.jsonl", "report.html", "trace.json"),
 )
 
 
