@@ -67,7 +67,7 @@ def test_a_hub_id_goes_through_the_datasets_library(read, monkeypatch, tmp_path)
     tiny.write_jsonl(tmp_path / "hub" / "train.jsonl", ROWS)
     real, asked = datasets.load_dataset, []
 
-    def from_folder(name, subset, split):
+    def from_folder(name, subset, split, data_dir):
         asked.append((name, subset))
         return real(str(tmp_path / "hub"), split=split, cache_dir=tmp_path / "cache")
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
-from burnish.config.methods import Rl
+from burnish.config.online import Rl
 from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
 from burnish.objectives.advantages import advantages

@@ -10,7 +10,6 @@ from foreign import PADDLENLP, SAFE_RLHF, colossal, write_json
 from pytest import approx
 
 from burnish import InputError
-from burnish.compat import bmtrain
 from burnish.compat.datasets import sources_of
 from burnish.compat.dialects import DIALECTS, read_job, to_config
 from burnish.compat.table import markdown
@@ -197,7 +196,6 @@ def test_bmtrains_spellings_and_schedules():
         ).rl.reward_bias
         == 2
     )
-    assert all(bmtrain.keys_of(stage) for stage in bmtrain.STAGES)
 
 
 def test_dataset_specs():

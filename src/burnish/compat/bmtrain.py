@@ -1,130 +1,18 @@
-"""The flags of CPM-9G's training scripts on BMTrain."""
+"""A stage of CPM-9G's training on BMTrain, as Burnish's keys."""
 
 import re
 from pathlib import Path
 from typing import Any
 
+from burnish.compat.bmtrain_keys import BY_EPOCH, KEYS, LAYERS, RL
 from burnish.compat.specs import write_spec
-from burnish.compat.table import Job, Key, count, derived, idle, same
-from burnish.errors import InputError, suggest
+from burnish.compat.table import Job
+from burnish.errors import InputError
 from burnish.training.run_folder import config_of_run
 
-STAGES = ("pretrain", "finetune", "reward", "rlhf", "simple_rlhf", "feedback_learning")
+__all__ = ["KEYS", "translate"]
+
 _FEEDBACK = {"rrhf": "rrhf", "dpo": "dpo", "stablealignment": "stable_alignment"}
-_STYLES = ("noam", "constant", "linear", "cosine", "exponential")
-LAYERS = {"project_q": "q_proj", "project_k": "k_proj", "project_v": "v_proj", "attention_out": "o_proj"}
-LAYERS |= {"w_0": "gate_proj", "w_1": "up_proj", "w_out": "down_proj"}
-_RL, _BY_EPOCH = "rlhf simple_rlhf", "finetune simple_rlhf"
-
-KEYS = [
-    derived("--model-config", None, "model"),
-    derived("--vocab", None, "model"),
-    derived("--load", None, "model", "a `.pt` file, or a Burnish run or checkpoint. Without it the weights are random"),
-    derived("--load-delta", None, "model", "Burnish's own flag: a LoRA delta file, on top of --load"),
-    derived("--dataset", "dataset.json", "data", "a mixture file, a binary dataset or any file of rows"),
-    derived("--val-dataset", None, "eval_data", "if given"),
-    idle("--platform-config", "platform_config.json", "it describes the cluster"),
-    derived("--load-grad", False, "optim.state", "from the Burnish checkpoint in --load"),
-    derived("--start-step", 0, "start_step steps", least=0),
-    derived("--load-start-step", False, "start_step", "pretrain does so anyway"),
-    derived("--save", None, "output"),
-    derived("--save-name", None, "output", "a folder in --save"),
-    derived("--save-model", None, "log.links"),
-    derived("--tensorboard", None, "log.trackers log.links"),
-    same("--inspect-iters", 1000, "log.statistics_every"),
-    count(
-        "--batch-size",
-        32,
-        "batch_tokens batch_size",
-        "rows of --max-length tokens in pretrain and finetune, else groups",
-    ),
-    same("--max-length", 512, "max_length"),
-    count("--train-iters", 10**6, "steps", "finetune and simple_rlhf count epochs"),
-    count("--gradient-accumulation-steps", 1, "batch_tokens batch_size"),
-    same("--seed", 1234, "seed"),
-    same("--lr", 1e-4, "optim.lr"),
-    derived("--lr-decay-style", None, "optim.schedule", "if not given, the scripts' cosine to a tenth", kind=_STYLES),
-    derived("--warmup-iters", 0.01, "optim.warmup", least=0),
-    count("--lr-decay-iters", None, "optim.decay_steps"),
-    same("--weight-decay", 0.01, "optim.weight_decay", "on all parameters"),
-    same("--clip-grad", 1.0, "optim.clip"),
-    derived("--loss-scale", 65536.0, "optim.loss_scale.initial"),
-    derived("--loss-scale-steps", 1024, "optim.loss_scale.growth_interval"),
-    derived("--min-loss-scale", 1.0, "optim.loss_scale.min"),
-    derived("--max-loss-scale", float("inf"), "optim.loss_scale.max"),
-    derived("--bf16", False, "precision", "otherwise fp16"),
-    derived("--offload", False, "parallel.offload"),
-    idle("--flash", "none", "a kernel switch", kind=("none", "1d", "triton", "cuda")),
-    count("--tp", 1, "parallel.tensor"),
-    derived("--concat-data", False, "data", "joins neighbouring records into one dialogue, in pretrain and finetune"),
-    derived("--new-bmt", False, "recompute"),
-    count("--save-iters", 1000, "checkpoint.every", only="pretrain feedback_learning"),
-    derived("--log-dir", None, "log.links", only="pretrain"),
-    idle("--worker-name", None, "a label", only="pretrain"),
-    count("--epoch", 1, "epochs", only=_BY_EPOCH),
-    derived("--task-name", "task", "data.name", only="finetune"),
-    same("--save-epochs", 1, "checkpoint.every_epochs", only=_BY_EPOCH),
-    same("--save-steps", 0, "checkpoint.every", only="finetune"),
-    same("--drop-last", False, "drop_last", only="finetune"),
-    derived("--each-epoch-save", False, "checkpoint.every_epochs", only="finetune"),
-    derived("--train-task-id", -1, "data", "one task of a mixture, counted from 0", only="finetune"),
-    derived("--delta-tuning", False, "lora"),
-    derived("--delta-type", None, "lora", "only lora; PEFT has none of the others for this network"),
-    derived("--lora-r", 8, "lora.rank"),
-    derived("--lora-alpha", 8.0, "lora.alpha"),
-    derived("--lora-dropout", 0.0, "lora.dropout"),
-    derived("--lora-layer", ["project_q", "project_k"], "lora.targets"),
-    derived("--save-origin-model", False, "lora.save_base"),
-    derived("--load-all", None, "model", "as --load, with a score head", only="reward"),
-    derived("--load-reward", None, "reward", only=_RL),
-    derived("--avg-reward-bias", 0.0, "rl.reward_bias", "subtracted", only=_RL),
-    same("--actor-lr", 1e-5, "optim.lr", only="rlhf"),
-    same("--critic-lr", 1e-6, "critic.optim.lr", only="rlhf"),
-    derived("--actor-loss-scale", 65536.0, "optim.loss_scale.initial", only="rlhf"),
-    derived("--critic-loss-scale", 65536.0, "critic.optim.loss_scale.initial", only="rlhf"),
-    same("--actor-delay-step", 0, "critic.head_start", only="rlhf"),
-    derived("--entropy-coef", -1.0, "rl.entropy", "below 0 is off", only="rlhf"),
-    count("--sample-batch-size", 32, "rollout.steps_per_round", only="simple_rlhf"),
-    same("--sample-min-length", 20, "rollout.min_new_tokens", only="simple_rlhf"),
-    same("--sample-max-length", 64, "rollout.max_new_tokens", only="simple_rlhf"),
-    same("--sample-max-inp-length", 1024, "rollout.max_prompt_tokens", only="simple_rlhf"),
-    same("--sample-temperature", 1.0, "rollout.temperature", only="simple_rlhf"),
-    same("--sample-repetition-penalty", 1.05, "rollout.repetition_penalty", only="simple_rlhf"),
-    count(
-        "--encode-max-length",
-        1024,
-        "rollout.max_prompt_tokens",
-        "if given, the lower of the two holds",
-        only="simple_rlhf",
-    ),
-    count("--generate-max-length", 64, "rollout.max_new_tokens", "the same", only="simple_rlhf"),
-    same("--value-loss-weight", 0.1, "critic.weight", only="simple_rlhf"),
-    derived("--ptx-loss-weight", 0.001, "ptx.weight", "on the outputs in --dataset", only="simple_rlhf"),
-    derived(
-        "--feedback-learning-type",
-        "RRHF",
-        "method",
-        "RRHF, DPO or Stable Alignment, in any spelling",
-        only="feedback_learning",
-    ),
-    derived("--sample-num", 6, "rrhf.candidates stable_alignment.candidates dpo.candidates", only="feedback_learning"),
-    derived(
-        "--feedback-weight",
-        1.0,
-        "rrhf.weight stable_alignment.weight dpo.sft_weight",
-        "under DPO, if given, its inverse",
-        only="feedback_learning",
-    ),
-    derived("--length-penalty", 1.0, "rrhf.length_penalty", only="feedback_learning"),
-    derived("--dpo-beta", 1.0, "dpo.beta", only="feedback_learning"),
-    derived("--stable-alignment-margin", 1.0, "stable_alignment.margin", only="feedback_learning"),
-]
-
-
-def keys_of(stage: str) -> list[Key]:
-    if stage not in STAGES:
-        raise InputError(f"bmtrain: '{stage}' is no stage. {suggest(stage, STAGES)}")
-    return [key for key in KEYS if not key.scopes or stage in key.scopes]
 
 
 def translate(job: Job, stage: str) -> None:
@@ -146,7 +34,7 @@ def translate(job: Job, stage: str) -> None:
     _optimizer(job, stage)
     _outputs(job, stage)
     _restart(job, stage)
-    if stage in _RL.split():
+    if stage in RL.split():
         _rlhf(job, stage)
     elif stage == "feedback_learning":
         _feedback(job)
@@ -194,7 +82,7 @@ def _batches(job: Job, stage: str) -> None:
     job.set({"batch_tokens": size * job["--max-length"]} if stage in ("pretrain", "finetune") else {"batch_size": size})
     job.set({"parallel.data": data, "parallel.tensor": job["--tp"], "parallel.shard": "full" if data > 1 else "none"})
     job.set({"parallel.offload": ["optimizer"] * job["--offload"]})
-    job.set({"epochs": job["--epoch"]} if stage in _BY_EPOCH.split() else {"steps": job["--train-iters"]})
+    job.set({"epochs": job["--epoch"]} if stage in BY_EPOCH.split() else {"steps": job["--train-iters"]})
     if stage == "simple_rlhf":
         job.set({"rollout.steps_per_round": max(1, round(job["--sample-batch-size"] * data * job["--tp"] / size))})
 
@@ -273,7 +161,7 @@ def _restart(job: Job, stage: str) -> None:
         earlier = config_of_run(load)
         start = int(number[1] or number[2]) + (earlier.start_step if earlier else 0)
     job.set({"start_step": start, "optim.state": load if job["--load-grad"] and load else None})
-    if start and stage in (*_RL.split(), "feedback_learning"):
+    if start and stage in (*RL.split(), "feedback_learning"):
         job.differ("--load becomes the reference too. To restart exactly, run the first command again.")
     if stage == "rlhf" and job.keys.get("optim.state") and Path(load, "critic").is_dir():
         job.set({"critic.model": str(Path(load, "critic")), "critic.optim.state": load})

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.compat.bmtrain import LAYERS
+from burnish.compat.bmtrain_keys import LAYERS
 from burnish.compat.cache import converted
 from burnish.compat.cpm_vocabulary import read_vocabulary
 from burnish.compat.tensors import read_tensors

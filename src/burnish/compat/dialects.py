@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from burnish.compat import bmtrain, colossalchat, paddlenlp, safe_rlhf
+from burnish.compat.bmtrain_keys import keys_of
 from burnish.compat.flags import split_flags
 from burnish.compat.specs import read_spec, write_spec
 from burnish.compat.table import Job, count
+from burnish.config.fields import as_list
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
 from burnish.config.schema import Config
-from burnish.config.sections import as_list
 from burnish.config.text import read_text
 from burnish.errors import InputError, suggest
 from burnish.observe.terminal import note
@@ -33,7 +34,7 @@ def read_job(dialect: str, words: Sequence[str], devices: int | None = None) -> 
     if dialect != "colossalchat" and not words:
         raise InputError(f"from {dialect} needs {'a stage' if dialect == 'bmtrain' else 'a JSON file'}.")
     module, first = DIALECTS[dialect], [] if dialect == "colossalchat" else words[:1]
-    table = bmtrain.keys_of(words[0]) if dialect == "bmtrain" else module.KEYS
+    table = keys_of(words[0]) if dialect == "bmtrain" else module.KEYS
     values, overrides = split_flags(words[len(first) :], [*table, _DEVICES])
     devices = next((_DEVICES.convert(value) for name, value in values if name == _DEVICES.name), devices)
     values = [(name, value) for name, value in values if name != _DEVICES.name]

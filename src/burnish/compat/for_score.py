@@ -12,7 +12,7 @@ from torch import Tensor
 from burnish.compat.cache import converted
 from burnish.compat.datasets import TEMPLATE
 from burnish.compat.tensors import read_tensors
-from burnish.config.sections import as_list
+from burnish.config.fields import as_list
 from burnish.errors import InputError
 from burnish.model.blueprint import find_file, loading, read_tokenizer
 from burnish.model.score_card import ScoreCard

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from burnish.config.fields import Section
 from burnish.config.files import parse_yaml, read_config_file
 from burnish.config.schema import Config
-from burnish.config.sections import Section
 from burnish.errors import InputError, suggest
 
 S = TypeVar("S", bound=Section)

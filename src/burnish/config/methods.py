@@ -4,10 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from burnish.config.online import Rl
-from burnish.config.sections import Beta, Section, Text, as_list
-
-__all__ = ["Dpo", "Lora", "Method", "RewardModel", "Rl", "Rrhf", "StableAlignment"]
+from burnish.config.fields import Beta, Section, Text, as_list
 
 Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
 

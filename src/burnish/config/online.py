@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from burnish.config.sections import Location, Optim, RewardParts, Rollout, Section, Sources, keeping
+from burnish.config.fields import Location, Section, keeping
+from burnish.config.sections import Optim, RewardParts, Rollout, Sources
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from burnish.config.fields import Column, Folder, Function, Location, Section, Text, keeping
+from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
     DEFAULT_RATES,
     KEY_METHODS,
@@ -22,25 +24,7 @@ from burnish.config.methods import (
     StableAlignment,
 )
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
-from burnish.config.sections import (
-    Checkpoint,
-    Cluster,
-    Column,
-    DataSource,
-    Eval,
-    Folder,
-    Function,
-    Location,
-    Log,
-    Optim,
-    Parallel,
-    RewardParts,
-    Rollout,
-    Section,
-    Sources,
-    Text,
-    keeping,
-)
+from burnish.config.sections import Checkpoint, DataSource, Eval, Log, Optim, RewardParts, Rollout, Sources
 
 FORMAT = 1  # of the run folder
 

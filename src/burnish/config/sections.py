@@ -1,102 +1,19 @@
 """The nested groups of settings. docs/configuration.md describes each key."""
 
-import os
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
     PositiveFloat,
     PositiveInt,
-    WrapValidator,
     model_validator,
 )
 
-from burnish.config.functions import IN_MEMORY, function_name
-
-
-def as_list(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _fspath(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _absolute(name: str) -> str:
-    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 - pathlib's follow links, or raise
-
-
-def _anchor(name: str) -> str:
-    """Makes a local path absolute, so that a saved config works from any folder. Hub ids stay as they are."""
-    return _absolute(name) if name and os.path.lexists(_absolute(name)) else name
-
-
-def _function(value: Any) -> Any:
-    if callable(value):
-        return value
-    if not isinstance(value, str):
-        raise ValueError("expected a name or file.py:function")
-    head, colon, tail = value.rpartition(":")
-    if value.startswith("model:"):
-        return "model:" + _anchor(value.removeprefix("model:"))
-    return _anchor(head) + colon + tail if head.endswith(".py") else value
-
-
-def _rows(value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        return _anchor(os.fspath(value))
-    if isinstance(value, list | tuple) or hasattr(value, "column_names"):
-        return value
-    raise ValueError("expected a file, a folder, a hub id, task:NAME, a list of rows or a datasets object")
-
-
-def keeping(*names: str) -> WrapValidator:
-    """These words are not paths, even where a file has the same name."""
-    return WrapValidator(lambda value, as_path: value if value in names else as_path(value))
-
-
-Text = Annotated[str, Field(min_length=1)]
-Location = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_anchor)]
-Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_absolute)]
-Function = Annotated[
-    str | Callable[..., Any],
-    PlainValidator(_function),
-    PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + function_name(value)),
-]
-Rows = Annotated[
-    Any, PlainValidator(_rows), PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + "rows")
-]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal["prompt", "answer", "system", "tools", "text", "chosen", "rejected", "responses", "scores"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    # The key that a bare value stands for, as in `data: train.jsonl`.
-    shorthand: ClassVar[str | None] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        if cls.shorthand and (not isinstance(value, Mapping | cls) or hasattr(value, "column_names")):
-            return {cls.shorthand: value}
-        for key, item in value.items() if isinstance(value, Mapping) else ():
-            field = cls.model_fields.get(key)
-            if field and isinstance(item, bool) and field.annotation not in (bool, bool | None):
-                raise ValueError(
-                    f"'{key}' is not a switch, so it cannot be {str(item).lower()}; quote it if it is text"
-                )
-        return value
+from burnish.config.fields import Beta, Column, Folder, Function, Location, Rows, Section, Text, as_list
 
 
 class DataSource(Section):
@@ -301,48 +218,4 @@ class Log(Section):
         if (self.project or self.name or self.group) and "wandb" not in self.trackers:
             raise ValueError("project is for the tracker wandb, and so are name and group")
         self.trackers = list(dict.fromkeys(self.trackers))
-        return self
-
-
-class Parallel(Section):
-    data: PositiveInt = 1
-    tensor: PositiveInt = 1
-    pipeline: PositiveInt = 1
-    shard: Literal["none", "optimizer", "gradients", "full"] = "none"
-    sequence: bool = False
-    offload: Annotated[list[Literal["optimizer", "parameters", "idle"]], BeforeValidator(as_list)] = []
-    timeout: PositiveFloat = 1800
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.sequence and self.tensor == 1:
-            raise ValueError("sequence splits tokens among the tensor ranks, so it needs tensor above 1")
-        if "parameters" in self.offload and self.shard != "full":
-            raise ValueError("offloading parameters needs shard full")
-        return self
-
-    @property
-    def ranks(self) -> int:
-        return self.data * self.tensor * self.pipeline
-
-    @property
-    def needs_group(self) -> bool:
-        """FSDP does the offloading of parameters, and needs a process group even for one rank."""
-        return self.ranks > 1 or "parameters" in self.offload
-
-    @property
-    def divides_weights(self) -> bool:
-        return self.needs_group and (self.ranks > self.data or self.shard in ("gradients", "full"))
-
-
-class Cluster(Section):
-    address: Text | None = None
-    cpus: PositiveInt | None = None
-    trainer_resources: dict[str, PositiveFloat] = {}
-    producer_resources: dict[str, PositiveFloat] = {}
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.trainer_resources or self.producer_resources) and not self.address:
-            raise ValueError("resources choose among a cluster's nodes, so they need address")
         return self

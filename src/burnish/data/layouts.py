@@ -10,7 +10,7 @@ from warnings import catch_warnings
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.config.sections import as_list
+from burnish.config.fields import as_list
 from burnish.data.readers import Row, column_key
 from burnish.errors import InputError, suggest
 

@@ -24,7 +24,7 @@ class Row(NamedTuple):
 def make_row(where: str, value: Any) -> Row:
     if not isinstance(value, Mapping):
         raise InputError(f'{where}: expected an object such as {{"prompt": "..."}}, found {type(value).__name__}.')
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(_MOST_NESTING):
         children = (item.values() if isinstance(item, Mapping) else item for item in level)
         if not (level := [child for own in children for child in own if isinstance(child, (dict, list))]):

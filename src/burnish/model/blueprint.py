@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import transformers
 
+from burnish.config.fields import as_list
 from burnish.config.schema import Config
-from burnish.config.sections import as_list
 from burnish.errors import InputError, summarize
 from burnish.model.adapters import read_adapter_settings
 from burnish.observe.terminal import note

@@ -5,8 +5,8 @@ from typing import Self
 
 import torch
 
+from burnish.config.layout import Parallel
 from burnish.config.schema import Config
-from burnish.config.sections import Parallel
 from burnish.errors import InputError
 from burnish.model.adapters import add_adapter
 from burnish.model.blueprint import Blueprint, loading

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from burnish.config.sections import Parallel
+from burnish.config.layout import Parallel
 from burnish.errors import InputError
 
 # PyTorch's pipeline schedule holds buffers for every micro-batch that it is given, so it gets this many per stage.

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from burnish.config.sections import Cluster
+from burnish.config.layout import Cluster
 from burnish.errors import BurnishError, InputError, summarize
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import process_group

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from burnish.config.sections import Parallel
+from burnish.config.layout import Parallel
 from burnish.errors import BurnishError
 from burnish.observe.terminal import muted
 

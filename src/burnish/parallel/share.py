@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from burnish.config.sections import Parallel
+from burnish.config.layout import Parallel
 from burnish.model.forward import Model
 from burnish.parallel.model import mesh_of, place_of
 from burnish.parallel.places import local

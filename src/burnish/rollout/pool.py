@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from burnish.config.layout import Parallel
 from burnish.config.schema import Config
-from burnish.config.sections import Parallel
 from burnish.errors import BurnishError, InputError, SamplingError
 from burnish.observe.terminal import muted, note
 from burnish.parallel.cluster import Team, connected

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
+from burnish.config.layout import Parallel
 from burnish.config.schema import Config
-from burnish.config.sections import Parallel, Rollout
+from burnish.config.sections import Rollout
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError, InputError
 from burnish.model.blueprint import Blueprint

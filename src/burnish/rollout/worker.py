@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from burnish.config.layout import Parallel
 from burnish.config.schema import Config
-from burnish.config.sections import Parallel, Rollout
+from burnish.config.sections import Rollout
 from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.model.blueprint import Blueprint, read_blueprint

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from burnish.config.sections import LossScale, Parallel
+from burnish.config.layout import Parallel
+from burnish.config.sections import LossScale
 from burnish.errors import InputError, summarize
 from burnish.model.forward import Model
 from burnish.observe.terminal import note

@@ -1,4 +1,4 @@
-"""The one training loop. Every rank runs it; the first keeps the logs."""
+"""The one training loop. Every rank runs it."""
 
 import time
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config import sections
-from burnish.errors import BurnishError, InputError, Interrupted, SamplingError, summarize
-from burnish.observe.advice import Advisor
-from burnish.observe.logs import StepLog
-from burnish.observe.terminal import format_metrics, note, progress
-from burnish.observe.trackers import tracking
+from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
+from burnish.observe.terminal import note, progress
 from burnish.parallel.mesh import current_mesh
 from burnish.seeds import seed_everything
 from burnish.signals import stop_requests
 from burnish.training.checkpoints import Checkpoint, copy_model, prune, save_checkpoint
+from burnish.training.journal import Journal
 from burnish.training.learners import Learners
 from burnish.training.method import Method
 from burnish.training.passes import run_pass
@@ -67,13 +65,12 @@ class Loop:
         else:
             self.learners.borrow_states()
         self.ranks.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
+        self.journal = Journal(folder, self.config, self.total, writes=self.leads)
 
     def run(self) -> Checkpoint | None:
-        config, folder = self.config, self.folder
-        earlier = (folder.metrics.read(), [line["kind"] for line in folder.warnings.read()]) if self.leads else ((), ())
-        self.advisor = Advisor(config, *earlier)
-        self.warn(self.method.data_warnings() if self.step == 0 else {})
-        with stop_requests() as stop, tracking(config, self.step + bool(self.step), on=self.leads) as self.track:
+        config = self.config
+        with stop_requests() as stop, self.journal.opened(self.step):
+            self.journal.warn(0, self.method.data_warnings() if self.step == 0 else {})
             if self.due(config.eval) and not self.ranks.once(lambda: self.folder.has_evaluated(self.step)):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
                 self.evaluate()  # the first, or one that a stop came before
@@ -85,15 +82,12 @@ class Loop:
                             self.save()
                         if self.due(config.eval) and (self.step == self.total or not self.agree(stop.is_set())):
                             self.evaluate()
-                    except (
-                        InputError,
-                        SamplingError,
-                    ):  # such as a scorer that keeps failing: the steps so far are sound
+                    except (InputError, SamplingError):  # such as a failing scorer: the steps so far are sound
                         self.save()
                         raise
             self.save()
             self.agree(True)
-            self.report()  # with the last evaluation
+            self.journal.report()  # with the last evaluation
         self.ranks.wait()
         if self.step < self.total:
             saved = "and saved" if self.checkpoint else "with nothing to save"
@@ -136,19 +130,11 @@ class Loop:
         metrics |= {name: value for part in measured for name, value in part.items() if name != "loss"}
         metrics |= {"computed_tokens": tallies[0].computed_tokens, "skipped": int(not update.applied)}
         metrics["seconds"] = time.perf_counter() - start
-        self.log(self.folder.statistics, [{"name": name, **row} for name, row in update.statistics.items()])
-        self.log(self.folder.samples, work.samples if config.log.samples else [])
-        self.log(self.folder.metrics, [metrics])
-        self.warn(self.advisor.review(metrics, work.samples))
-        figures = {f"statistics/{name}/{k}": v for name, row in update.statistics.items() for k, v in row.items()}
-        self.track(step, (metrics if step % config.log.every == 0 or step == self.total else {}) | figures)
-        if not update.applied:
-            cause = (
-                "gradient overflowed; the loss scale is lowered"
-                if update.rescaled
-                else "loss or gradient is not finite"
-            )
-            note(f"Warning: skipped step {step}, whose {cause}.")
+        self.journal.step(metrics, work.samples, update.statistics)
+        if update.rescaled:
+            note(f"Skipped step {step}, whose gradient overflowed, and lowered the loss scale.")
+        elif not update.applied:
+            note(f"Warning: skipped step {step}, whose loss or gradient is not finite.")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
             self.save()
             raise BurnishError(
@@ -157,40 +143,17 @@ class Loop:
             )
         return metrics
 
-    def log(self, log: StepLog, records: list[dict[str, Any]]) -> None:
-        if records and self.leads:
-            log.append({"step": self.step, **record} for record in records)
-
-    def warn(self, warnings: dict[str, str]) -> None:
-        self.log(self.folder.warnings, [{"kind": kind, "text": text} for kind, text in warnings.items()])
-        for text in warnings.values():
-            note(f"Warning: {text}")
-
-    def report(self) -> None:
-        try:
-            if self.leads:
-                self.folder.write_report(self.config)
-        except Exception as error:  # a page is not worth a run
-            note(f"Warning: report.html was not written. {summarize(error)}")
-
     def evaluate(self) -> None:
         if not self.config.evaluates:
             return
         seed_everything(self.config.seed, -1)
         with self.method.trace.span("evaluate"):
             result = self.method.evaluate()
-        self.log(self.folder.eval_samples, result.samples if self.config.log.samples else [])
-        self.log(self.folder.evaluations, [result.metrics])
-        self.track(self.step, {f"eval/{name}": value for name, value in result.metrics.items()})
-        headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
-        note(f"evaluation at step {self.step}  {format_metrics(headline)}")
+        self.journal.evaluation(self.step, result)
 
     def save(self) -> None:
-        if (
-            not self.config.save
-            or not self.between_steps
-            or self.step == (self.checkpoint.step if self.checkpoint else 0)
-        ):
+        is_new = self.step > (self.checkpoint.step if self.checkpoint else 0)
+        if not (self.config.save and self.between_steps and is_new):
             return
 
         def write(draft: Path) -> dict[str, Any]:
@@ -198,9 +161,8 @@ class Loop:
             return {**self.learners.state(draft), "method": self.method.state(), "skips": self.skips}
 
         with self.method.trace.span("save"):
-            for log in self.folder.logs if self.leads else ():  # a checkpoint must never be ahead of the logs
-                log.sync()
+            self.journal.sync()  # a checkpoint must never be ahead of the logs
             facts = {"steps": self.total, "data": self.method.fingerprint}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
-            self.report()
+            self.journal.report()

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from burnish.config.sections import Optim, Parallel
+from burnish.config.layout import Parallel
+from burnish.config.sections import Optim
 from burnish.model.forward import Model
 from burnish.parallel.share import Share
 

@@ -17,9 +17,9 @@ from burnish.config.sections import Eval, RewardPart
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
 from burnish.observe.report import render
-from burnish.observe.terminal import note
 from burnish.training import files
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
+from burnish.training.links import make_links
 
 # These change how long, where or how visibly a run goes on, not what it computes.
 HARMLESS = (
@@ -160,28 +160,7 @@ class RunFolder:
         files.write_text(self.config_file, dump_yaml(config.as_dict()))
         for log in self.logs:
             log.rewind(step)
-        for link in sorted(config.log.links, key=lambda link: -len(link.at)):  # one may lie inside another's place
-            self._link(link.name, Path(link.at))
-
-    def _link(self, name: str, place: Path) -> None:
-        """Inside `place` if that is a folder already. Only a link to the same part of a run is ever replaced."""
-
-        def is_ours(path: Path) -> bool:
-            return (
-                path.is_symlink() and (aim := path.readlink()).name == name and aim.with_name("config.yaml").is_file()
-            )
-
-        target = self.path / name
-        place = place / name if place.is_dir() and not is_ours(place) else place
-        if place.resolve() == target.resolve():
-            return
-        if is_ours(place):
-            place.unlink()
-        if os.path.lexists(place):
-            note(f"Warning: {place} exists, so it is not made a link to {target}.")
-        else:
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.symlink_to(target)
+        make_links(self.path, config.log.links)
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+"""The kinds of value that settings have, and what all sections share."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WrapValidator,
+    model_validator,
+)
+
+from burnish.config.functions import IN_MEMORY, function_name
+
+
+def as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _fspath(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 - pathlib's follow links, or raise
+
+
+def _anchor(name: str) -> str:
+    """Makes a local path absolute, so that a saved config works from any folder. Hub ids stay as they are."""
+    return _absolute(name) if name and os.path.lexists(_absolute(name)) else name
+
+
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("expected a name or file.py:function")
+    head, colon, tail = value.rpartition(":")
+    if value.startswith("model:"):
+        return "model:" + _anchor(value.removeprefix("model:"))
+    return _anchor(head) + colon + tail if head.endswith(".py") else value
+
+
+def _rows(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return _anchor(os.fspath(value))
+    if isinstance(value, list | tuple) or hasattr(value, "column_names"):
+        return value
+    raise ValueError("expected a file, a folder, a hub id, task:NAME, a list of rows or a datasets object")
+
+
+def keeping(*names: str) -> WrapValidator:
+    """These words are not paths, even where a file has the same name."""
+    return WrapValidator(lambda value, as_path: value if value in names else as_path(value))
+
+
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_anchor)]
+Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_absolute)]
+Function = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_function),
+    PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + function_name(value)),
+]
+Rows = Annotated[
+    Any, PlainValidator(_rows), PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + "rows")
+]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Column = Literal["prompt", "answer", "system", "tools", "text", "chosen", "rejected", "responses", "scores"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    # The key that a bare value stands for, as in `data: train.jsonl`.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if cls.shorthand and (not isinstance(value, Mapping | cls) or hasattr(value, "column_names")):
+            return {cls.shorthand: value}
+        for key, item in value.items() if isinstance(value, Mapping) else ():
+            field = cls.model_fields.get(key)
+            if field and isinstance(item, bool) and field.annotation not in (bool, bool | None):
+                raise ValueError(
+                    f"'{key}' is not a switch, so it cannot be {str(item).lower()}; quote it if it is text"
+                )
+        return value

@@ -1,0 +1,65 @@
+"""What a run tells of itself: logs, trackers, warnings and the report. Of several ranks, the first tells."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from burnish.config.schema import Config
+from burnish.errors import summarize
+from burnish.observe.advice import Advisor
+from burnish.observe.logs import StepLog
+from burnish.observe.terminal import format_metrics, note
+from burnish.observe.trackers import tracking
+from burnish.training.method import Evaluation
+from burnish.training.run_folder import RunFolder
+
+Record = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, config: Config, total_steps: int, *, writes: bool) -> None:
+        self._folder, self._config, self._total, self._writes = folder, config, total_steps, writes
+        self._advisor = Advisor(config)
+        if writes:
+            self._advisor = Advisor(config, folder.metrics.read(), [line["kind"] for line in folder.warnings.read()])
+
+    @contextmanager
+    def opened(self, step: int) -> Iterator[Self]:
+        with tracking(self._config, step + bool(step), on=self._writes) as self._track:
+            yield self
+
+    def step(self, metrics: Record, samples: list[Record], statistics: dict[str, Record]) -> None:
+        step, settings = metrics["step"], self._config.log
+        self._log(self._folder.statistics, step, [{"name": name, **row} for name, row in statistics.items()])
+        self._log(self._folder.samples, step, samples if settings.samples else [])
+        self._log(self._folder.metrics, step, [metrics])
+        self.warn(step, self._advisor.review(metrics, samples))
+        figures = {f"statistics/{name}/{key}": value for name, row in statistics.items() for key, value in row.items()}
+        self._track(step, (metrics if step % settings.every == 0 or step == self._total else {}) | figures)
+
+    def evaluation(self, step: int, result: Evaluation) -> None:
+        self._log(self._folder.eval_samples, step, result.samples if self._config.log.samples else [])
+        self._log(self._folder.evaluations, step, [result.metrics])
+        self._track(step, {f"eval/{name}": value for name, value in result.metrics.items()})
+        headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
+        note(f"evaluation at step {step}  {format_metrics(headline)}")
+
+    def warn(self, step: int, warnings: dict[str, str]) -> None:
+        self._log(self._folder.warnings, step, [{"kind": kind, "text": text} for kind, text in warnings.items()])
+        for text in warnings.values():
+            note(f"Warning: {text}")
+
+    def sync(self) -> None:
+        for log in self._folder.logs if self._writes else ():
+            log.sync()
+
+    def report(self) -> None:
+        try:
+            if self._writes:
+                self._folder.write_report(self._config)
+        except Exception as error:  # a page is not worth a run
+            note(f"Warning: report.html was not written. {summarize(error)}")
+
+    def _log(self, log: StepLog, step: int, records: list[Record]) -> None:
+        if records and self._writes:
+            log.append({"step": step, **record} for record in records)
