@@ -43,6 +43,8 @@ class PlainSampler:
             return torch.full((len(ids),), all(sample.finished for sample in samples), device=ids.device)
 
         prompts = torch.stack([self.model.tensor(sample.prompt) for sample in samples])
+        # Sampling needs no balancing loss, and Transformers 5.17 fails to compute one beside a cache.
+        routed = getattr(self.model.network.config, "output_router_logits", False)
         with self.model.hardware.autocast():
             self.model.network.generate(
                 input_ids=prompts,
@@ -50,4 +52,5 @@ class PlainSampler:
                 generation_config=GenerationConfig(max_new_tokens=max(s.limit for s in samples), do_sample=False),
                 logits_processor=LogitsProcessorList([force_our_draw]),
                 stopping_criteria=StoppingCriteriaList([all_finished]),
+                **({"output_router_logits": False} if routed else {}),
             )
