@@ -188,6 +188,11 @@ class Config(Section):
     def evaluates(self) -> bool:
         return bool(self.eval_data or self.eval.split)
 
+    @property
+    def refills(self) -> int:
+        """Further batches that a step may sample. The dummy engine keeps flat groups, so it needs none."""
+        return 0 if self.rollout.engine == "dummy" else self.rl.refill
+
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load back to this config, without the keys of other methods."""
         values = self.model_dump(mode="json")

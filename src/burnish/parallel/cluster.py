@@ -99,7 +99,7 @@ class _Member:
         # PyTorch's own listener would take every interface.
         listener = socket.create_server((get_node_ip_address(), 0))
         address, port = listener.getsockname()
-        self._store = TCPStore(
+        self._store = TCPStore(  # it serves only while it is held
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return address, port

@@ -156,7 +156,7 @@ class OnlineRecipe(Recipe[Prompt]):
     def _describe(self, draw: Draw) -> tuple[Batch, list[list[Attempt]]]:
         """A batch without its sequences, and the groups to make them from. The metrics cover all that was
         sampled: among the groups that refilling keeps, reward says little."""
-        sampled, refills = draw.groups, self.config.rl.refill and self.config.rollout.engine != "dummy"
+        sampled, refills = draw.groups, self.config.refills
         kept = [group for group in sampled if differs(group)][: draw.size] if refills else sampled
         metrics = {
             "tokens": sum(len(attempt.prompt.ids) + len(attempt.sample.ids) for group in kept for attempt in group),

@@ -65,7 +65,7 @@ class Rounds:
         groups, sizes = iter((sampled := collect()).groups), [len(self._order.batch(number)) for number in own.batches]
         draws = [Draw(list(islice(groups, size)), size, settings.temperature, sampled.gap) for size in sizes]
         for draw in draws:
-            for _ in range(self._config.rl.refill if settings.engine != "dummy" else 0):
+            for _ in range(self._config.refills):
                 if sum(map(differs, draw.groups)) >= draw.size or not any(map(_rewards, draw.groups[-draw.size :])):
                     break
                 prompts, key = self._prompts(range(drawn, drawn + 1)), (self._config.seed, REFILL, drawn)

@@ -93,10 +93,10 @@ class OtherModels:
         self._pool: Any = None
 
         def start() -> None:
-            if not setup.config.rollout.workers:
+            if setup.config.rollout.workers:
+                self._pool = Pool(setup, model.hardware.device.type)
+            else:
                 self._pool = _Beside(setup, None if self._ranks.size > 1 else reward)
-                return
-            self._pool = Pool(setup, model.hardware.device.type)
 
         if setup.config.rollout.workers:
             torch.set_num_threads(threads_of(setup.config)[0])

@@ -19,9 +19,8 @@ Record = dict[str, Any]
 class Journal:
     def __init__(self, folder: RunFolder, config: Config, total_steps: int, *, writes: bool) -> None:
         self._folder, self._config, self._total, self._writes = folder, config, total_steps, writes
-        self._advisor = Advisor(config)
-        if writes:
-            self._advisor = Advisor(config, folder.metrics.read(), [line["kind"] for line in folder.warnings.read()])
+        earlier, warnings = (folder.metrics.read(), folder.warnings.read()) if writes else ([], [])
+        self._advisor = Advisor(config, earlier, [line["kind"] for line in warnings])
 
     @contextmanager
     def opened(self, step: int) -> Iterator[Self]:
