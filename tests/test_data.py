@@ -1,7 +1,9 @@
 import gzip
 import json
 import re
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -11,6 +13,7 @@ import tiny
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.data import tasks
+from burnish.data.cache import fill_once
 from burnish.data.order import Order
 from burnish.recipes.jobs import build_recipe
 
@@ -211,3 +214,23 @@ def test_weights_set_each_sources_share_and_no_row_is_favoured(weights, shuffle)
         own = [counts[row] for row in rows]
         assert sum(own) == pytest.approx(17 * 60 * weight / sum(weights), abs=2)
         assert max(own) - min(own) <= 1
+
+
+def test_a_cache_folder_is_filled_once_however_many_ask_and_a_failure_leaves_none(tmp_path):
+    folder, drafts = tmp_path / "home" / "key", []
+
+    def write(draft):
+        drafts.append(draft)
+        time.sleep(0.1)
+        (draft / "file").write_text("whole")
+
+    def ask(_):
+        fill_once(folder, write)
+        return (folder / "file").read_text()
+
+    with pytest.raises(ZeroDivisionError):
+        fill_once(folder, lambda _: 1 / 0)
+    assert not any(entry.is_dir() for entry in folder.parent.iterdir())
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(ask, range(4))) == ["whole"] * 4
+    assert len(drafts) == 1

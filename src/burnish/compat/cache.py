@@ -1,12 +1,12 @@
 """Converted models and data, each made once."""
 
 import hashlib
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from burnish.config.text import cache_home
+from burnish.data.cache import fill_once
 from burnish.errors import BurnishError, InputError
 from burnish.observe.terminal import note
 
@@ -21,15 +21,13 @@ def converted(label: str, files: Iterable[Path], options: Any, write: Callable[[
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     home = cache_home() / "converted"
     folder = home / hashlib.sha256(repr([_VERSION, facts, options]).encode()).hexdigest()[:32]
-    if folder.is_dir():
-        return folder
-    note(f"Converting {label} into {folder}.")
+
+    def convert(draft: Path) -> None:
+        note(f"Converting {label} into {folder}.")
+        write(draft)
+
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home, prefix=".unfinished-") as draft:
-            write(Path(draft))
-            Path(draft).rename(folder)
+        fill_once(folder, convert)
     except OSError as error:
-        if not folder.is_dir():  # another process may have been quicker
-            raise BurnishError(f"Converting {label} failed: {error}. XDG_CACHE_HOME moves the cache.") from error
+        raise BurnishError(f"Converting {label} failed: {error}. XDG_CACHE_HOME moves the cache.") from error
     return folder

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +13,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import DataSource
 from burnish.config.text import cache_home, read_lines
 from burnish.data import layouts
+from burnish.data.cache import fill_once
 from burnish.data.dataset import Part, convert_rows, report_drops
 from burnish.data.dialogues import labelled_ids
 from burnish.data.groups import Group, TokenSequence
@@ -58,17 +57,15 @@ def load_corpus(
 ) -> Part[Group]:
     home = cache_home() / "corpus"
     folder = home / _cache_key(source, config, template, split, vocabulary)
-    if not _is_whole(folder):
+
+    def write(draft: Path) -> None:
         note(f"Tokenising {source_name(source)} into {folder}.")
-        try:
-            home.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=home, prefix=".unfinished-") as draft:
-                _write(Path(draft), source, config, template, split, vocabulary)
-                if not _is_whole(folder):  # another run may have been quicker
-                    shutil.rmtree(folder, ignore_errors=True)
-                    Path(draft).rename(folder)
-        except OSError as error:
-            raise BurnishError(f"Cannot write the cache in {home}: {error}. Set XDG_CACHE_HOME elsewhere.") from error
+        _write(draft, source, config, template, split, vocabulary)
+
+    try:
+        fill_once(folder, write, _is_whole)
+    except OSError as error:
+        raise BurnishError(f"Cannot write the cache in {home}: {error}. Set XDG_CACHE_HOME elsewhere.") from error
     facts = json.loads((folder / "facts.json").read_text())
     dropped = Counter[str](facts["dropped"])
     report_drops(source, facts["documents"], dropped, facts["first"])
