@@ -1,3 +1,4 @@
+import gzip
 import re
 import subprocess
 import sys
@@ -6,8 +7,11 @@ from pathlib import Path
 import pytest
 
 from burnish import InputError
-from burnish.config.loading import known_keys, load_config
+from burnish.config.loading import known_keys, load_config, parse_overrides
+from burnish.config.online import PRESETS
 from burnish.config.schema import Config
+from burnish.config.text import read_text
+from burnish.data.layouts import PROMPT_COLUMNS
 
 BASE = {"model": "some/model", "data": "rows.jsonl"}
 FILES = {
@@ -55,6 +59,83 @@ def test_a_config_survives_its_own_dump():
     assert config.as_dict()["reward"] == ["boxed", {"source": "number", "weight": 0.5}]
 
 
+def saved(*overrides):
+    return load_config(BASE, overrides).as_dict()
+
+
+@pytest.mark.parametrize("key", ["lora", "bspo"])
+def test_an_empty_section_is_switched_on_over_a_saved_config(key):
+    assert getattr(load_config(saved("method=ppo"), [f"{key}={{}}"]), key)
+    assert load_config(saved("lora.rank=4"), ["lora={}"]).lora.rank == 4
+
+
+@pytest.mark.parametrize("old", ["null", *PRESETS])
+def test_a_preset_over_a_saved_config_is_that_preset(old):
+    for new in ["null", *PRESETS]:
+        assert load_config(saved(f"rl.preset={old}"), [f"rl.preset={new}"]).as_dict() == saved(f"rl.preset={new}")
+
+
+def test_a_variant_or_method_over_a_saved_config_brings_its_defaults():
+    plain, simpo = saved("method=dpo"), saved("method=dpo", "dpo.variant=simpo")
+    assert load_config(plain, ["dpo.variant=simpo"]).as_dict() == simpo
+    assert load_config(simpo, ["dpo.variant=dpo"]).as_dict() == plain
+    assert load_config(saved("output=run"), ["method=ppo"]).as_dict() == saved("output=run", "method=ppo")
+
+
+def test_a_preset_keeps_what_the_user_chose():
+    assert load_config(saved("rl.clip_high=0.5"), ["rl.preset=dapo"]).rl.clip_high == 0.5
+    assert load_config(saved("rl.preset=dapo", "rl.refill=0"), ["rl.preset=dapo"]).rl.refill == 0
+    assert load_config({**BASE, "rl.refill": 0}, ["rl.preset=dapo"]).rl.refill == 0
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+@pytest.mark.parametrize(
+    "setting", ["kl=0.3", "rollout.stop=x", "optim.lr=1", "optim={clip: 3}", "output=x", "columns.prompt=q", "lora={}"]
+)
+def test_null_restores_the_default(method, setting):
+    config = load_config(BASE, [f"method={method}"])
+    changed = {**BASE, "method": method, **parse_overrides([setting])}
+    assert load_config(changed, [setting.partition("=")[0] + "=null"]).as_dict() == config.as_dict()
+
+
+def test_dots_in_names_are_kept():
+    base = {**BASE, "cluster": {"address": "auto", "trainer_resources": {"node:a.b": 1, "gone": 1}}}
+    overrides = ["cluster.trainer_resources.node:c.d=2", "cluster.trainer_resources.gone=null"]
+    config = load_config(base, [*overrides, "template_kwargs={files: {a.txt: 1}}", "template_kwargs.x.y=2"])
+    assert config.cluster.trainer_resources == {"node:a.b": 1, "node:c.d": 2}
+    assert config.template_kwargs == {"files": {"a.txt": 1}, "x": {"y": 2}}
+    assert load_config(config.as_dict()).as_dict() == config.as_dict()
+
+
+@pytest.mark.parametrize(
+    ("idle", "cause"),
+    [
+        ("rollout.cache_tokens=99", "rollout.engine=vllm"),
+        ("rollout.temperature_epochs=2", "rollout.temperature_steps=5"),
+        ("rl.kl_clip=1", "kl=0"),
+        ("rl.scale_eps=0.1", "rl.scale=false"),
+        ("rl.scale_eps=0.1", "rl.baseline=none"),
+    ],
+)
+def test_a_setting_without_effect_is_named(idle, cause):
+    base = {**BASE, "kl": 0.1, "rollout.final_temperature": 0.5}
+    assert load_config(base, [idle]).idle_settings() == load_config(base, [cause]).idle_settings() == []
+    (reason,) = load_config(base, [idle, cause]).idle_settings()
+    assert reason.startswith(idle.partition("=")[0])
+
+
+@pytest.mark.parametrize("column", [*PROMPT_COLUMNS, "Question", "text", "chosen", "input_ids", "chosen_input_ids"])
+def test_rows_with_a_path_column_are_not_sources(column):
+    rows = [{"path": "a.py", column: "Why?"}]
+    assert [source.path for source in load_config({**BASE, "data": rows}).data] == [rows]
+
+
+def test_a_corrupt_gzip_body_is_named():
+    Path("rows.jsonl.gz").write_bytes(gzip.compress(b"{}")[:10] + b"\xff" * 20)
+    with pytest.raises(InputError, match=r"Cannot read rows\.jsonl\.gz"):
+        read_text(Path("rows.jsonl.gz"))
+
+
 def test_loading_leaves_the_callers_mapping_alone():
     given = {**BASE, "optim": {"clip": 2}}
     load_config(given, ["optim.lr=1"])
@@ -83,6 +164,9 @@ def test_loading_leaves_the_callers_mapping_alone():
         ("eval.every=5", "need eval_data"),
         ("dpo.beta=0.5", "'dpo' is for method dpo, not grpo"),
         ("lora=true", "lora is a section"),
+        ("model=null", "'model' is missing"),
+        ("batchsize=null", "Unknown key 'batchsize'"),
+        ("data=[{path: a.csv, wieght: 1}]", "Did you mean 'data.weight'?"),
         ("format=99", "upgrade Burnish"),
     ],
 )

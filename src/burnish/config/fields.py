@@ -23,6 +23,10 @@ def as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def without_nulls(value: Any) -> Any:
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else value
+
+
 def _fspath(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -73,6 +77,7 @@ Rows = Annotated[
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Column = Literal["prompt", "answer", "system", "tools", "text", "chosen", "rejected", "responses", "scores"]
+Columns = Annotated[dict[Column, Text], BeforeValidator(without_nulls)]
 
 
 class Section(BaseModel):
@@ -86,10 +91,15 @@ class Section(BaseModel):
     def _expand(cls, value: Any) -> Any:
         if cls.shorthand and (not isinstance(value, Mapping | cls) or hasattr(value, "column_names")):
             return {cls.shorthand: value}
-        for key, item in value.items() if isinstance(value, Mapping) else ():
+        if not isinstance(value, Mapping):
+            return value
+        given = dict(value)
+        for key, item in value.items():
             field = cls.model_fields.get(key)
+            if field and item is None and field.default is not None:
+                del given[key]  # null restores the default
             if field and isinstance(item, bool) and field.annotation not in (bool, bool | None):
                 raise ValueError(
                     f"'{key}' is not a switch, so it cannot be {str(item).lower()}; quote it if it is text"
                 )
-        return value
+        return given

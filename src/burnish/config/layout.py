@@ -1,15 +1,12 @@
-"""Where a run's processes are. docs/scaling.md and docs/producers.md describe each key."""
+"""Where a run's processes are."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
-from burnish.config.fields import Section, Text, as_list
+from burnish.config.fields import Section, Text, as_list, without_nulls
+
+Resources = Annotated[dict[str, PositiveFloat], BeforeValidator(without_nulls)]
 
 
 class Parallel(Section):
@@ -46,8 +43,8 @@ class Parallel(Section):
 class Cluster(Section):
     address: Text | None = None
     cpus: PositiveInt | None = None
-    trainer_resources: dict[str, PositiveFloat] = {}
-    producer_resources: dict[str, PositiveFloat] = {}
+    trainer_resources: Resources = {}
+    producer_resources: Resources = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

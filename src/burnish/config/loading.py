@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -12,6 +13,8 @@ from pydantic_core import ErrorDetails
 
 from burnish.config.fields import Section
 from burnish.config.files import parse_yaml, read_config_file
+from burnish.config.methods import DPO_DEFAULTS
+from burnish.config.online import PPO_DEFAULTS, PRESETS
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
 
@@ -19,6 +22,13 @@ S = TypeVar("S", bound=Section)
 
 _SHORTHANDS = {"data": "path", "eval_data": "path", "reward": "source", "cost": "source"}
 _FREE_TEXT = ("system_prompt", "chat_template")
+_NAMED_ITEMS = ("trainer_resources", "producer_resources")  # a dot in an item's name is part of the name
+# What each choice of these keys fills in.
+_IMPLIED: dict[str, Mapping[str, Mapping[str, Any]]] = {
+    "rl.preset": PRESETS,
+    "dpo.variant": DPO_DEFAULTS,
+    "method": {"ppo": PPO_DEFAULTS},
+}
 
 
 def load_config(
@@ -30,13 +40,31 @@ def load_config(
 ) -> Config:
     file = None if base is None or isinstance(base, Mapping) else Path(base)
     values = read_config_file(file) if file else base if isinstance(base, Mapping) else {}
-    config = validate(Config, merge(values, parse_overrides(overrides), keys or {}), file)
+    layers = (parse_overrides(overrides), keys or {})
+    if "format" in values:
+        values = _without_implied(values, merge(*layers))
+    config = validate(Config, merge(values, *layers), file)
     if training:
         try:
             config.check_training()
         except ValueError as error:
             raise InputError(f"{error}.") from error
     return config
+
+
+def _without_implied(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config sets every key, which would leave nothing for a new preset, variant or method to fill in."""
+    kept, defaults = merge(saved), Config.model_construct()
+    before, after = flatten(kept), flatten(changes)
+    for choice, table in _IMPLIED.items():
+        if choice not in after or after[choice] == before.get(choice):
+            continue
+        old, new = (table.get(str(side.get(choice) or attrgetter(choice)(defaults)), {}) for side in (before, after))
+        for key in (old.keys() | new.keys()) & before.keys():
+            if before[key] == old.get(key, attrgetter(key)(defaults)):
+                section, _, name = key.rpartition(".")
+                del (kept[section] if section else kept)[name]
+    return kept
 
 
 def validate(schema: type[S], values: Mapping[str, Any], file: Path | None = None) -> S:
@@ -76,18 +104,23 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _assign(target: dict[str, Any], path: list[str], value: Any) -> None:
+def _assign(target: dict[str, Any], path: list[str], value: Any, *, dotted: bool = True) -> None:
     key, *rest = path
-    if not rest and (type(value) is not dict or not value):
-        target[key] = target.get(key, {}) if type(value) is dict else value
-        return
     current = target.get(key)
+    if not rest and type(value) is not dict:
+        target[key] = value
+        return
+    if not rest and not value:
+        target[key] = {} if current is None else current
+        return
     if isinstance(current, list) and key in _SHORTHANDS and rest:
         raise InputError(f"{'.'.join(path)}: {key} is a list; set it whole, as in {key}=[{{...}}, {{...}}].")
     if type(current) is not dict:
         target[key] = {_SHORTHANDS[key]: current} if key in _SHORTHANDS and rest and current is not None else {}
-    for inner_path, inner in [(rest, value)] if rest else [(str(name).split("."), v) for name, v in value.items()]:
-        _assign(target[key], inner_path, inner)
+    splits = -1 if dotted else 0
+    for inner_path, inner in [(rest, value)] if rest else [(str(k).split(".", splits), v) for k, v in value.items()]:
+        whole = [".".join(inner_path)] if key in _NAMED_ITEMS else inner_path
+        _assign(target[key], whole, inner, dotted=dotted and key != "template_kwargs")  # whose values are plain data
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,6 +13,10 @@ DEFAULT_RATES: dict[Method, float] = {
     **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
 LORA_RATE_FACTOR = 10
+DPO_DEFAULTS: dict[str, dict[str, float]] = {
+    **{variant: {"dpo.beta": 0.1} for variant in ("dpo", "ipo", "orpo")},
+    "simpo": {"dpo.beta": 2.0, "dpo.margin": 1.0},
+}
 Candidates = Annotated[int, Field(ge=2)] | None
 
 _ONLINE = ("ppo", "grpo")
@@ -77,11 +81,11 @@ class Dpo(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        if self.variant == "simpo":
-            self.beta, self.margin = self.beta or 2.0, 1.0 if self.margin is None else self.margin
-        elif self.margin is not None:
+        if self.margin is not None and self.variant != "simpo":
             raise ValueError("margin belongs to the variant simpo")
-        self.beta = self.beta or 0.1
+        defaults = DPO_DEFAULTS[self.variant]
+        self.beta = self.beta or defaults["dpo.beta"]
+        self.margin = defaults.get("dpo.margin") if self.margin is None else self.margin
         return self
 
 

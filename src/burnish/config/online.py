@@ -1,4 +1,4 @@
-"""The settings of the RL methods. docs/grpo.md and docs/ppo.md describe each key."""
+"""The settings of the RL methods."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from burnish.config.fields import Column, Folder, Function, Location, Section, Text, keeping
+from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, keeping
 from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
     DEFAULT_RATES,
@@ -38,7 +38,7 @@ class Config(Section):
     trust_remote_code: bool = False
     data: Sources
     eval_data: Sources | None = None
-    columns: dict[Column, Text] = {}
+    columns: Columns = {}
     system_prompt: str | None = None
     chat_template: Annotated[Location, keeping("auto", "plain", "beaver", "none")] = "auto"
     template_kwargs: dict[str, JsonValue] = {}
@@ -183,6 +183,21 @@ class Config(Section):
             raise ValueError("eval.against compares two finished models, so it is for burnish eval")
         if not self.evaluates and self._is_set("eval"):
             raise ValueError("the eval settings need eval_data or eval.split")
+
+    def idle_settings(self) -> list[str]:
+        """Why a setting that is accepted has no effect, whatever the hardware."""
+        rl, rollout = self.rl, self.rollout
+        idle = {
+            "rollout.cache_tokens is for the built-in sampler": rollout.cache_tokens and rollout.engine == "vllm",
+            "rollout.temperature_epochs gives way to temperature_steps": (
+                rollout.temperature_epochs and rollout.temperature_steps
+            ),
+            "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
+            "rl.scale_eps needs rl.scale and a baseline": (
+                self._is_set("rl.scale_eps") and (not rl.scale or rl.baseline == "none")
+            ),
+        }
+        return [reason for reason, applies in idle.items() if applies]
 
     @property
     def evaluates(self) -> bool:

@@ -1,4 +1,4 @@
-"""The nested groups of settings. docs/configuration.md describes each key."""
+"""The settings of data, rewards, the optimizer, sampling, evaluation, checkpoints and logs."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +13,13 @@ from pydantic import (
     model_validator,
 )
 
-from burnish.config.fields import Beta, Column, Folder, Function, Location, Rows, Section, Text, as_list
+from burnish.config.fields import Beta, Columns, Folder, Function, Location, Rows, Section, Text, as_list
+
+# Every layout's rows have one of these, and no source has such a setting.
+_ROW_COLUMNS = frozenset(
+    {"prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input"}
+    | {"text", "content", "chosen", "input_ids", "chosen_input_ids", "chosen_ids"}
+)
 
 
 class DataSource(Section):
@@ -29,7 +35,7 @@ class DataSource(Section):
     layout: Function | None = None
     unique: bool = False
     separator: str | None = None
-    columns: dict[Column, Text] = {}
+    columns: Columns = {}
     name: Text | None = None
 
 
@@ -38,24 +44,12 @@ def _sources(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return [value]
     first = value[0] if value else {}
-    is_row = isinstance(first, Mapping) and not ("path" in first and _names_source(first))
-    return [value] if is_row else list(value)
+    return [value] if isinstance(first, Mapping) and _is_row(first) else list(value)
 
 
-def _names_source(item: Mapping[str, Any]) -> bool:
-    # A row may have a `path` column too, but its other columns are then not all settings or near misses of them.
-    return not item.keys() & {
-        "prompt",
-        "question",
-        "problem",
-        "messages",
-        "src",
-        "text",
-        "chosen",
-        "input_ids",
-        "instruction",
-        "content",
-    }
+def _is_row(item: Mapping[str, Any]) -> bool:
+    """A row may have a `path` column too. Any other key beside `path` is a setting, so that a typo is reported."""
+    return "path" not in item or any(str(name).strip().lower() in _ROW_COLUMNS for name in item)
 
 
 Sources = Annotated[list[DataSource], BeforeValidator(_sources)]

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def read_lines(path: Path) -> Iterator[str]:
                 if "\0" in line or not is_unicode(line):
                     raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
                 yield line
-    except (OSError, EOFError, UnicodeError) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
