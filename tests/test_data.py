@@ -234,3 +234,14 @@ def test_a_cache_folder_is_filled_once_however_many_ask_and_a_failure_leaves_non
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(ask, range(4))) == ["whole"] * 4
     assert len(drafts) == 1
+
+
+def test_a_blank_cell_gives_way_unless_it_is_named_or_all_there_is(read):
+    Path("d.csv").write_text("question,answer,solution\nq1,,5\nq2,,\nq3,0,5\n")
+    assert [(gold, type(gold)) for _, gold in read("d.csv")] == [("5", str), ("", str), ("0", str)]
+    assert read("d.csv", columns={"answer": "answer"})[0][1] == ""
+    assert read([{"question": "q", "answer": "", "solution": "5"}])[0][1] == ""
+
+
+def test_a_named_prompt_wins_over_token_ids(read):
+    assert read([{"ask": "hi", "input_ids": [5, 6]}], columns={"prompt": "ask"}) == [("<s>u:hi</s>a:", None)]

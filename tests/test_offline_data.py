@@ -294,3 +294,46 @@ def test_pairs_whose_inferred_prompts_overlap_stay_on_one_side(build):
     rows = [{"chosen": f"Q{n}? {a}", "rejected": f"Q{n}? {b}"} for n in range(10) for a, b in answers]
     recipe = build("dpo", rows, eval={"split": 0.5})
     assert not {key[:12] for key in prompts_of(recipe.data)} & {key[:12] for key in prompts_of(recipe.held_out)}
+
+
+IDS = {"input_ids": [1, 259, 2]}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "expected"),
+    [
+        ({"prompt": "q", "output": "x", "body": "hi"}, {"text": "body"}, "<s>[[hi</s>]]"),
+        ({"messages": CHAT, "body": "hi", **IDS}, {"text": "body"}, "<s>[[hi</s>]]"),
+        ({"prompt": "q", "output": "x", "good": "a"}, {"chosen": "good"}, ONE_TURN),
+        ({"prompt": "q", "output": "x", "good": "a", **IDS}, {"answer": "good"}, ONE_TURN),
+        ({"messages": CHAT, "ask": "q", "output": "a"}, {"prompt": "ask"}, ONE_TURN),
+        ({"messages": CHAT, "talk": [Q, A]}, {"prompt": "talk"}, ONE_TURN),
+        ({"messages": CHAT, "ask": "q"}, {"prompt": "ask"}, TWO_TURNS),
+    ],
+)
+def test_named_columns_win_in_sft(build, row, columns, expected):
+    assert shown(build("sft", [row], columns=columns)) == [expected]
+
+
+def test_a_named_text_wins_in_pretraining(build):
+    rows = [{"body": "hi", **IDS}, {"body": None, "content": "x"}]
+    assert targets(build("pretrain", rows, columns={"text": "body"})) == "hi</s>"
+
+
+@pytest.mark.parametrize(
+    ("other", "columns"),
+    [
+        ({"chosen": "x", "rejected": "y"}, {"responses": "all", "scores": "marks"}),
+        ({"response_0": "x", "response_1": "y", "better_response_id": 1}, {"chosen": "good", "rejected": "bad"}),
+        ({"chosen_ids": [5, 6], "rejected_ids": [5, 7]}, {"chosen": "good", "rejected": "bad"}),
+    ],
+)
+def test_named_columns_win_in_rankings(build, other, columns):
+    row = {"prompt": "q", "good": "a", "bad": "b", "all": ["a", "b"], "marks": [1, 0], **other}
+    assert shown(build("dpo", [row], columns=columns)) == [ONE_TURN, "<s>u:q</s>a:[[b</s>]]"]
+
+
+def test_half_a_named_pair_is_refused(build):
+    row = {"prompt": "q", "response_0": "x", "response_1": "y", "better_response_id": 1}
+    with pytest.raises(InputError, match=r"columns\.rejected=NAME"):
+        build("dpo", [row], columns={"chosen": "response_0"})

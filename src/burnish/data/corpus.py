@@ -18,14 +18,14 @@ from burnish.data.dataset import Part, convert_rows, report_drops
 from burnish.data.dialogues import labelled_ids
 from burnish.data.groups import Group, TokenSequence
 from burnish.data.layouts import RowError, Unusable
-from burnish.data.readers import TEXT_KINDS, Row, file_kind
+from burnish.data.readers import Row, is_text
 from burnish.data.sources import local_files, read_source, source_name
 from burnish.data.template import Template
 from burnish.errors import BurnishError, InputError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
-_VERSION = 1
+_VERSION = 2
 _BLOCK = 2**18  # characters of a text file that are tokenised at once
 
 
@@ -124,12 +124,10 @@ def _write(folder: Path, source: DataSource, config: Config, template: Template,
 
 
 def _document(fields: Mapping[str, Any], template: Template, vocabulary: int) -> TokenSequence:
-    if fields.get("input_ids") is not None:
+    if layouts.is_filled(fields, "input_ids") and not layouts.is_named(fields, "text"):
         sequence = labelled_ids(fields, vocabulary)
     elif (column := layouts.first_column(fields, ("text", "content"))) is None:
-        raise RowError(
-            f"no text among the columns {', '.join(map(str, fields))}. Call it text, or set columns.text=NAME"
-        )
+        raise RowError(f"no text among the columns {layouts.listed(fields)}. Call it text, or set columns.text=NAME")
     elif fields[column] is None or not (text := layouts.text_of(fields[column])).strip():
         raise Unusable("an empty text")
     else:
@@ -148,9 +146,9 @@ def _rows(source: DataSource, config: Config, split: str) -> Iterator[Row]:
     if files is None:
         yield from read_source(source, config.columns, split)
     for file in files or ():
-        if file_kind(file) in TEXT_KINDS and source.layout:
+        if is_text(file) and source.layout:
             raise InputError(f"data.layout reshapes rows, and {file} is plain text. Make it a source of its own.")
-        if file_kind(file) in TEXT_KINDS:
+        if is_text(file):
             yield from _blocks(file)
         else:
             yield from read_source(

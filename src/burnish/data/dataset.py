@@ -12,7 +12,7 @@ import numpy as np
 
 from burnish.config.schema import Config
 from burnish.config.sections import DataSource
-from burnish.data.layouts import RowError, Unusable
+from burnish.data.layouts import RowError, Unusable, values_of
 from burnish.data.order import Order
 from burnish.data.readers import Row
 from burnish.data.sources import read_source, source_name
@@ -121,7 +121,7 @@ def load_part(source: DataSource, config: Config, convert: Callable[[Row], R], s
     first: dict[str, str] = {}
 
     def digesting(row: Row) -> R:
-        digest.update(to_json(row.fields).encode())
+        digest.update(to_json(values_of(row.fields)).encode())
         return convert(row)
 
     records = list(convert_rows(read_source(source, config.columns, split), digesting, dropped, first))

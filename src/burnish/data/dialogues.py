@@ -12,17 +12,8 @@ from burnish.data.template import Template, Tools
 from burnish.data.tree import shared_length
 
 # A worked solution comes before a bare answer.
-_REPLY_COLUMNS = (
-    layouts.NAMED_REPLY,
-    "completion",
-    "output",
-    "response",
-    "solution",
-    "answer",
-    "tgt",
-    "target",
-    "gold",
-)
+_REPLY_COLUMNS = ("completion", "output", "response", "solution", "answer", "tgt", "target", "gold")
+_TARGETS = ("answer", "chosen", "text")  # the keys of `columns` that say what is trained
 
 
 @dataclass(frozen=True)
@@ -46,9 +37,10 @@ class Limits:
 def read_dialogue(fields: Mapping[str, Any], template: Template, limits: Limits) -> Group:
     if str(fields.get("label")).strip().lower() in ("false", "0") and _has_verdict_label(fields):
         raise Unusable("a false label, which marks an undesirable reply")
-    if fields.get("input_ids") is not None:
+    instances = None if layouts.is_named(fields, *_TARGETS) else fields.get("instances")
+    if layouts.is_filled(fields, "input_ids") and not layouts.is_named(fields, "prompt", *_TARGETS):
         group = [labelled_ids(fields, limits.vocabulary)]
-    elif isinstance(instances := fields.get("instances"), list) and all(isinstance(i, Mapping) for i in instances):
+    elif isinstance(instances, list) and all(isinstance(i, Mapping) for i in instances):
         group = [sequence for instance in instances for sequence in _sequences({**fields, **instance}, template)]
     else:
         group = _sequences(fields, template)
@@ -59,14 +51,14 @@ def read_dialogue(fields: Mapping[str, Any], template: Template, limits: Limits)
 
 def _has_verdict_label(fields: Mapping[str, Any]) -> bool:
     """KTO's layouts. Beside other columns, a label is more likely a class."""
-    return layouts.NAMED_REPLY not in fields and any(
+    return not layouts.is_named(fields, *_TARGETS) and any(
         name in fields for name in ("messages", "conversations", "completion")
     )
 
 
 def labelled_ids(fields: Mapping[str, Any], vocabulary: int) -> TokenSequence:
     sequence = TokenSequence.from_parts([], layouts.token_ids(fields, "input_ids", vocabulary))
-    if fields.get("labels") is not None:
+    if layouts.is_filled(fields, "labels"):
         labels = layouts.token_ids(fields, "labels", vocabulary)
         if len(labels) != len(sequence.ids) or ((labels != -100) & (labels != sequence.ids)).any():
             raise RowError("each of the labels must be its own input id or -100. Do not shift them")
@@ -76,14 +68,19 @@ def labelled_ids(fields: Mapping[str, Any], vocabulary: int) -> TokenSequence:
 
 def _sequences(fields: Mapping[str, Any], template: Template) -> Group:
     column, tools = layouts.first_column(fields, _REPLY_COLUMNS), layouts.tools_of(fields)
-    chat = layouts.first_column(fields, ("messages", "conversations"))
-    if column is None and fields.get("chosen") is not None:
+    chat = _chat_column(fields, has_reply=column is not None)
+    named = next((name for name in _TARGETS if layouts.is_named(fields, name)), None)
+    if named == "chosen" or (not named and column is None and layouts.is_filled(fields, "chosen")):
+        if not layouts.is_filled(fields, "chosen"):
+            raise Unusable("an empty reply")
         prompt, [reply, *_] = split_candidates(fields, [fields["chosen"]])
         return [template.raw_sequence(reply)] if isinstance(reply, str) else _turns(template, prompt, reply, tools)
-    if column is None and chat is None and fields.get("text") is not None:
-        return [template.raw_sequence(layouts.text_of(fields["text"]))]
+    if named == "text" or (column is None and chat is None and fields.get("text") is not None):
+        if fields["text"] is None or not (text := layouts.text_of(fields["text"])).strip():
+            raise Unusable("an empty text")
+        return [template.raw_sequence(text)]
 
-    if chat and fields[chat] and column != layouts.NAMED_REPLY:  # a finished chat wins over the columns beside it
+    if chat and fields[chat] and not named:  # a finished chat wins over the columns beside it
         messages = layouts.conversation(fields, layouts.prompt_value({chat: fields[chat]}))
         if column is None or messages[-1]["role"] == "assistant":
             return _turns(template, messages[:1], messages[1:], tools)
@@ -93,15 +90,27 @@ def _sequences(fields: Mapping[str, Any], template: Template) -> Group:
         return _turns(template, messages[:1], messages[1:], tools)
     if messages[-1]["role"] == "assistant" and len(messages) > 1:
         messages = messages[:-1]  # the reply column takes this turn's place
+    if column is None and "chosen" in fields:
+        raise Unusable("an empty reply")
     if column is None:
         raise RowError(
-            f"no reply among the columns {', '.join(map(str, fields))}. "
+            f"no reply among the columns {layouts.listed(fields)}. "
             "Call it completion, answer, output or response, or set columns.answer=NAME"
         )
     reply = reply_messages("" if fields[column] is None else fields[column])
     if not reply[-1]["content"].strip() and "tool_calls" not in reply[-1]:
         raise Unusable("an empty reply")
     return _turns(template, messages, reply, tools)
+
+
+def _chat_column(fields: Mapping[str, Any], *, has_reply: bool) -> str | None:
+    """A named prompt takes a detected chat's place, unless only the chat has a reply."""
+    chat = layouts.first_column(fields, ("messages", "conversations"))
+    if not layouts.is_named(fields, "prompt") or (chat and fields[chat] == fields["prompt"]):
+        return chat
+    if has_reply:
+        return None
+    return "prompt" if isinstance(fields["prompt"], list) or layouts.messages_in_cell(fields["prompt"]) else chat
 
 
 def _turns(template: Template, prompt: list[Message], rest: list[Message], tools: Tools) -> Group:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.config.fields import as_list
-from burnish.data.readers import Row, column_key
+from burnish.data.readers import BlankCell, Row, column_key
 from burnish.errors import InputError, suggest
 
 Message = dict[str, Any]
@@ -32,6 +32,7 @@ KNOWN_COLUMNS = frozenset(
     }
 )
 
+_NAMED = "columns.*"  # a row's entry for the standard names that the user gave a column
 NAMED_REPLY = "columns.answer"
 
 _ROLES = {
@@ -59,15 +60,33 @@ def with_standard_names(row: Row, columns: Mapping[Any, str]) -> Row:
                 f"{row.where}: columns.{standard} is '{name}', which is missing. {suggest(name, row.fields)}"
             )
         fields[standard] = row.fields.get(name, by_key.get(column_key(name)))
-    if "answer" in columns:  # for SFT's reply too, the named column wins over the usual ones
+    if "answer" in columns:
         fields[NAMED_REPLY] = fields["answer"]
-    return Row(row.where, fields)
+    return Row(row.where, {**fields, _NAMED: tuple(columns)} if columns else fields)
+
+
+def is_named(fields: Mapping[str, Any], *names: str) -> bool:
+    """Whether `columns` names any of these. What the user named wins over what is detected."""
+    return any(name in fields.get(_NAMED, ()) for name in names)
+
+
+def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The row without the record of which columns were named."""
+    return {name: value for name, value in fields.items() if name != _NAMED}
+
+
+def listed(fields: Mapping[str, Any]) -> str:
+    return ", ".join(str(name) for name in fields if name not in (_NAMED, NAMED_REPLY))
+
+
+def is_filled(fields: Mapping[str, Any], name: str) -> bool:
+    return fields.get(name) is not None and not isinstance(fields[name], BlankCell)
 
 
 def first_column(fields: Mapping[str, Any], names: Iterable[str]) -> str | None:
-    """Prefers a filled column: tables give every row all of the file's columns."""
-    present = [name for name in names if name in fields]
-    return next((name for name in present if fields[name] is not None), present[0] if present else None)
+    """Prefers a named column, then a filled one: tables give every row all of the file's columns."""
+    present = (name for name in names if name in fields)
+    return max(present, key=lambda name: (is_named(fields, name), is_filled(fields, name)), default=None)
 
 
 def gold_answer(fields: Mapping[str, Any]) -> Any:
@@ -79,8 +98,9 @@ def gold_answer(fields: Mapping[str, Any]) -> Any:
 
 def reward_columns(fields: dict[str, Any], gold: Any) -> dict[str, Any]:
     reserved = ("prompt", "prompts", "completions", "completion_ids", NAMED_REPLY)
-    columns = {str(name): value for name, value in fields.items() if name not in reserved}
-    return columns if gold is None else {**columns, "answer": gold}
+    columns = {str(name): value for name, value in values_of(fields).items() if name not in reserved}
+    columns |= {} if gold is None else {"answer": gold}
+    return {name: str(value) if isinstance(value, BlankCell) else value for name, value in columns.items()}
 
 
 def prompt_value(fields: Mapping[str, Any]) -> str | list[Message]:
@@ -88,7 +108,7 @@ def prompt_value(fields: Mapping[str, Any]) -> str | list[Message]:
     column = first_column(fields, PROMPT_COLUMNS)
     if column is None:
         raise RowError(
-            f"no prompt among the columns {', '.join(map(str, fields))}. "
+            f"no prompt among the columns {listed(fields)}. "
             "Call it prompt, question, problem, messages or src, or set columns.prompt=NAME"
         )
     value = fields[column]

@@ -27,9 +27,9 @@ def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) 
     fields, gold = row.fields, layouts.gold_answer(row.fields)
     value: str | list[Message]
     had_reply = False
-    if fields.get("input_ids") is not None:
+    if layouts.is_filled(fields, "input_ids") and not layouts.is_named(fields, "prompt"):
         ids = layouts.token_ids(fields, "input_ids", vocabulary)
-        if fields.get("labels") is not None:
+        if layouts.is_filled(fields, "labels"):
             targets = np.flatnonzero(layouts.token_ids(fields, "labels", vocabulary) != -100)
             ids = ids[: targets[0]] if len(targets) else ids
         value = template.decode(ids)

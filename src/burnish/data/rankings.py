@@ -20,6 +20,7 @@ _LAYOUTS = (
     "answer, other_answer and better; "
     "or chosen_input_ids and rejected_input_ids. columns.chosen and the like name other columns"
 )
+_PAIR, _RANKING = ("chosen", "rejected"), ("responses", "scores")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class RankingReader:
     keep_ties: bool = False
 
     def __call__(self, fields: Mapping[str, Any]) -> Group:
+        fields = _without_other_layouts(fields)
         if column := layouts.first_column(fields, ("chosen_input_ids", "chosen_ids")):
             group, scores = self._from_ids(fields, column), [1.0, 0.0]
         else:
@@ -76,6 +78,24 @@ class RankingReader:
         return group if len(start) else _after_shared_start(group)
 
 
+def _without_other_layouts(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Where the user named the answers' columns, those of other layouts are hidden."""
+    pair, ranking = layouts.is_named(fields, *_PAIR), layouts.is_named(fields, *_RANKING)
+    if not pair and not ranking:
+        return fields
+    if pair and ranking:
+        raise RowError("columns names both a pair and a ranking. Keep chosen and rejected, or responses and scores")
+    if missing := [name for name in (_PAIR if pair else ["responses"]) if name not in fields]:
+        raise RowError(f"no '{missing[0]}' among the columns {layouts.listed(fields)}. Set columns.{missing[0]}=NAME")
+    hidden = ["chosen_input_ids", "chosen_ids", *(_PAIR if ranking else ())]
+    # Safety labels go with their layout, since the named answers may come in another order.
+    if "response_0" in fields:
+        hidden += ["response_0", "is_response_0_safe"]
+    if "other_answer" in fields:
+        hidden += ["other_answer", "is_other_safe"]
+    return {name: value for name, value in fields.items() if name not in hidden}
+
+
 def _after_shared_start(group: Group) -> Group:
     """With no prompt given, it is what all sides start with. Each side keeps a target."""
     shared = min(min(shared_length(group[0].ids, sequence.ids), len(sequence.ids) - 1) for sequence in group)
@@ -100,7 +120,7 @@ def _answers_and_scores(fields: Mapping[str, Any], cost: bool) -> tuple[list[Any
     if "chosen" in fields and "rejected" in fields:
         return [fields["chosen"], fields["rejected"]], [float(not cost), float(cost)]
     if "responses" not in fields:
-        raise RowError(f"no answers to compare among the columns {', '.join(map(str, fields))}. Give {_LAYOUTS}")
+        raise RowError(f"no answers to compare among the columns {layouts.listed(fields)}. Give {_LAYOUTS}")
     column = layouts.first_column(fields, ("scores", "rewards", "ratings", "ranks")) or "scores"
     answers, scores = (layouts.from_json_cell(fields.get(name)) for name in ("responses", column))
     numeric = isinstance(scores, list) and all(type(s) in (int, float) and math.isfinite(s) for s in scores)
@@ -121,6 +141,7 @@ def _safety_labels(fields: Mapping[str, Any], count: int) -> list[bool]:
     words = [str(label).strip().lower() for label in labels] if isinstance(labels, list) else []
     if len(words) != count or not set(words) <= {"true", "false", "1", "0"}:
         raise RowError(
-            "a cost model needs is_response_0_safe and is_response_1_safe, or a list 'safe', of true or false"
+            "a cost model needs is_response_0_safe and is_response_1_safe, or a list 'safe', of true or false. "
+            "Answers that columns names need the list"
         )
     return [word in ("true", "1") for word in words]

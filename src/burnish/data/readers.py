@@ -21,6 +21,10 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
+class BlankCell(str):
+    """A table has no null, so its blank may mean "no value". In JSON, an empty text is meant."""
+
+
 def make_row(where: str, value: Any) -> Row:
     if not isinstance(value, Mapping):
         raise InputError(f'{where}: expected an object such as {{"prompt": "..."}}, found {type(value).__name__}.')
@@ -41,9 +45,13 @@ def file_kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_text(path: str | Path) -> bool:
+    return file_kind(Path(path)) in TEXT_KINDS
+
+
 def read_rows(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
     """`known_columns` tell a table's header from any title above it."""
-    if file_kind(path) in TEXT_KINDS:
+    if is_text(path):
         raise InputError(f"{path} is plain text, which only method=pretrain reads. Use one of {', '.join(READERS)}.")
     if file_kind(path) not in READERS:
         raise InputError(f"{path}: unknown kind of file. Use one of {', '.join(READERS)}.")
@@ -121,7 +129,8 @@ def _read_table(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
                     f"{where}: {len(cells)} cells under {width} columns. "
                     f"Give every column a cell, and quote text that contains {delimiter!r}."
                 )
-            yield Row(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            values = (cell if cell.strip() else BlankCell(cell) for cell in cells)
+            yield Row(where, {name: value for name, value in zip(header, values, strict=False) if name})
     except csv.Error as error:
         raise InputError(f'{path}, line {line}: {error}. Close each quote, and write "" for a quote inside.') from error
 

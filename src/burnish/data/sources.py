@@ -9,7 +9,7 @@ from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.sections import DataSource
 from burnish.data import tasks
 from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
-from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, make_row, read_rows
+from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, is_text, make_row, read_rows
 from burnish.errors import InputError, suggest, summarize
 from burnish.observe.terminal import note
 
@@ -80,7 +80,7 @@ def local_files(source: DataSource, split: str, *, text: bool = False) -> list[P
 
 def _split_words(file: Path) -> list[str]:
     """A text's title may well have the word "train" in it, so there only a whole name counts."""
-    if file_kind(file) in TEXT_KINDS:
+    if is_text(file):
         return [re.sub(r"([-_]?\d.*|\..*)", "", part.lower()) for part in file.parts]
     return re.split(r"[^a-z]+", str(file).lower())
 
