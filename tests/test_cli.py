@@ -11,6 +11,8 @@ import pytest
 import tiny
 import transformers
 
+from burnish.rollout.builtin import TreeSampler
+
 
 def test_train_prints_a_line_per_step_and_the_result(cli, grpo):
     done = cli("train", grpo)
@@ -78,6 +80,35 @@ def test_chat_continues_the_conversation_as_the_run_was_prompted(cli, grpo):
     ]
     assert replies[0] == replies[1] != replies[2]
     assert not replies[0].endswith(replies[3])
+
+
+FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' else '-'")
+
+
+@pytest.mark.parametrize(
+    ("settings", "ending", "expected"),
+    [
+        ({}, [tiny.EOS], ["<s>u:1</s>a:", "</s>u:2</s>a:", "</s>u:3</s>a:"]),
+        ({"rollout.max_new_tokens": 2}, [], ["<s>u:1</s>a:", "</s>u:2</s>a:", "</s>u:3</s>a:"]),
+        ({"chat_template": "none"}, [tiny.EOS], ["<s>1", "</s>2", "</s>3"]),
+        ({"chat_template": FORGETFUL}, [tiny.EOS], ["<s>u:1</s>a:-</s>u:2</s>a:-</s>u:3</s>a:"]),
+        ({"max_length": 24, "rollout.max_new_tokens": 6}, [tiny.EOS], ["<s>u:2</s>a:ab</s>u:3</s>a:"]),
+    ],
+)
+def test_chat_reads_replies_as_sampled_unless_the_history_changes(cli, llama, monkeypatch, settings, ending, expected):
+    """`expected` is the last prompt's text around each reply that is still two tokens."""
+    tokenizer, prompts = tiny.make_tokenizer(), []
+    reply = tokenizer.convert_tokens_to_ids(["a", "b"])  # "ab" is also one token
+
+    def sampler(_, samples, rules):
+        prompts.append(samples[0].prompt.tolist())
+        for token in reply + ending:
+            rules.append(samples[0], token, -1.0)
+
+    monkeypatch.setattr(TreeSampler, "__call__", sampler)
+    assert cli("chat", llama, settings, stdin="1\n2\n3\n").out == "ab\n" * 3
+    parts = tokenizer(expected, add_special_tokens=False)["input_ids"]
+    assert prompts[-1] == [token for part in parts for token in reply + part][2:]
 
 
 def test_score_prints_null_for_a_failure(cli, tmp_path):

@@ -20,7 +20,8 @@ _KEYS = (
 def run_chat(name: str, settings: list[str]) -> None:
     config = _chat_config(name, settings)
 
-    from burnish.data.layouts import Message, RowError
+    from burnish.data.conversation import Conversation
+    from burnish.data.layouts import RowError
     from burnish.data.template import Template
     from burnish.model.blueprint import read_blueprint
     from burnish.model.hardware import choose_hardware
@@ -33,21 +34,16 @@ def run_chat(name: str, settings: list[str]) -> None:
         blueprint, config, choose_hardware(config.device, config.precision), blueprint.max_length, frozen=True
     )
     writer = Writer(model, template, blueprint.max_length)
-    messages: list[Message] = []
     room = max(blueprint.max_length // 2, blueprint.max_length - config.rollout.max_new_tokens)
+    conversation = Conversation(template, blueprint.eos_ids, room, blueprint.max_length)
     for turn, line in enumerate(_lines()):
-        history = [*messages, {"role": "user", "content": line}]
         try:
-            while len(ids := template.prompt_ids(history)) > room and len(history) > 1:
-                note("The conversation outgrew max_length, so its oldest turn is forgotten.")
-                history = history[2:]
-            if len(ids) >= blueprint.max_length:
-                raise RowError(f"it is longer than the {blueprint.max_length} tokens that the model takes")
+            ids = conversation.ask(line)
         except RowError as error:
             note(f"That message is left out: {error}.")
             continue
-        [(_, reply)] = writer.write([ids], config.rollout, (config.seed, turn))
-        messages = [*history, {"role": "assistant", "content": reply.strip()}]
+        [(sample, reply)] = writer.write([ids], config.rollout, (config.seed, turn))
+        conversation.answer(reply.strip(), sample.ids)
         print(printable(reply.strip()), flush=True)
 
 
