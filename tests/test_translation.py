@@ -247,3 +247,45 @@ def test_too_few_gpus_are_refused_with_the_override(cli, monkeypatch, llama, que
         "from", "paddlenlp", write_json("job.json", PADDLENLP), {"model": llama, "data": questions, "device": "cuda"}
     )
     assert done.code == 2 and "the same batch here: parallel.data=2 parallel.tensor=1" in done.err
+
+
+def test_other_data_is_read_under_the_jobs_column_names():
+    job, named = PADDLENLP | {"prompt_key": "q", "label_key": "a"}, {"prompt": "q", "answer": "a"}
+    Path("own.jsonl").touch()
+    config = translate("paddlenlp", job, "data=own.jsonl", "eval_data=org/set", "ptx.data=own.jsonl")
+    assert [own[0].columns for own in (config.data, config.eval_data, config.ptx.data)] == [named, named, {}]
+    assert translate("paddlenlp", job | {"train_datasets": None}, "data=own.jsonl").data[0].columns == named
+    assert translate("paddlenlp", job, "data=own.jsonl", "columns.prompt=x").data[0].columns == {"answer": "a"}
+    assert translate("paddlenlp", PADDLENLP, "data=own.jsonl").data[0].columns == {}  # not PKU's response_0
+
+
+@pytest.mark.parametrize(("given", "whiten"), [(None, True), (True, True), (False, False)])
+def test_reinforce_whitens_unless_the_job_says_not_to(given, whiten):
+    job = PADDLENLP | {"rl_algorithm": "reinforce_plus_plus", "normalize_advantage": given}
+    assert translate("paddlenlp", job).rl.whiten == whiten
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.MD", "a.txt.gz"])
+def test_bmtrain_takes_plain_text_as_it_is(name):
+    Path(name).touch()
+    job = ["pretrain", *_CPM, "--val-dataset"]
+    for config in (
+        translate("bmtrain", [*job, name, "--dataset", name]),
+        translate("bmtrain", [*job, "records"], f"data={name}", f"eval_data={name}"),
+    ):
+        assert [Path(own[0].path).name for own in (config.data, config.eval_data)] == [name, name]
+        assert not config.data[0].path.startswith("bmtrain:") and not config.eval_data[0].path.startswith("bmtrain:")
+
+
+def test_a_null_output_is_the_default_and_one_that_is_no_path_is_refused():
+    config = translate("paddlenlp", PADDLENLP, "output=null")
+    assert Path(config.output).name != "out" and [link.name for link in config.log.links] == ["tensorboard"]
+    with pytest.raises(InputError, match="output"):
+        translate("paddlenlp", PADDLENLP, "output=[a]")
+
+
+@pytest.mark.parametrize(
+    ("trackers", "project"), [("tensorboard", None), ("[]", None), ("[tensorboard, wandb]", "Math Profile")]
+)
+def test_the_jobs_project_goes_with_wandb(trackers, project):
+    assert translate("colossalchat", colossal(""), f"log.trackers={trackers}").log.project == project

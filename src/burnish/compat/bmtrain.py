@@ -7,6 +7,7 @@ from typing import Any
 from burnish.compat.bmtrain_keys import BY_EPOCH, KEYS, LAYERS, RL
 from burnish.compat.specs import write_spec
 from burnish.compat.table import Job
+from burnish.data.readers import is_text
 from burnish.errors import InputError
 from burnish.training.run_folder import config_of_run
 
@@ -87,14 +88,19 @@ def _batches(job: Job, stage: str) -> None:
         job.set({"rollout.steps_per_round": max(1, round(job["--sample-batch-size"] * data * job["--tp"] / size))})
 
 
+def data_path(path: str, **options: Any) -> str:
+    """Plain text has no records to convert."""
+    return path if is_text(path) else write_spec("bmtrain", path=path, **options)
+
+
 def _data(job: Job, stage: str) -> None:
     supervised, finetune = stage in ("pretrain", "finetune"), stage == "finetune"
     options = {"join": supervised and job["--concat-data"], "supervised": supervised}
     task = job["--train-task-id"] if finetune and job["--train-task-id"] >= 0 else None
     name = job["--task-name"] if finetune else "task"
-    job.set({"data": [{"path": write_spec("bmtrain", path=job["--dataset"], task=task, **options), "name": name}]})
-    job.set({"data": job["--dataset"]} if job["--dataset"].endswith((".txt", ".md")) else {})
-    job.set({"eval_data": job["--val-dataset"] and write_spec("bmtrain", path=job["--val-dataset"], **options)})
+    data, held_out = job["--dataset"], job["--val-dataset"]
+    job.set({"data": data if is_text(data) else [{"path": data_path(data, task=task, **options), "name": name}]})
+    job.set({"eval_data": held_out and data_path(held_out, **options)})
     job.set({"overlong": "drop"} if stage in ("finetune", "reward", "feedback_learning") else {})
 
 
@@ -193,7 +199,7 @@ def _rlhf(job: Job, stage: str) -> None:
         job.set(
             {
                 "ptx.weight": job["--ptx-loss-weight"],
-                "ptx.data": write_spec("bmtrain", path=job["--dataset"], supervised=True),
+                "ptx.data": data_path(job["--dataset"], supervised=True),
             }
         )
 

@@ -183,8 +183,8 @@ def _batches(job: Job, replicas: int) -> None:
 
 def _data(job: Job) -> None:
     names = {"prompt_key": "prompt", "label_key": "answer", "response_key": "answer"}
-    columns = {column: job[name] for name, column in names.items() if name in job.given}
-    settings = {"unique": True, **({"columns": columns} if columns else {})}
+    job.columns = {column: job[name] for name, column in names.items() if name in job.given}
+    settings = {"unique": True, **({"columns": job.columns} if job.columns else {})}
     job.trains, strategy = job["do_train"], job["evaluation_strategy"]
     name = "train_datasets" if job.trains else "eval_datasets"
     job.set({"data": job[name] and sources_of(name, job[name], **settings)})
@@ -234,6 +234,9 @@ def _grpo(job: Job, algorithm: str) -> None:
     job.set({"kl": job["kl_coeff" if honoured or algorithm != "grpo" else "kl_loss_coeff"]})
     if algorithm != "grpo":
         job.set({"rl.preset": "reinforce++", "rl.reward_clip": job["clip_range_score"]})
+        if "normalize_advantage" in job.given and not whiten:
+            job.set({"rl.whiten": False})
+            job.differ("normalize_advantage is honoured; PaddleNLP's REINFORCE++ always whitens.", "rl.whiten=true")
         return
     baseline = "group" if not alone else "batch" if whiten or job["normalize_reward"] else "none"
     job.set({"rl.kl_clip": job["clip_range_score"], "rl.baseline": baseline, "rl.whiten": whiten and not alone})

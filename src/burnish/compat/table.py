@@ -89,6 +89,7 @@ class Job:
     keys: dict[str, Any] = field(default_factory=dict)  # Burnish's, dotted
     differences: list[str] = field(default_factory=list)
     required: list[str] = field(default_factory=lambda: ["model", "data"])  # from the job or an override
+    columns: dict[str, str] = field(default_factory=dict)  # the job's names, also for data that an override gives
     trains: bool = True
     _read: set[str] = field(default_factory=set)
 
@@ -136,6 +137,8 @@ class Job:
 
 
 def markdown(table: Sequence[Key]) -> str:
+    """The table of keys that ends a dialect's page in the docs."""
+
     def row(key: Key) -> str:
         names = " ".join(f"`{name}`" for name in (key.short, key.name) if name)
         default = "" if key.default in (None, "") else " ".join(key.default) if key.kind is list else str(key.default)
