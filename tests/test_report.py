@@ -98,3 +98,12 @@ def test_each_warning_names_its_setting_once(change, samples, setting):
 def test_many_dropped_rows_are_a_warning():
     assert dropped_rows(95, {"an empty reply": 5, "a repeated prompt": 50}) == {}
     assert "20% of the rows" in dropped_rows(80, {"a length over max_length=9": 20})["dropped"]
+
+
+def test_an_output_must_be_a_file_and_keeps_its_name(offline, cli):
+    burnish.train(offline, method="sft", steps=1)
+    for command in ("report", "timeline"):
+        for output in (".", "run", "nowhere/file"):
+            done = cli(command, "run", "--output", output)
+            assert done.code == 2 and "--output" in done.err
+        assert cli(command, "run", "--output", command).code == 0 and Path(command).is_file()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from burnish.cli.outputs import output_file
 from burnish.errors import InputError
 from burnish.observe.terminal import note, printable
 from burnish.observe.timeline import Timeline
@@ -11,7 +12,7 @@ from burnish.training.run_folder import RunFolder
 def run_timeline(run: Path | None, output: Path | None) -> None:
     run = run or _newest_run()
     config = RunFolder(run).required_config()
-    timeline, output = Timeline.read(run / "trace.json"), output or run / "timeline.png"
+    timeline, output = Timeline.read(run / "trace.json"), output_file(output, run / "timeline.png")
     timeline.draw(output)
     print(printable(timeline.summary(config)))
     note(f"The picture of {run} is {output}.")

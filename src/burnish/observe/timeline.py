@@ -111,9 +111,9 @@ class Timeline:
         legend = [Patch(color=colour, label=phase) for phase, colour in PHASES.items() if phase in used]
         figure.legend(handles=legend, loc="outside upper center", ncols=len(legend), frameon=False, columnspacing=1)
         try:
-            figure.savefig(path, dpi=110)
+            figure.savefig(path, dpi=110, format=path.suffix[1:] or "png")  # or matplotlib adds a suffix
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot write {path}: {error}") from error
+            raise InputError(f"Cannot write {path}: {error}. Choose another --output.") from error
 
 
 def _tail(path: Path, most_bytes: int | None) -> bytes:
