@@ -4,39 +4,28 @@ import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 from burnish.compat.cache import converted
+from burnish.compat.cpm_mixture import Entry, read_mixture
 from burnish.compat.cpm_records import files_of, read_records
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
 from burnish.config.sections import DataSource
-from burnish.data.readers import Row, file_kind, make_row
-from burnish.errors import InputError, suggest, summarize
+from burnish.data.readers import Row, make_row
+from burnish.errors import InputError, summarize
 from burnish.model.blueprint import read_blueprint
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
-_ENTRY_KEYS = ("task_name", "dataset_name", "path", "weight", "transforms", "incontext_weight")
 Tokens = tuple[list[int], list[int]]  # ids and labels
-
-
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    name: str | None = None
-    task: str | None = None
-    weight: float | None = None
-    transforms: Any = None
-    incontext: tuple[float, ...] = (1.0,)
 
 
 def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> list[DataSource]:
     """A dataset with no usable record is left out."""
-    entries, sources = _entries(Path(spec["path"]), spec.get("task")), []
+    entries, sources = read_mixture(Path(spec["path"]), spec.get("task")), []
     blueprint = read_blueprint(config) if "supervised" in spec else None
     for entry in entries:
         script = [entry.transforms] if isinstance(entry.transforms, Path) else []
@@ -56,36 +45,7 @@ def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> 
     return sources
 
 
-def _entries(path: Path, task: str | None) -> list[_Entry]:
-    rows = list(read_records(path)) if path.is_file() and file_kind(path) == ".json" else []
-    if not rows or not rows[0].fields.keys() >= {"path", "task_name"}:
-        entries = [_Entry(path)]
-    else:
-        entries = [_entry(row, path.parent) for row in rows]
-    tasks = list(dict.fromkeys(entry.task for entry in entries))
-    if task and int(task) >= len(tasks):
-        raise InputError(f"--train-task-id is {task}, but {path} has {len(tasks)} tasks, counted from 0.")
-    return [entry for entry in entries if entry.weight != 0 and (not task or entry.task == tasks[int(task)])]
-
-
-def _entry(row: Row, home: Path) -> _Entry:
-    fields = row.fields
-    for name in (name for name in fields if name not in _ENTRY_KEYS):
-        raise InputError(f"{row.where}: unknown key '{name}'. {suggest(name, _ENTRY_KEYS)}")
-    try:
-        transforms = (
-            home / fields["transforms"] if isinstance(fields.get("transforms"), str) else fields.get("transforms")
-        )
-        weight, incontext = float(fields.get("weight", 1)), tuple(map(float, fields.get("incontext_weight") or [1]))
-        name = "/".join(filter(None, [fields["task_name"], fields.get("dataset_name")]))
-        if min(weight, *incontext) < 0 or not sum(incontext):
-            raise ValueError("weights cannot be negative")
-        return _Entry(home / fields["path"], name, fields["task_name"], weight, transforms, incontext)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{row.where}: not an entry of a mixture. {summarize(error)}") from error
-
-
-def _write(entry: _Entry, blueprint: Any, join: bool, folder: Path) -> None:
+def _write(entry: Entry, blueprint: Any, join: bool, folder: Path) -> None:
     counts, draws = Counter({"read": 0, "kept": 0}), random.Random(0)
     records = _transformed(entry, counts, draws)
     rows = _tokenised(records, entry, blueprint, join, counts, draws) if blueprint else (row.fields for row in records)
@@ -96,7 +56,7 @@ def _write(entry: _Entry, blueprint: Any, join: bool, folder: Path) -> None:
     (folder / "counts.json").write_text(json.dumps(counts))
 
 
-def _transformed(entry: _Entry, counts: Counter[str], draws: random.Random) -> Iterator[Row]:
+def _transformed(entry: Entry, counts: Counter[str], draws: random.Random) -> Iterator[Row]:
     def copy(value: Any, record: Any) -> Any:
         if isinstance(value, dict):
             return {name: copy(inner, record) for name, inner in value.items()}
@@ -119,7 +79,7 @@ def _transformed(entry: _Entry, counts: Counter[str], draws: random.Random) -> I
 
 
 def _tokenised(
-    records: Iterator[Row], entry: _Entry, blueprint: Any, join: bool, counts: Counter[str], draws: random.Random
+    records: Iterator[Row], entry: Entry, blueprint: Any, join: bool, counts: Counter[str], draws: random.Random
 ) -> Iterator[dict[str, Any]]:
     """`<s> input output </s>`, trained after the input. Rows in any other layout are left to Burnish's own readers."""
     tokenizer, limit, pending = blueprint.tokenizer, blueprint.max_length, dict[str, list[int]]()

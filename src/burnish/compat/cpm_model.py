@@ -55,8 +55,9 @@ def adopt_cpm_model(spec: dict[str, str]) -> str:
 
 def _write_model(files: dict[str, Path], folder: Path) -> None:
     settings, tokenizer = read_config_file(files["config"]), read_vocabulary(files["vocab"])
-    for name in (name for name in settings if name not in [*_SIZES, *_OTHERS, *_EXECUTION]):
-        raise InputError(f"{files['config']}: unknown key '{name}'. {suggest(name, [*_SIZES, *_OTHERS, *_EXECUTION])}")
+    known = [*_SIZES, *_OTHERS, *_EXECUTION]
+    if unknown := [name for name in settings if name not in known]:
+        raise InputError(f"{files['config']}: unknown key '{unknown[0]}'. {suggest(unknown[0], known)}")
     sizes = {ours: settings.get(theirs, default) for theirs, (ours, default) in _SIZES.items()}
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     with loading(str(files["config"])), torch.device("meta"):
@@ -90,8 +91,10 @@ def _write_model(files: dict[str, Path], folder: Path) -> None:
             **{n: s for n, s in shapes.items() if n in tensors or n != "lm_head.weight"},
             "score.weight": (1, config.hidden_size),
         }
-    for name in (name for name, shape in shapes.items() if name not in tensors or tensors[name].shape != shape):
-        raise InputError(f"{files['weights']} does not fit {files['config']}: {name} is missing or has another shape.")
+    if bad := [name for name, shape in shapes.items() if name not in tensors or tensors[name].shape != shape]:
+        raise InputError(
+            f"{files['weights']} does not fit {files['config']}: {bad[0]} is missing or has another shape."
+        )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 

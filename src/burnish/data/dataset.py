@@ -17,6 +17,7 @@ from burnish.data.order import Order
 from burnish.data.readers import Row
 from burnish.data.sources import read_source, source_name
 from burnish.errors import InputError
+from burnish.observe.advice import REPEATED
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
@@ -53,9 +54,9 @@ class Part(Generic[R]):
         """The last record with each key stays."""
         last = {key(record): index for index, record in enumerate(self.records)}
         if repeats := len(self.records) - len(last):
-            note(f"Dropped {repeats} rows of {source_name(self.source)} for a repeated prompt.")
+            note(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED}.")
         kept = self.select(np.array(sorted(last.values())))
-        return replace(kept, dropped=self.dropped + Counter({"a repeated prompt": repeats}))
+        return replace(kept, dropped=self.dropped + Counter({REPEATED: repeats}))
 
     def in_proportion(self, seed: int) -> "Part[R]":
         """Whole copies, then the remainder drawn without replacement."""

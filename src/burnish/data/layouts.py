@@ -33,7 +33,7 @@ KNOWN_COLUMNS = frozenset(
 )
 
 _NAMED = "columns.*"  # a row's entry for the standard names that the user gave a column
-NAMED_REPLY = "columns.answer"
+NAMED_REPLY = "columns.answer"  # part of the data fingerprints that saved runs hold
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},

@@ -8,6 +8,7 @@ from typing import Any
 from burnish.config.schema import Config
 
 WINDOW = 10  # steps; one bad step is noise
+REPEATED = "a repeated prompt"  # the reason for dropping a row that deserves no warning
 
 _NEW_RUN = " That takes a new output, with model= this run's last checkpoint."
 
@@ -77,7 +78,7 @@ class Advisor:
 
 def dropped_rows(kept: int, dropped: Mapping[str, int]) -> dict[str, str]:
     """Repeats are dropped on request."""
-    reasons = {reason: count for reason, count in dropped.items() if reason != "a repeated prompt"}
+    reasons = {reason: count for reason, count in dropped.items() if reason != REPEATED}
     if (total := sum(reasons.values())) <= 0.1 * (kept + total):
         return {}
     reason = max(reasons, key=reasons.__getitem__)
