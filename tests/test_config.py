@@ -1,5 +1,6 @@
 import gzip
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from burnish import InputError
+from burnish.config.fields import Section
 from burnish.config.loading import known_keys, load_config, parse_overrides
 from burnish.config.online import PRESETS
 from burnish.config.schema import Config
 from burnish.config.text import read_text
 from burnish.data.layouts import PROMPT_COLUMNS
 
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "key_reference.py"))
 BASE = {"model": "some/model", "data": "rows.jsonl"}
 FILES = {
     "c.yaml": "model: m\ndata: d.jsonl\noptim:\n  lr: 1e-5\nrollout.top_p: 0.9\n",
@@ -201,11 +204,22 @@ def test_a_config_error_exits_with_2_without_importing_torch():
     assert not re.search(r"\| +(torch|transformers)$|Traceback", done.stderr, re.MULTILINE)
 
 
-def test_every_key_is_documented():
-    docs = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    same = {"eval_data.": "data.", "ptx.data.": "data.", "safety.cost.": "reward.", "critic.optim.": "optim."}
-    keys = [re.sub("|".join(same), lambda start: same[start[0]], key) for key in known_keys(Config)]
-    assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`.]", docs)] == []
+def test_the_reference_has_every_key_and_is_current():
+    page = REFERENCE["page"]()
+    assert REFERENCE["PAGE"].read_text() == page, "run scripts/key-tables"
+    shared = ("eval_data.", "ptx.data.", "safety.cost.", "critic.optim.")
+    keys = [key for key in known_keys(Config) if not key.startswith(shared)]
+    assert sorted(re.findall(r"^\| `(.*?)`", page, re.MULTILINE)) == sorted(keys)
+    assert "| `lora.dropout` | number ≥ 0 and < 1 | `0.0` | On the adapter's input" in page
+
+
+class Unexplained(Section):
+    size: int = 1
+
+
+def test_a_key_without_a_meaning_stops_the_reference():
+    with pytest.raises(ValueError, match="docstring under size"):
+        REFERENCE["meanings"](Unexplained)
 
 
 def test_a_new_output_folder_may_be_under_the_home_folder():

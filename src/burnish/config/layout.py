@@ -11,12 +11,19 @@ Resources = Annotated[dict[str, PositiveFloat], BeforeValidator(without_nulls)]
 
 class Parallel(Section):
     data: PositiveInt = 1
+    """Copies of the model, which share a step's tokens evenly."""
     tensor: PositiveInt = 1
+    """Ranks that split each layer. It must divide the key heads."""
     pipeline: PositiveInt = 1
+    """Stages, each with a run of layers."""
     shard: Literal["none", "optimizer", "gradients", "full"] = "none"
+    """What the copies divide among them: ZeRO 0 to 3."""
     sequence: bool = False
+    """The tensor ranks also split the tokens between blocks, while training."""
     offload: Annotated[list[Literal["optimizer", "parameters", "idle"]], BeforeValidator(as_list)] = []
+    """What stays on the host. `idle` is the reference and reward models, between their passes."""
     timeout: PositiveFloat = 1800
+    """Seconds that a rank waits for another."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -42,9 +49,13 @@ class Parallel(Section):
 
 class Cluster(Section):
     address: Text | None = None
+    """As for `ray.init`: `HOST:PORT` or `auto`. Unset: a private Ray on loopback."""
     cpus: PositiveInt | None = None
+    """For each trainer rank and producer device. Unset: 1 on a cluster, else a share of the cores."""
     trainer_resources: Resources = {}
+    """Ray's custom resources, to choose the trainer's nodes: `{a100: 1}`."""
     producer_resources: Resources = {}
+    """Ray's custom resources, to choose the producers' nodes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -135,16 +135,16 @@ def known_keys(schema: type[Section]) -> tuple[str, ...]:
     keys = []
     for name, field in schema.model_fields.items():
         keys.append(name)
-        for section in _sections(field.annotation):
+        for section in sections_in(field.annotation):
             keys += [f"{name}.{key}" for key in known_keys(section)]
     return tuple(keys)
 
 
-def _sections(annotation: Any) -> Iterator[type[Section]]:
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
-        yield from _sections(argument)
+        yield from sections_in(argument)
 
 
 def _nearest_key(key: str, known: Sequence[str]) -> str:

@@ -48,20 +48,32 @@ class Lora(Section):
     """What is left unset comes from the adapter that the run starts from, or else from the defaults."""
 
     rank: PositiveInt | None = None
+    """Of the update. Unset: the starting adapter's, else 16."""
     alpha: PositiveFloat | None = None
+    """Scales the update by alpha / rank. Unset: the starting adapter's, else twice the rank."""
     dropout: Beta = 0.0
+    """On the adapter's input, in the training pass only."""
     targets: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """Names of layers, such as `[q_proj, v_proj]`. Unset: the starting adapter's, else `all-linear`."""
     save_base: bool = False
+    """Also writes the base model, to `base/`."""
 
 
 class RewardModel(Section):
     kind: Literal["reward", "cost"] = "reward"
+    """`cost` ranks the less safe answer higher, and gives an unsafe one a positive score."""
     loss: Literal["sequence", "token"] = "sequence"
+    """Compares the last scores, or those of every position from the first that differs."""
     regularization: NonNegativeFloat = 0.0
+    """The weight of the scores' squares."""
     normalizer: Literal["none", "running", "moving_average"] = "none"
+    """Tracks the scores' mean and sample variance, once per step."""
     momentum: Beta = 0.9
+    """The moving average's weight on its old value."""
     normalize: Literal["scoring", "training", "never"] = "scoring"
+    """When the normaliser applies. `training` adds the loss, with the statistics before the step."""
     freeze_backbone: bool = False
+    """Trains only the heads."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -74,10 +86,15 @@ class RewardModel(Section):
 
 class Dpo(Section):
     variant: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
+    """The loss."""
     beta: PositiveFloat | None = None
+    """β in the loss. Unset: 0.1, or 2 for `simpo`."""
     margin: NonNegativeFloat | None = None
+    """The gap that `simpo` aims for. Unset: 1."""
     sft_weight: NonNegativeFloat = 0.0
+    """The weight of the best answers' token-mean cross-entropy."""
     candidates: Candidates = None
+    """Takes a row's first so many answers. Unset: all."""
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -91,11 +108,17 @@ class Dpo(Section):
 
 class Rrhf(Section):
     length_penalty: NonNegativeFloat = 1.0
+    """The power of an answer's length by which its log-prob is divided."""
     weight: NonNegativeFloat = 1.0
+    """Of the ranking loss."""
     candidates: Candidates = None
+    """Takes a row's first so many answers. Unset: all."""
 
 
 class StableAlignment(Section):
     margin: NonNegativeFloat = 1.0
+    """The gap in cross-entropy to aim for, per unit of score."""
     weight: NonNegativeFloat = 0.5
+    """Of the hinges."""
     candidates: Candidates = None
+    """Takes a row's first so many answers. Unset: all."""

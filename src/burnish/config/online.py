@@ -23,28 +23,51 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 class Rl(Section):
     preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce++"] | None = None
+    """Fills in the keys of `rl` that you leave unset."""
     baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
+    """The mean reward to subtract: the group's, its other answers', the step's, or none."""
     scale: bool = True
+    """Divides by the standard deviation of what the baseline covers."""
     scale_eps: PositiveFloat = 1e-6
+    """Added to that deviation."""
     whiten: bool = False
+    """Last of all, brings advantages to mean 0 and deviation 1 over the step's tokens."""
     statistics: Literal["step", "round"] = "step"
+    """What the batch baseline, whitening and running statistics cover."""
     average: Literal["token", "sequence", "constant"] = "token"
+    """Over the step's tokens; over each sequence, then sequences; or over sequences and `max_new_tokens`."""
     loss: Literal["clipped", "cispo"] = "clipped"
+    """`cispo` caps the ratio as a weight, so capped tokens keep their gradient."""
     ratio: Literal["token", "sequence"] = "token"
+    """`sequence` takes the geometric mean of an answer's ratios."""
     clip: PositiveFloat = 0.2
+    """How far the ratio may fall below 1."""
     clip_high: PositiveFloat | None = None
+    """How far the ratio may rise above 1. Unset: `clip`."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """The largest weight that corrects a stale token."""
     kl_in: Literal["loss", "reward"] = "loss"
+    """Whether the KL is a term of the loss, or is taken off the reward."""
     kl_clip: PositiveFloat | None = None
+    """Bounds each token's KL loss."""
     entropy: NonNegativeFloat = 0.0
+    """The weight of an entropy bonus."""
     truncated: Literal["train", "mask"] = "train"
+    """`mask` leaves answers that hit the length limit out of the loss."""
     truncated_reward: float | None = None
+    """Replaces the reward of an answer that hits the length limit."""
     refill: NonNegativeInt = 0
+    """Drops groups whose rewards are all equal, and samples up to this many further batches to fill the step."""
     length_penalty: NonNegativeFloat = 0.0
+    """Taken off the reward at the length limit; it rises linearly over `length_buffer`."""
     length_buffer: PositiveInt | None = None
+    """The last tokens before the limit, which are penalised. Unset: a fifth of `max_new_tokens`."""
     normalize_reward: bool = False
+    """By the running mean and deviation of all steps so far."""
     reward_bias: float = 0.0
+    """Added to the reward."""
     reward_clip: PositiveFloat | None = None
+    """Bounds the reward to ± this."""
 
     def check(self, rollout: Rollout, *, has_baseline: bool) -> None:
         if self.refill and rollout.group_size == 1:
@@ -69,23 +92,35 @@ class Rl(Section):
 
 class Ptx(Section):
     data: Sources
+    """Rows that SFT reads, `text` rows or text files. It repeats as needed."""
     weight: PositiveFloat = 1.0
+    """Of its cross-entropy."""
     batch_size: PositiveInt | None = None
+    """Records per step. Unset: the run's `batch_size`."""
     halve: bool = False
+    """Halves both the RL and the PTX loss."""
 
 
 class Ppo(Section):
     gamma: Share = 1.0
+    """The discount per token."""
     lam: Share = 0.95
+    """λ: how far an advantage rests on later rewards rather than on the critic."""
 
 
 class Critic(Section):
     model: Annotated[Location, keeping("auto", "policy", "reward", "head")] = "auto"
+    """What it starts from: `auto`, `policy`, `reward` or a path; or `head`, a linear layer on the policy."""
     weight: PositiveFloat = 1.0
+    """Of the value loss."""
     clip: PositiveFloat | None = None
+    """How far a value may move from the old one before its loss is clipped."""
     head_start: NonNegativeInt = 0
+    """Steps in which only the critic learns. The policy's schedule starts after them."""
     recompute: bool | None = None
+    """As the run's `recompute`, which it follows if unset."""
     optim: Optim = Optim()
+    """The critic's own. Its rate, if unset, is 1e-5, or 1e-4 for a head or under LoRA."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -96,18 +131,28 @@ class Critic(Section):
 
 class Bspo(Section):
     model: Location | None = None
+    """Any model with a language head and the policy's vocabulary. Unset: the ScoreLM in `reward`."""
     threshold: Annotated[float, Field(gt=0, lt=1)] = 1e-4
+    """A token with a lower probability is unsupported."""
     value: float = -15.0
+    """The critic's target after an unsupported token."""
 
 
 class Safety(Section):
     cost: RewardParts
+    """What gives an answer's cost, such as `model:PATH` of a cost model."""
     threshold: float = 0.0
+    """The mean cost to stay under."""
     multiplier: PositiveFloat = 1.0
+    """The Lagrange multiplier's first value."""
     max_multiplier: PositiveFloat = 5.0
+    """The multiplier's largest value."""
     lr: NonNegativeFloat = 0.1
+    """The rate of the multiplier's logarithm."""
     window: PositiveInt = 128
+    """How many of the latest costs the mean covers."""
     delay: NonNegativeInt = 0
+    """Batches before the multiplier moves, after the critic's head start."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

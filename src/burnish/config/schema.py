@@ -31,59 +31,113 @@ FORMAT = 1  # of the run folder
 
 class Config(Section):
     format: PositiveInt = FORMAT
+    """The run folder's version. Written by Burnish."""
     method: Method = "grpo"
+    """How the model is trained."""
     model: Location
+    """A hub id, a model or adapter folder, a finished run or a checkpoint."""
     tokenizer: Location | None = None
+    """Another hub id or folder to take it from. Unset: the model's."""
     from_scratch: bool = False
+    """Starts from random weights, in the shape of `model`."""
     trust_remote_code: bool = False
+    """Lets a model run its own code."""
     data: Sources
+    """What to train on: one source or a list."""
     eval_data: Sources | None = None
+    """What to evaluate on. Unset: a task's held-out rows, else nothing."""
     columns: Columns = {}
+    """Your names for the standard columns, for all sources."""
     system_prompt: str | None = None
+    """For rows that have none of their own."""
     chat_template: Annotated[Location, keeping("auto", "plain", "beaver", "none")] = "auto"
+    """`auto` (the tokenizer's, else `plain`), `plain`, `beaver`, `none`, or a Jinja template or its file."""
     template_kwargs: dict[str, JsonValue] = {}
+    """Arguments for the template, such as `enable_thinking`."""
     template_date: date | None = None
+    """For a template that writes the date. Unset: the first day of the run."""
     output: Folder = ""
+    """The run folder. Unset: `runs/METHOD`."""
     steps: PositiveInt | None = None
+    """Optimizer steps, in place of `epochs`."""
     epochs: PositiveInt | None = None
+    """Passes over the data. With `steps` unset too: 1."""
     start_step: NonNegativeInt = 0
+    """Steps of the schedule and the data order that lie before this run."""
     save: bool = True
+    """`false` writes no checkpoint and no model, for timing."""
     batch_size: PositiveInt = 8
+    """Groups per optimizer step, on all ranks together."""
     batch_tokens: PositiveInt | None = None
+    """Sets `batch_size` to the records that hold this many tokens on average."""
     drop_last: bool = False
+    """Leaves out an epoch's last batch if it is short."""
     micro_tokens: PositiveInt | None = None
+    """Distinct tokens per forward pass; a longer sequence runs alone. Unset: automatic."""
     max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens per sequence, prompt and answer together. Unset: the model's limit, at most 1,024 in pretraining."""
     overlong: Literal["cut", "drop"] = "cut"
+    """Whether a longer sequence loses its end, or its row is dropped."""
     shuffle: bool = True
+    """A new order each epoch."""
     seed: NonNegativeInt = 0
+    """Sets the data order and every draw."""
     device: Text = "auto"
+    """A PyTorch device. `auto` takes the accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the computation; weights stay float32. `auto` is bf16 on CUDA devices and CPUs that have it."""
     tf32: bool = False
+    """Lets float32 products on CUDA use TF32."""
     save_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the final `model/`. Checkpoints stay exact."""
     forward: Literal["auto", "plain"] = "auto"
+    """`plain` turns off the tree forward and the fast sampler."""
     recompute: bool = False
+    """Keeps only each layer's input, and runs the layer again in the backward pass."""
     objective: Function | None = None
+    """Your own loss, in place of the method's."""
     reward: RewardParts | None = None
+    """What scores an answer: one source or a list. Unset: `number` or `boxed`, by the gold answers."""
     kl: NonNegativeFloat = 0.0
+    """The weight of the KL to the starting model; at 0 no reference is loaded."""
     lm_coef: NonNegativeFloat = 0.0
+    """The weight of the answers' cross-entropy. Above 0 trains a ScoreLM, which keeps its language head."""
     lora: Lora | None = None
+    """Trains an adapter in place of the weights. `lora={}` turns it on."""
     optim: Optim = Optim()
+    """AdamW and its schedule."""
     rollout: Rollout = Rollout()
+    """How answers are sampled."""
     rl: Rl = Rl()
+    """The policy loss and the shaping of rewards."""
     ptx: Ptx | None = None
+    """Adds cross-entropy on a second dataset to every step."""
     ppo: Ppo = Ppo()
+    """Generalised advantage estimation."""
     critic: Critic = Critic()
+    """The model that forecasts an answer's score."""
     bspo: Bspo | None = None
+    """Keeps the policy to tokens that the reward model's data supports. `bspo={}` turns it on."""
     safety: Safety | None = None
+    """Safe RLHF: a cost to stay under, with a second critic."""
     reward_model: RewardModel = RewardModel()
+    """The head, its loss and its normaliser."""
     dpo: Dpo = Dpo()
+    """DPO and its variants."""
     rrhf: Rrhf = Rrhf()
+    """RRHF's ranking loss."""
     stable_alignment: StableAlignment = StableAlignment()
+    """Stable Alignment's contrastive loss."""
     eval: Eval = Eval()
+    """When and how a run evaluates."""
     checkpoint: Checkpoint = Checkpoint()
+    """When a run saves."""
     log: Log = Log()
+    """What a run reports, and where."""
     parallel: Parallel = Parallel()
+    """How the trainer is divided among devices."""
     cluster: Cluster = Cluster()
+    """Where Ray places the trainer and the producers."""
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:

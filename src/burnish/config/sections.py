@@ -26,17 +26,29 @@ class DataSource(Section):
     shorthand = "path"
 
     path: Rows
+    """A file, a folder, a hub id, `task:NAME`, or from Python a list of rows or a `datasets` object."""
     weight: PositiveFloat | None = None
+    """The source's share of the rows drawn, given to all sources or to none. Unset: its size."""
     proportion: PositiveFloat = 1.0
+    """How much of the source is used: whole copies, then a seeded draw of the rest."""
     split: Text | None = None
+    """Of a folder, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
     subset: Text | None = None
+    """A hub dataset's configuration."""
     subfolder: Text | None = None
+    """A folder inside a hub dataset."""
     count: PositiveInt | None = None
+    """As `proportion`, in records."""
     layout: Function | None = None
+    """Your own function that reshapes this source's rows."""
     unique: bool = False
+    """Keeps only the last row with each prompt."""
     separator: str | None = None
+    """Between Alpaca's `instruction` and `input`. Unset: a blank line."""
     columns: Columns = {}
+    """Your names for the standard columns, for this source."""
     name: Text | None = None
+    """The source's label. Unset: the file's stem."""
 
 
 def _sources(value: Any) -> Any:
@@ -59,17 +71,29 @@ class RewardPart(Section):
     shorthand = "source"
 
     source: Function
+    """A rule, `model:PATH`, a server's URL or `file.py:function`."""
     weight: float = 1.0
+    """In the sum that is trained on. At 0 the part is only logged."""
     name: Text | None = None
+    """Its mean is logged as `reward/NAME`. Unset: the rule's or function's."""
     timeout: PositiveFloat | None = None
+    """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function, 180 for a server."""
     marker: Text | None = None
+    """For `number`: reads the first number after this text, such as `A:`."""
     label: Text | None = None
+    """A classifier's label, by name or number, whose probability is the reward. Unset: the second of two."""
     logit: bool = False
+    """Gives the label's logit instead."""
     input: Literal["chat", "joined", "pair", "completion"] | None = None
+    """What a classifier reads. Unset: `chat` with a template, else `pair` for one output, `joined` for several."""
     retries: NonNegativeInt | None = None
+    """Further tries while a server is unreachable or busy. Unset: 9."""
     token_env: Text | None = None
+    """The environment variable that holds a server's token."""
     protocol: Literal["paddlenlp", "openrlhf", "classify", "code"] | None = None
+    """What a server speaks. Unset: by the end of its URL."""
     loose: bool = False
+    """For `boxed` and `think_answer`: also accepts text that is equal without spaces, braces and commas."""
 
     @property
     def is_remote(self) -> bool:
@@ -81,9 +105,13 @@ RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_le
 
 class LossScale(Section):
     initial: PositiveFloat = 2**16
+    """The first scale. An overflow skips the step and halves it."""
     min: PositiveFloat = 1
+    """The least scale. Only overflows here count towards the five that end a run."""
     max: PositiveFloat = 2**24
+    """The largest scale."""
     growth_interval: PositiveInt = 1000
+    """Steps without an overflow after which the scale doubles."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -94,20 +122,35 @@ class LossScale(Section):
 
 class Optim(Section):
     lr: NonNegativeFloat | None = None
+    """The peak rate. Unset: the method's, and ten times that with LoRA or a frozen backbone."""
     schedule: Literal["constant", "linear", "cosine", "exponential", "noam"] = "constant"
+    """How the rate moves after the warm-up."""
     warmup: NonNegativeFloat = 0
+    """Steps, or below 1 a fraction of the run, rounded down."""
     decay_steps: PositiveInt | None = None
+    """Where `linear` and `cosine` reach the floor. Unset: the run's end."""
     decay_epochs: PositiveInt | None = None
+    """As `decay_steps`, in epochs."""
     counting: Literal["done", "current"] = "done"
+    """`current` counts the step itself in the schedule, and does not round a fractional warm-up."""
     hold: PositiveInt = 1
+    """The rate changes every so many steps."""
     min_lr: NonNegativeFloat = 0
+    """The floor of the decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """The decay of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0
+    """Decoupled decay of all that `no_decay` does not exempt."""
     no_decay: Annotated[list[Text], BeforeValidator(as_list)] | None = None
+    """Words that exempt a parameter whose name has them; `[]` decays all. Unset: biases and norm gains."""
     state: Location | None = None
+    """A checkpoint whose optimizer state the run starts with."""
     clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
     loss_scale: LossScale = LossScale()
+    """Scales the loss under `precision: fp16`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -124,29 +167,53 @@ class Optim(Section):
 
 class Rollout(Section):
     group_size: PositiveInt = 8
+    """Answers per prompt."""
     max_new_tokens: PositiveInt = 256
+    """The longest answer."""
     min_new_tokens: NonNegativeInt = 0
+    """The shortest answer."""
     temperature: NonNegativeFloat = 1.0
+    """Of sampling, and of the log-probs that are trained on."""
     final_temperature: PositiveFloat | None = None
+    """The temperature moves linearly to this, once per round."""
     temperature_steps: PositiveInt | None = None
+    """Steps in which it gets there. Unset: the whole run."""
     temperature_epochs: PositiveInt | None = None
+    """As `temperature_steps`, in epochs."""
     max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are dropped and counted."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draws from the likeliest tokens that hold this much probability, after `top_k`."""
     top_k: NonNegativeInt = 0
+    """Draws from this many of the likeliest tokens; 0 is off."""
     repetition_penalty: PositiveFloat = 1.0
+    """On the tokens of the prompt and the answer so far; 1 is off."""
     stop: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """Strings that end an answer. The string stays in the text."""
     eos_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = []
+    """Stop tokens beside the model's own."""
     cache_tokens: PositiveInt | None = None
+    """The size of the built-in sampler's cache. Unset: automatic."""
     steps_per_round: PositiveInt = 1
+    """Batches of prompts sampled at once, each of which feeds a step."""
     passes: PositiveInt = 1
+    """How many times a round's batches are trained on."""
     engine: Literal["builtin", "vllm", "dummy"] = "builtin"
+    """What samples. `dummy` gives random answers, to profile the trainer."""
     workers: NonNegativeInt = 0
+    """Producers, which share each round's prompts. At 0 the trainer samples."""
     max_staleness: NonNegativeInt = 0
+    """Optimizer steps by which a sample's weights may be behind when it is trained on."""
     tensor: PositiveInt = 1
+    """Devices of each producer, by tensor parallelism."""
     timeout: PositiveFloat = 1800
+    """Seconds that the trainer waits for one round from a producer."""
     python: Location | None = None
+    """The Python that has vLLM. Unset: this one."""
     allow_long: bool = False
+    """Lets vLLM go beyond the model's declared context."""
     gpu_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """vLLM's share of GPU memory. Unset: 0.85, or 0.4 beside the trainer."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -176,36 +243,58 @@ class Rollout(Section):
 
 class Eval(Section):
     every: NonNegativeInt = 0
+    """Also evaluates every so many steps."""
     every_epochs: NonNegativeInt = 0
+    """Also evaluates every so many epochs."""
     split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of `data` to hold out, in place of `eval_data`."""
     limit: PositiveInt | None = None
+    """Evaluates this many records, evenly spread. Unset: all."""
     samples: PositiveInt = 1
+    """Answers sampled per prompt. Every evaluation uses the same random streams."""
     passing: float = 1.0
+    """The least reward that counts for `pass@k`."""
     against: Location | None = None
+    """For `burnish eval`: a second model to compare with."""
     temperature: NonNegativeFloat | None = None
+    """0 is greedy. Unset: the rollout's."""
 
 
 class Checkpoint(Section):
     every: NonNegativeInt = 50
+    """Steps between checkpoints; 0 saves only at the end and on a signal."""
     every_epochs: NonNegativeInt = 0
+    """Also saves every so many epochs."""
     keep: PositiveInt = 2
+    """How many of the newest stay."""
 
 
 class Link(Section):
     name: Literal["model", "tensorboard", "wandb", "metrics.jsonl", "eval.jsonl", "samples.jsonl"]
+    """What in the run folder the link leads to."""
     at: Folder
+    """Where the link is made."""
 
 
 class Log(Section):
     every: PositiveInt = 1
+    """Steps between tracker points and plain progress lines. `metrics.jsonl` has every step."""
     bar: bool = True
+    """`false` prints lines on a terminal too."""
     links: list[Link] = []
+    """Symbolic links to make into the run folder."""
     samples: bool = True
+    """Writes sampled answers to the run folder."""
     statistics_every: NonNegativeInt = 0
+    """Writes statistics of each trained parameter and its gradient every so many steps."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
+    """Where metrics also go. Each is an extra to install."""
     project: Text | None = None
+    """The W&B project. Unset: `burnish`."""
     name: Text | None = None
+    """The W&B run's name. Unset: the run folder's."""
     group: Text | None = None
+    """The W&B group."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
