@@ -271,3 +271,10 @@ def test_a_balancing_loss_is_trained(tmp_path, grpo):
     [line] = burnish.train(grpo, model=model, reward=lambda prompts: [1.0] * len(prompts), steps=1).metrics
     assert line["loss"] == line["balance_loss"] > 0.4
     assert line["grad_norm"] > 0
+
+
+def test_idle_sequences_are_found_once_for_all_passes_over_a_batch(grpo, monkeypatch):
+    recipe = loaded(grpo, reward=lambda completions, **_: [1.0] * len(completions), rollout={"passes": 2})
+    [first] = recipe.work(1).passes
+    monkeypatch.delattr(Grpo, "_is_idle")
+    assert len(first.idle) == 16 and recipe.work(2).passes[0].idle == first.idle

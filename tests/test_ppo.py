@@ -14,6 +14,9 @@ from torch.testing import assert_close
 
 import burnish
 from burnish import InputError
+from burnish.config.loading import load_config
+from burnish.objectives.terms import Term
+from burnish.recipes.jobs import build_recipe
 from burnish.training.passes import run_pass
 
 ENDS = {"rollout.eos_ids": list(range(3, 60))}
@@ -215,3 +218,51 @@ def test_the_cost_critic_starts_from_the_cost_model_and_bspo_needs_a_trained_lan
     assert metrics["cost/model"] == metrics["cost"]
     with pytest.raises(InputError, match="without its language head"):
         burnish.train(ppo, bspo={"model": cost})
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ({"method": "grpo", "kl": 0.1, "rl.entropy": 0.01}, ["kl", "entropy", "logprob_gap"]),
+        ({"method": "ppo", "critic.model": "head"}, ["value_loss", "value"]),
+    ],
+)
+def test_an_objectives_terms_count_beside_added_ones_of_the_same_name(grpo, keys, names):
+    def first_step(prefix):
+        def objective(results):
+            return {prefix + name: Term(-sum(r.logprobs.sum() for r in results), "token", 2.0) for name in names}
+
+        return burnish.train(grpo | keys, objective=objective, steps=1, save=False, output=prefix + "run").metrics[0]
+
+    same, apart = first_step(""), first_step("my_")
+    assert (same["loss"], same["grad_norm"]) == approx((apart["loss"], apart["grad_norm"]))
+    for name in names:
+        assert (same[name], same[f"objective/{name}"]) == approx((apart[name], apart[f"my_{name}"]))
+
+
+@pytest.mark.parametrize("critic", ["head", "policy"])
+def test_an_objective_that_returns_a_bare_tensor_is_refused(ppo, critic):
+    with pytest.raises(InputError, match="objective: return a dict"):
+        burnish.train(ppo, critic={"model": critic}, objective=lambda results: results[0].logprobs.sum())
+
+
+@pytest.mark.parametrize(
+    ("keys", "first"),
+    [
+        ({}, 5),
+        ({"start_step": 3}, 2),
+        ({"rl.statistics": "round", "rollout.steps_per_round": 2}, 5),
+        ({"rl.statistics": "round", "rollout.steps_per_round": 2, "start_step": 2}, 3),
+    ],
+)
+def test_the_multiplier_first_moves_after_the_head_start_and_the_delay(ppo, keys, first):
+    safety = {"cost": lambda completions, **_: [1.0] * len(completions), "delay": 2}
+    recipe = loaded(ppo | keys, steps=6, safety=safety, critic={"head_start": 2, "model": "head"})
+    moved = [recipe.work(step).metrics["multiplier"] > 1 for step in range(1, 7)]
+    assert moved.index(True) + 1 == first
+
+
+def test_the_memory_plan_has_bspos_score_lm_even_when_producers_run_the_reward(ppo, offline):
+    keys = ppo | {"reward": f"model:{score_lm(offline)}", "bspo": {}, "critic.model": "head"}
+    here, apart = (build_recipe(load_config(keys | {"rollout.workers": count})).footprint.others for count in (0, 1))
+    assert here > 0 and apart == approx(here, rel=0.01)

@@ -85,7 +85,8 @@ class Support:
 
     def memory(self) -> int:
         plan = self._plan
-        return 0 if self._scorer else frozen_bytes(plan.blueprint, plan.policy.hardware, plan.config.parallel)
+        counted = self._scorer and not plan.config.rollout.workers  # with the reward, unless producers run that
+        return 0 if counted else frozen_bytes(plan.blueprint, plan.policy.hardware, plan.config.parallel)
 
     def load(self) -> Model:
         if self._scorer:

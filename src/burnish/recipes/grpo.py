@@ -39,8 +39,10 @@ class Grpo(PolicyRecipe):
         return not other_losses and config.rollout.engine != "dummy" and not sequence.attached["advantages"].any()
 
     def passes(self, batch: Batch, step: int) -> list[Pass]:
+        if batch.idle is None:  # the first pass moves the advantages to the device, where each look is a wait
+            batch.idle = {sequence for group in batch.groups for sequence in group if self._is_idle(sequence)}
         passes = self.policy_passes(batch, step)
-        passes[0].idle = {sequence for group in batch.groups for sequence in group if self._is_idle(sequence)}
+        passes[0].idle = batch.idle
         return passes
 
 

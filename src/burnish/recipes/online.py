@@ -36,6 +36,7 @@ class Batch:
     groups: list[Group]
     metrics: dict[str, Any]
     temperature: float
+    idle: set[TokenSequence] | None = None  # as in `Pass`, once it is known
 
     def state(self) -> dict[str, Any]:
         groups = [[sequence.state() for sequence in group] for group in self.groups]
@@ -115,8 +116,7 @@ class OnlineRecipe(Recipe[Prompt]):
             )
         else:
             writer = Writer(self.model, self.template, self.cache_tokens, config.rollout.engine)
-            self.producer = Producer(writer, self.reward, self.trace)
-            self._source = OwnModel(self.producer)
+            self._source = OwnModel(Producer(writer, self.reward, self.trace))
         if self.training:
             self._rounds = Rounds(config, self.data, self.order, self.total_steps, self._source)
 

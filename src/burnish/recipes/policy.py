@@ -91,8 +91,9 @@ class PolicyRecipe(OnlineRecipe):
             return model.infer_groups([group for group in groups if group], wants, self.micro_tokens)
 
     def attach_logprobs(self, name: str, model: Model, groups: list[Group], temperature: float) -> None:
-        for result in self.infer(name, model, groups, Wants(temperature=temperature)):
-            result.sequence.attached[name] = result.logprobs.cpu()
+        results = self.infer(name, model, groups, Wants(temperature=temperature))
+        for result, logprobs in zip(results, on_host([result.logprobs for result in results]), strict=True):
+            result.sequence.attached[name] = logprobs
 
     def kl_rewards(self, sequence: TokenSequence) -> Tensor:
         return -self.config.kl * _log_ratio(sequence) if self.kl_in_reward else torch.zeros(sequence.num_trained)
@@ -119,15 +120,15 @@ class PolicyRecipe(OnlineRecipe):
     def policy_terms(self, results: list[TokenResults]) -> dict[str, Term]:
         config, longest = self.config, self.config.rollout.max_new_tokens
         terms = (self.custom_objective or partial(policy_gradient, settings=config.rl, max_new_tokens=longest))(results)
-        if not isinstance(terms, dict):
-            return terms  # the pass refuses it, with a message
+        added = {}
         if config.kl and not self.kl_in_reward:
-            terms["kl"] = kl_penalty(results, config.kl, config.rl, longest)
+            added["kl"] = kl_penalty(results, config.kl, config.rl, longest)
         if config.rl.entropy:
-            terms["entropy"] = entropy_bonus(results, config.rl, longest)
+            added["entropy"] = entropy_bonus(results, config.rl, longest)
         # Where the sampler had other weights, the gap is the one that the check after their update found.
-        comparable = config.rollout.engine != "dummy" and "stale" not in results[0].sequence.attached
-        return {**terms, "logprob_gap": logprob_gap(results)} if comparable else terms
+        if config.rollout.engine != "dummy" and "stale" not in results[0].sequence.attached:
+            added["logprob_gap"] = logprob_gap(results)
+        return with_terms(terms, added)
 
     def policy_passes(self, batch: Batch, step: int) -> list[Pass]:
         custom = bool(self.custom_objective)
@@ -142,6 +143,18 @@ class PolicyRecipe(OnlineRecipe):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.normalizer = Normalizer(**state.get("normalizer", {}))
+
+
+def with_terms(terms: dict[str, Term], added: dict[str, Term]) -> dict[str, Term]:
+    """The added terms keep their names, which warnings and reports read. A namesake becomes objective/NAME."""
+    if not isinstance(terms, dict):
+        return terms  # the pass refuses it, with a message
+    return {f"objective/{name}" if name in added else name: term for name, term in terms.items()} | added
+
+
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In one copy, since each copy waits for the device."""
+    return list(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])) if tensors else []
 
 
 def _log_ratio(sequence: TokenSequence) -> Tensor:

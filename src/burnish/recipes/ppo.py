@@ -18,7 +18,7 @@ from burnish.observe.terminal import note
 from burnish.parallel.saving import save_model
 from burnish.recipes.companions import OwnCritic, Support
 from burnish.recipes.online import Batch, to_sequence
-from burnish.recipes.policy import PolicyRecipe
+from burnish.recipes.policy import PolicyRecipe, on_host, with_terms
 from burnish.rollout.producer import Attempt
 from burnish.training.method import Learner
 from burnish.training.passes import Pass
@@ -74,9 +74,8 @@ class Ppo(PolicyRecipe):
                 kept.setdefault(index, []).append(sequence := to_sequence(attempt))
                 outcomes[sequence] = reward, attempt.score.cost or 0.0
         batch.groups = list(kept.values())
-        if self.multiplier and self.config.safety:
-            held = self.config.critic.head_start // self.config.rollout.passes  # the policy cannot respond yet
-            self.multiplier.update([attempt.score.cost or 0.0 for _, attempt in scored], self.config.safety, held)
+        if self.multiplier:
+            self._move_multiplier(self.multiplier, [attempt.score.cost or 0.0 for _, attempt in scored])
             batch.metrics["multiplier"] = self.multiplier.value
         self._attach_estimates(batch)
         for sequence, (reward, cost) in outcomes.items():
@@ -92,6 +91,14 @@ class Ppo(PolicyRecipe):
             self._lower_unsupported(batch, self.support)
         self.finish(batch)
 
+    def _move_multiplier(self, multiplier: Multiplier, costs: list[float]) -> None:
+        config, passes = self.config, self.config.rollout.passes
+        assert config.safety
+        if config.rl.statistics == "round":  # one update stands for all of a round's batches
+            multiplier.batches = self._steps_done // passes
+        # The policy cannot respond during the critic's head start. Batches before start_step count as done.
+        multiplier.update(costs, config.safety, config.critic.head_start // passes - config.start_step // passes)
+
     def _attach_estimates(self, batch: Batch) -> None:
         if self.reference:
             self.attach_logprobs("reference_logprobs", self.reference, batch.groups, batch.temperature)
@@ -100,12 +107,11 @@ class Ppo(PolicyRecipe):
         # A value head gives its values and the old log-probs in one pass.
         wants = replace(_VALUES, logprobs=self.needs_old_logprobs and not self.critics, temperature=batch.temperature)
         for names, model in [([name], own) for name, own in self.critics.items()] or [(self.names, self.model)]:
-            for result in self.infer("values", model, batch.groups, wants):
-                assert result.values is not None
-                estimates = {f"old_{name}s": result.values[:, column].cpu() for column, name in enumerate(names)}
-                result.sequence.attached |= estimates | (
-                    {"old_logprobs": result.logprobs.cpu()} if wants.logprobs else {}
-                )
+            results = self.infer("values", model, batch.groups, wants)
+            values = on_host([result.values for result in results if result.values is not None])
+            for result, own, logprobs in zip(results, values, on_host([r.logprobs for r in results]), strict=True):
+                estimates = {f"old_{name}s": own[:, column] for column, name in enumerate(names)}
+                result.sequence.attached |= estimates | ({"old_logprobs": logprobs} if wants.logprobs else {})
 
     def _advantages(self, sequence: TokenSequence, name: str, rewards: torch.Tensor, outcome: float) -> torch.Tensor:
         rewards[-1] += outcome
@@ -116,8 +122,9 @@ class Ppo(PolicyRecipe):
     def _lower_unsupported(self, batch: Batch, support: Model) -> None:
         settings, count, total = self.config.bspo, 0, 0
         assert settings
-        for result in self.infer("support", support, batch.groups, Wants()):
-            unsupported, attached = result.logprobs.cpu() < math.log(settings.threshold), result.sequence.attached
+        results = self.infer("support", support, batch.groups, Wants())
+        for result, logprobs in zip(results, on_host([result.logprobs for result in results]), strict=True):
+            unsupported, attached = logprobs < math.log(settings.threshold), result.sequence.attached
             attached["value_targets"] = supported_targets(attached["value_targets"], unsupported, settings.value)
             count, total = count + int(unsupported.sum()), total + len(unsupported)
         batch.metrics["unsupported"] = count / total if total else None
@@ -136,7 +143,7 @@ class Ppo(PolicyRecipe):
         if waiting:
             return [Pass(self.model, value_terms, replace(_VALUES, head_only=True), batch.groups)]
         passes[0].wants = replace(passes[0].wants, values=True)
-        passes[0].objective = lambda results: {**self.policy_terms(results), **value_terms(results)}
+        passes[0].objective = lambda results: with_terms(self.policy_terms(results), value_terms(results))
         return passes
 
     def _value_terms(self, names: list[str]) -> Objective:

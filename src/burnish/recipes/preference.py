@@ -90,8 +90,9 @@ class Dpo(OfflineRecipe):
         if new := {index: group for index, group in zip(indices, groups, strict=True) if index not in known}:
             assert self.reference
             with self.trace.span("reference"):
-                results = iter(self.reference.infer_groups(list(new.values()), Wants(), self.micro_tokens))
-            known |= {index: [float(r.logprobs.sum()) for r in islice(results, len(new[index]))] for index in new}
+                results = self.reference.infer_groups(list(new.values()), Wants(), self.micro_tokens)
+                totals = iter(torch.stack([result.logprobs.sum() for result in results]).tolist())
+            known |= {index: list(islice(totals, len(group))) for index, group in new.items()}
         if sum(map(len, self._known.values())) >= self._needed:
             self.reference = None
         for index, group in zip(indices, groups, strict=True):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
+
 from burnish.config.loading import load_config
 from burnish.data import layouts
 from burnish.data.groups import TokenSequence
@@ -57,10 +59,9 @@ class ModelScorer(Scorer):
             except RowError as error:
                 verdicts[index] = Verdict(error=str(error))
         results = self.model.infer(list(sequences.values()), Wants(logprobs=False, scores=True), _MICRO_TOKENS)
-        for index, result in zip(sequences, results, strict=True):
-            verdicts[index] = Verdict(
-                self.card.normalizer.apply(float(result.scores[-1]), center=self.card.kind != "cost")
-            )
+        ends = torch.stack([result.scores[-1] for result in results]).tolist() if results else []
+        for index, end in zip(sequences, ends, strict=True):
+            verdicts[index] = Verdict(self.card.normalizer.apply(end, center=self.card.kind != "cost"))
         return [verdicts[index] for index in range(len(answers))]
 
     def _sequence(self, answer: Answer) -> TokenSequence:
