@@ -163,3 +163,8 @@ def test_an_answer_is_found_whatever_text_comes_before_it():
         assert last_box(f"{text} \\boxed{{x^{{2}}}}") == "x^{2}"
         assert tagged_answer(f"<think>{text}</think><answer>7</answer>") == "7"
         final_number(text), last_box(text), tagged_answer(text)
+
+
+def test_a_file_that_an_objective_misses_is_not_called_a_failed_write(offline):
+    with pytest.raises(FileNotFoundError, match=r"weights\.json"):
+        burnish.train(offline, method="sft", objective=lambda _: Path("weights.json").read_text())

@@ -198,7 +198,7 @@ def test_one_prompt_is_sampled_from_the_new_weights_after_a_large_update_and_aft
     resumed.load(Path("run/checkpoints/step-1"))
     old, new = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, "run/model"))
     for recipe in (live, resumed):
-        for sample, _ in recipe.producer.writer.write([recipe.data[0].ids], recipe.config.rollout, (0,)):
+        for sample, _ in recipe._source.producer.writer.write([recipe.data[0].ids], recipe.config.rollout, (0,)):
             sequence, drawn = TokenSequence.from_parts(sample.prompt, sample.ids), torch.tensor(sample.logprobs)
             assert_close(drawn, tiny.logprobs_by_hand(new, sequence)[1], atol=2e-5, rtol=0)
             assert (drawn - tiny.logprobs_by_hand(old, sequence)[1]).abs().max() > 0.05
@@ -289,7 +289,9 @@ def test_a_half_written_checkpoint_resumes_from_the_one_before_and_not_from_the_
         os.truncate("run/checkpoints/step-4/model/model.safetensors", 1000)
     capsys.readouterr()
     burnish.train(keys)
-    assert "Resuming from step 2." in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "Resuming from step 2." in notes
+    assert any(line.startswith("Warning") and "step-4" in line for line in notes.splitlines())
     assert_same_run("unbroken", "run")
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-2", "step-4"][-keep:]
 

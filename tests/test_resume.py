@@ -13,6 +13,7 @@ import tiny
 
 import burnish
 from burnish import InputError, Interrupted
+from burnish.objectives.terms import Term
 from burnish.training.loop import Loop
 from burnish.training.run_folder import RunFolder
 
@@ -196,3 +197,22 @@ def test_a_templates_date_is_kept_and_an_edited_template_is_refused(grpo):
     Path("t.jinja").write_text("{{ strftime_now('%Y') }} {{ messages[0].content }}")
     with pytest.raises(InputError, match="template"):
         burnish.train(grpo, steps=5)
+
+
+def test_without_saving_no_message_claims_a_save_and_no_old_checkpoint_becomes_the_result(offline, capsys):
+    keys = offline | {"method": "sft", "steps": 9}
+    interrupt(keys, 1)
+    keys["save"] = False
+
+    def signalling(results):
+        if not Path("signalled").exists():
+            Path("signalled").touch()
+            os.kill(os.getpid(), signal.SIGINT)
+        return {"loss": Term(results[0].logprobs.sum() * math.nan, "token", 1.0)}
+
+    with pytest.raises(Interrupted, match=r"after step 1\. save is false.* from step 0"):
+        burnish.train(keys, objective=signalling, output="other")
+    with pytest.raises(burnish.BurnishError, match=r"not finite\. save is false"):
+        burnish.train(keys, objective=signalling, output="other")
+    assert len(burnish.train(keys).metrics) == 9
+    assert "no weights from after step 1" in capsys.readouterr().err and not Path("run/model").exists()

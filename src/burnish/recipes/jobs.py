@@ -1,7 +1,10 @@
 """Training and evaluation, from a checked config."""
 
+import errno
+import shutil
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
@@ -34,6 +37,7 @@ RECIPES: dict[str, type[Recipe[Any]]] = {
     "ppo": Ppo,
     "grpo": Grpo,
 }
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
 def build_recipe(config: Config, *, training: bool = True) -> Recipe[Any]:
@@ -101,7 +105,16 @@ def _train(recipe: Recipe[Any]) -> Outcome:
                 current_mesh().world.once(lambda: save_base(recipe.blueprint, folder.path / "base"))
             return outcome
         except (OSError, SafetensorError) as error:
+            if isinstance(error, OSError) and not _is_failed_write(error, folder.path):
+                raise
             raise BurnishError(f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole.") from error
+
+
+def _is_failed_write(error: OSError, folder: Path) -> bool:
+    """As opposed to, say, a file that a user's objective misses. A write to an open file fails without a name."""
+    if names := [Path(name) for name in (error.filename, error.filename2) if isinstance(name, str | Path)]:
+        return any(name.resolve().is_relative_to(folder.resolve()) for name in names)
+    return error.errno in _DISK_FAULTS or isinstance(error, shutil.Error)
 
 
 def _evaluate(recipe: Recipe[Any]) -> Evaluation:

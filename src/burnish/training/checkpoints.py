@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -118,37 +117,6 @@ def prune(folder: Path, step: int, keep: int) -> None:
     """Keeps the newest up to `step`. Any later one was found damaged, and stays until its step is saved again."""
     for checkpoint in [checkpoint for checkpoint in list_checkpoints(folder) if checkpoint.step <= step][:-keep]:
         remove_folder(checkpoint.path)
-
-
-def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
-    with new_folder(target) as draft:
-        shutil.copytree(source, draft, dirs_exist_ok=True)
-        narrow_weights(draft, precision)
-
-
-def narrow_weights(folder: Path, precision: str) -> None:
-    """Rewrites a float32 model in 16 bits, one file at a time."""
-    if precision == "fp32":
-        return
-    import torch
-    from safetensors.torch import load_file, save_file
-
-    dtype, size = torch.bfloat16 if precision == "bf16" else torch.float16, 0
-    for file in folder.glob("*.safetensors"):
-        tensors = {
-            name: v.to(dtype if v.is_floating_point() else v.dtype, copy=True) for name, v in load_file(file).items()
-        }
-        if large := [name for name, value in tensors.items() if value.isinf().any()]:
-            raise InputError(f"{large[0]} has values too large for {precision}. Save it in bf16 or fp32.")
-        save_file(tensors, file, {"format": "pt"})
-        size += sum(value.nbytes for value in tensors.values())
-    changes = {
-        "config.json": {"dtype": str(dtype).removeprefix("torch.")},
-        "model.safetensors.index.json": {"metadata": {"total_size": size}},
-    }
-    for name, change in changes.items():
-        if (folder / name).exists():
-            (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change, indent=2))
 
 
 def _checksum(path: Path) -> str:

@@ -1,14 +1,19 @@
 """A run or a checkpoint to a plain Hugging Face folder."""
 
+import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from burnish.errors import InputError
 from burnish.observe.terminal import note
-from burnish.training.checkpoints import Checkpoint, copy_model, list_checkpoints, narrow_weights, newest_whole
+from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
 from burnish.training.files import new_folder
 from burnish.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from burnish.model.blueprint import Blueprint
 
 
 def export(source: Path, target: Path, *, merge: bool = False, precision: str = "fp32") -> None:
@@ -22,6 +27,37 @@ def export(source: Path, target: Path, *, merge: bool = False, precision: str = 
     if merge:
         note("The model has no adapter, so there is nothing to merge.")
     copy_model(model, target.resolve(), precision)
+
+
+def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
+    with new_folder(target) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+        narrow_weights(draft, precision)
+
+
+def narrow_weights(folder: Path, precision: str) -> None:
+    """Rewrites a float32 model in 16 bits, one file at a time."""
+    if precision == "fp32":
+        return
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    dtype, size = torch.bfloat16 if precision == "bf16" else torch.float16, 0
+    for file in folder.glob("*.safetensors"):
+        tensors = {
+            name: v.to(dtype if v.is_floating_point() else v.dtype, copy=True) for name, v in load_file(file).items()
+        }
+        if large := [name for name, value in tensors.items() if value.isinf().any()]:
+            raise InputError(f"{large[0]} has values too large for {precision}. Save it in bf16 or fp32.")
+        save_file(tensors, file, {"format": "pt"})
+        size += sum(value.nbytes for value in tensors.values())
+    changes = {
+        "config.json": {"dtype": str(dtype).removeprefix("torch.")},
+        "model.safetensors.index.json": {"metadata": {"total_size": size}},
+    }
+    for name, change in changes.items():
+        if (folder / name).exists():
+            (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change, indent=2))
 
 
 def _merge(adapter: Path, target: Path, precision: str) -> None:
@@ -64,7 +100,7 @@ def _model_in(source: Path) -> Path:
     return run.model
 
 
-def save_base(blueprint: Any, target: Path) -> None:
+def save_base(blueprint: "Blueprint", target: Path) -> None:
     """The model under an adapter, so that the run folder holds all that the adapter needs."""
     import torch
 

@@ -42,8 +42,13 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
+def unfinished(parent: Path, pattern: str) -> list[Path]:
+    """The drafts that a kill left of entries with such names."""
+    return sorted(parent.glob(_UNFINISHED + pattern))
+
+
 def remove_unfinished(parent: Path) -> None:
-    for entry in parent.glob(_UNFINISHED + "*"):
+    for entry in unfinished(parent, "*"):
         if entry.is_dir():
             shutil.rmtree(entry)
         else:

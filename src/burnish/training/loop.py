@@ -11,7 +11,8 @@ from burnish.observe.terminal import note, progress
 from burnish.parallel.mesh import current_mesh
 from burnish.seeds import seed_everything
 from burnish.signals import stop_requests
-from burnish.training.checkpoints import Checkpoint, copy_model, prune, save_checkpoint
+from burnish.training.checkpoints import Checkpoint, prune, save_checkpoint
+from burnish.training.export import copy_model
 from burnish.training.journal import Journal
 from burnish.training.learners import Learners
 from burnish.training.method import Method
@@ -38,8 +39,10 @@ def train(method: Method, folder: RunFolder) -> Outcome:
         once(lambda: prune(folder.checkpoints, total, config.checkpoint.keep))
     else:
         last = Loop(method, folder, last).run()
-    if last:
+    if last and last.step == total:
         once(lambda: copy_model(last.path / "model", folder.model, config.save_precision))
+    elif last:
+        note(f"save is false, so {folder.path} has no weights from after step {last.step}.")
     return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.evaluations.read()))
 
 
@@ -90,9 +93,18 @@ class Loop:
             self.journal.report()  # with the last evaluation
         self.ranks.wait()
         if self.step < self.total:
+            if self.step > self.saved_step:
+                raise Interrupted(f"Stopped after step {self.step}. {self.unsaved()}")
             saved = "and saved" if self.checkpoint else "with nothing to save"
             raise Interrupted(f"Stopped after step {self.step} {saved}. The same command resumes.")
         return self.checkpoint
+
+    @property
+    def saved_step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    def unsaved(self) -> str:
+        return f"save is false, so the same command starts again from step {self.saved_step}."
 
     def agree(self, stopping: bool) -> bool:
         """Whether any rank is stopping. The same exchange brings their traces together."""
@@ -137,10 +149,13 @@ class Loop:
             note(f"Warning: skipped step {step}, whose loss or gradient is not finite.")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
             self.save()
-            raise BurnishError(
-                f"{self.skips} steps in a row were not finite. The weights from before them are saved. "
+            advice = (
+                "The weights from before them are saved. "
                 "Resume with precision=fp32, or start a new run from the checkpoint with a lower optim.lr."
+                if config.save
+                else f"{self.unsaved()} Try precision=fp32, or a new run with a lower optim.lr."
             )
+            raise BurnishError(f"{self.skips} steps in a row were not finite. {advice}")
         return metrics
 
     def evaluate(self) -> None:
@@ -152,8 +167,7 @@ class Loop:
         self.journal.evaluation(self.step, result)
 
     def save(self) -> None:
-        is_new = self.step > (self.checkpoint.step if self.checkpoint else 0)
-        if not (self.config.save and self.between_steps and is_new):
+        if not (self.config.save and self.between_steps and self.step > self.saved_step):
             return
 
         def write(draft: Path) -> dict[str, Any]:

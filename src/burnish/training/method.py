@@ -44,7 +44,6 @@ class Evaluation:
 
 class Method(Protocol):
     config: Config
-    model: Model
     trace: Trace
 
     @property

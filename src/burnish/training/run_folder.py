@@ -17,6 +17,7 @@ from burnish.config.sections import Eval, RewardPart
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
 from burnish.observe.report import render
+from burnish.observe.terminal import note
 from burnish.training import files
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
 from burnish.training.links import make_links
@@ -143,6 +144,8 @@ class RunFolder:
             os.close(descriptor)
 
     def resume_point(self, fingerprint: str, total_steps: int) -> Checkpoint | None:
+        for draft in files.unfinished(self.checkpoints, "step-*"):
+            note(f"Warning: the run was killed while saving, so {draft} is discarded.")
         checkpoint = newest_whole(self.checkpoints)
         if checkpoint and checkpoint.manifest["data"] != fingerprint:
             raise InputError(
