@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -11,6 +12,9 @@ import transformers
 from pytest import approx
 
 import burnish
+from burnish.config.loading import load_config
+from burnish.objectives.scoring import bradley_terry
+from burnish.recipes.jobs import run_evaluation
 
 CHATS = [
     [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=False)]
@@ -115,3 +119,18 @@ def test_grpo_climbs_a_reward_model(offline, grpo):
     model = burnish.train(offline, method="reward", steps=3, optim={"lr": 3e-3}, output="rm").model
     outcome = burnish.train(grpo, reward=f"model:{model}", steps=30, eval_data=grpo["data"], optim={"lr": 5e-3})
     assert outcome.evaluations[1]["reward/model"] > outcome.evaluations[0]["reward/model"] + 0.1
+
+
+def test_evaluation_applies_the_saved_normalizer_as_scoring_does(offline):
+    model = burnish.train(offline, method="reward", reward_model={"normalizer": "running"}).model
+    state, keys = json.loads((model / "scoring.json").read_text())["normalizer"], {"method": "reward", "model": model}
+    never = {"reward_model": {"normalizer": "running", "normalize": "never"}}
+    scaled, raw = (run_evaluation(load_config(offline | keys | own))["score"] for own in ({}, never))
+    assert scaled == approx((raw - state["mean"]) / state["variance"] ** 0.5, abs=1e-4) and scaled != approx(raw)
+
+
+def test_a_custom_objective_gets_normalized_scores_too(offline):
+    keys = offline | {"method": "reward", "reward_model": {"normalizer": "running", "normalize": "training"}}
+    loss = partial(bradley_terry, settings=load_config(keys).reward_model, lm_coef=0)
+    own, built_in = burnish.train(keys, objective=lambda results: loss(results), output="own"), burnish.train(keys)
+    assert own.metrics[-1]["score"] == approx(built_in.metrics[-1]["score"])

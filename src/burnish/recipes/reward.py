@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from burnish.config.schema import Config
 from burnish.data.groups import Group
@@ -19,13 +20,15 @@ from burnish.objectives.terms import Objective, Term, TokenResults, Wants
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.offline import OfflineRecipe
 from burnish.training.method import Work
+from burnish.training.passes import Pass
 
 
 class RewardModel(OfflineRecipe):
     coupled = True
 
     def __init__(self, config: Config, *, training: bool = True) -> None:
-        if not training and (card := ScoreCard.read(model_folder(config.model))):  # evaluated as `score` would run it
+        card = None if training else ScoreCard.read(model_folder(config.model))
+        if card:  # evaluated as `score` would run it
             config.reward_model.kind = card.kind
             config.chat_template = card.chat_template if config.chat_template == "auto" else config.chat_template
             config.system_prompt = config.system_prompt or card.system_prompt
@@ -33,6 +36,9 @@ class RewardModel(OfflineRecipe):
         super().__init__(config, training=training)
         settings = config.reward_model
         normalizer = Normalizer(settings.normalizer, settings.momentum, applies=settings.normalize != "never")
+        if card:
+            normalizer = replace(card.normalizer, applies=card.normalizer.applies and normalizer.applies)
+        self._normalizes = bool(card) or settings.normalize == "training"
         self.card = ScoreCard(
             settings.kind, bool(config.lm_coef), config.system_prompt, config.template_kwargs, normalizer
         )
@@ -50,24 +56,29 @@ class RewardModel(OfflineRecipe):
 
     @property
     def objective(self) -> Objective:
-        settings = self.config.reward_model
-        loss = partial(bradley_terry, settings=settings, lm_coef=self.config.lm_coef)
-        scaled = partial(self.card.normalizer.apply, center=settings.kind != "cost")
-        if settings.normalize != "training":
-            return loss
-        return lambda results: loss([replace(result, scores=scaled(result.scores)) for result in results])
+        return partial(bradley_terry, settings=self.config.reward_model, lm_coef=self.config.lm_coef)
+
+    def _pass(self, groups: list[Group]) -> Pass:
+        own = super()._pass(groups)
+        if self._normalizes:
+            loss, scaled = own.objective, partial(self.card.normalizer.apply, center=self.card.kind != "cost")
+            own.objective = lambda results: loss([replace(result, scores=scaled(result.scores)) for result in results])
+        return own
 
     def work(self, step: int) -> Work:
-        work, ends = super().work(step), dict[int, float]()
+        work, ends = super().work(step), dict[int, Tensor]()
+        if self.card.normalizer.kind == "none":
+            return work
         [only] = work.passes
         loss, places = only.objective, {s: place for place, s in enumerate(chain(*only.groups))}
 
         def collecting(results: list[TokenResults]) -> dict[str, Term]:
-            ends.update((places[result.sequence], float(result.scores[-1].detach())) for result in results)
+            ends.update((places[result.sequence], result.scores[-1].detach()) for result in results)
             return loss(results)
 
         def update_normalizer() -> None:
-            scores = {place: score for own in current_mesh().world.gather(ends) for place, score in own.items()}
+            here = dict(zip(ends, torch.stack(list(ends.values())).tolist(), strict=True)) if ends else {}
+            scores = {place: score for own in current_mesh().world.gather(here) for place, score in own.items()}
             self.card.normalizer.update(torch.tensor([scores[place] for place in sorted(scores)]))
 
         only.objective, work.after_update = collecting, update_normalizer
