@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,15 +15,17 @@ import torch
 from layouts import SHAPE, assert_same_curve
 from pytest import approx
 from test_grpo import column, loaded
+from test_launching import alive
 from test_resume import assert_same_run, interrupt
 
 import burnish
 from burnish import BurnishError
+from burnish.config.loading import load_config
 from burnish.config.online import Rl
 from burnish.data.groups import TokenSequence
 from burnish.objectives.policy import policy_gradient
 from burnish.objectives.terms import TokenResults
-from burnish.rollout import sources, worker
+from burnish.rollout import pool, sources, worker
 
 
 @pytest.fixture(autouse=True)
@@ -167,3 +170,41 @@ def test_the_dummy_engine_takes_no_shortcut(grpo):
     [line] = burnish.train(keys, steps=1, rollout={"engine": "dummy", "group_size": 64, "max_new_tokens": 20}).metrics
     assert (line["flat_groups"], line["completion_length"]) == (1, 20)
     assert line["computed_tokens"] == line["tokens"] // 64 - 20 + 64 * 19
+
+
+def test_under_torchrun_only_this_nodes_ranks_take_its_gpus_and_cores(grpo, monkeypatch):
+    config = load_config(grpo | {"parallel.data": 12, "rollout": {"workers": 2, "max_staleness": 1}})
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(pool, "usable_cores", lambda: 32)
+    assert (pool.spare_gpus(config), pool.threads_of(config)) == (["6", "7"], (4, 4))
+
+
+def test_a_producer_uses_tf32_when_the_trainer_does(grpo):
+    setup = worker.Setup(load_config(grpo | {"tf32": True}), 8, [])
+    state = {"worker": SimpleNamespace(produce=lambda _: torch.backends.cuda.matmul.fp32_precision)}
+    assert pool._produce(setup, "producer 0", state, SimpleNamespace(key=(0,), first_place=0)) == "tf32"
+
+
+BREAKS_ITS_PRODUCER = """
+import os, pathlib
+from burnish.rollout.producer import Writer
+
+def reward(completion_ids, **_):
+    pathlib.Path("producer.pid").write_text(str(os.getpid()))
+    Writer.write = lambda *_: pathlib.Path("failed").touch() or 1 / 0
+    return [float(sum(ids) % 7) for ids in completion_ids]
+"""
+
+
+def test_a_producer_that_raises_on_its_second_batch_is_named_and_no_process_is_left(grpo, cli, monkeypatch):
+    monkeypatch.setattr("burnish.rollout.pool._MOST_FAILURES", 1)  # each replacement takes as long as this test
+    Path("breaks.py").write_text(BREAKS_ITS_PRODUCER)
+    before = set(psutil.Process().children(recursive=True))
+    done = cli("train", grpo | {"reward": "breaks.py:reward", "rollout.workers": 1})
+    assert done.code == 1 and "producer 0 failed" in done.err and "ZeroDivisionError" in done.err
+    assert time.time() - Path("failed").stat().st_mtime < 30
+    assert Path("run/checkpoints/step-1").is_dir()
+    left = [child.pid for child in set(psutil.Process().children(recursive=True)) - before]
+    assert not alive([*left, int(Path("producer.pid").read_text())])

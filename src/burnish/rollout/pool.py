@@ -12,6 +12,7 @@ import torch
 from burnish.config.layout import Parallel
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, InputError, SamplingError
+from burnish.model.hardware import tf32_products
 from burnish.observe.terminal import muted, note
 from burnish.parallel.cluster import Team, connected
 from burnish.parallel.launcher import pack_job, usable_cores
@@ -25,7 +26,7 @@ _MOST_FAILURES = 3  # of one producer, in a row
 
 
 @dataclass(eq=False)
-class _Share:
+class _Request:
     producer: "_Producer"
     task: Task
     calls: list[Any] = field(default_factory=list)
@@ -35,7 +36,7 @@ class _Share:
 class _Producer:
     def __init__(self, name: str, setup: Setup, resources: dict[str, float], threads: int) -> None:
         self.name, self._setup, self._resources, self._threads = name, setup, resources, threads
-        self._queue: list[_Share] = []
+        self._queue: list[_Request] = []
         self._failures, self._job = 0, pack_job(partial(_produce, setup, name))
         self._start()
 
@@ -45,19 +46,19 @@ class _Producer:
         self.team = Team(self.name, size, self._resources, self._threads, pack=True)
         if size > 1:
             self.team.join(device, rollout.timeout)
-        for share in self._queue:
-            self._send(share)
+        for request in self._queue:
+            self._send(request)
 
-    def _send(self, share: _Share) -> None:
-        share.calls = self.team.run(self._job, share.task)
+    def _send(self, request: _Request) -> None:
+        request.calls = self.team.run(self._job, request.task)
 
-    def submit(self, task: Task) -> _Share:
-        self._queue.append(share := _Share(self, task))
-        self._send(share)
-        return share
+    def submit(self, task: Task) -> _Request:
+        self._queue.append(request := _Request(self, task))
+        self._send(request)
+        return request
 
-    def collect(self, share: _Share) -> Delivery:
-        while share.delivery is None:
+    def collect(self, request: _Request) -> Delivery:
+        while request.delivery is None:
             outcome = self._await(self._queue[0].calls)
             if isinstance(outcome, Delivery):
                 self._queue.pop(0).delivery, self._failures = outcome, 0
@@ -68,7 +69,7 @@ class _Producer:
             note(f"Warning: replacing the {self.name}, whose prompts are sampled again: {outcome}")
             self.team.end()
             self._start()
-        return share.delivery
+        return request.delivery
 
     def _await(self, calls: list[Any]) -> Delivery | str:
         """The result, or why there is none."""
@@ -102,7 +103,8 @@ def _produce(setup: Setup, name: str, state: dict[str, Any], task: Task) -> Deli
         with muted():  # the trainer has said it all
             state["worker"] = Worker(setup, name, ray.get)
     seed_everything(setup.config.seed, f"{task.key}/{task.first_place}")
-    return state["worker"].produce(task)
+    with tf32_products(setup.config.tf32):
+        return state["worker"].produce(task)
 
 
 class Pool:
@@ -128,18 +130,18 @@ class Pool:
 
         return ray.put(bucket)
 
-    def submit(self, task: Task) -> list[_Share]:
+    def submit(self, task: Task) -> list[_Request]:
         count, size = len(self._producers), len(task.prompts)
         parts = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
-        shares = []
+        requests = []
         for part in filter(None, parts):  # with fewer prompts than producers, they take turns
             own = replace(task, prompts=task.prompts[part.start : part.stop], first_place=part.start)
-            shares.append(self._producers[self._turn % count].submit(own))
+            requests.append(self._producers[self._turn % count].submit(own))
             self._turn += 1
-        return shares
+        return requests
 
-    def collect(self, shares: list[_Share]) -> list[Delivery]:
-        return [share.producer.collect(share) for share in shares]
+    def collect(self, requests: list[_Request]) -> list[Delivery]:
+        return [request.producer.collect(request) for request in requests]
 
     def close(self) -> None:
         self._open.close()
@@ -149,7 +151,7 @@ def threads_of(config: Config) -> tuple[int, int]:
     """For a trainer rank and for a producer's. Sides that take turns may each use every core."""
     if config.cluster.cpus or config.cluster.address:
         return config.cluster.cpus or 1, config.cluster.cpus or 1
-    trainers, producers = config.parallel.ranks, config.rollout.workers * config.rollout.tensor
+    trainers, producers = _local_ranks(config), config.rollout.workers * config.rollout.tensor
     if config.rollout.max_staleness:
         trainers = producers = trainers + producers
     return max(1, usable_cores() // trainers), max(1, usable_cores() // producers)
@@ -158,10 +160,15 @@ def threads_of(config: Config) -> tuple[int, int]:
 def spare_gpus(config: Config) -> list[str]:
     """The trainer's ranks have the first ones."""
     count, wanted = torch.cuda.device_count(), config.rollout.workers * config.rollout.tensor
-    if config.parallel.ranks + wanted > count:
+    if (taken := _local_ranks(config)) + wanted > count:
         raise InputError(
-            f"rollout.workers: the trainer and the producers need {config.parallel.ranks + wanted} GPUs, and there are "
+            f"rollout.workers: the trainer and the producers need {taken + wanted} GPUs, and there are "
             f"{count}. This samples on the trainer's: rollout.workers=0 rollout.max_staleness=0 rollout.tensor=1"
         )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
-    return visible.split(",")[config.parallel.ranks :][:wanted]
+    return visible.split(",")[taken:][:wanted]
+
+
+def _local_ranks(config: Config) -> int:
+    """The trainer's ranks on this node. Under torchrun, other nodes may have the rest."""
+    return min(config.parallel.ranks, int(os.environ.get("LOCAL_WORLD_SIZE", config.parallel.ranks)))

@@ -82,6 +82,7 @@ def _arriving(model: Model) -> Iterator[Bucket]:
     # An adapter stays in float32, as it is in the trainer's forward pass.
     dtype = torch.float32 if model.adapter else model.hardware.dtype
     weights = ((name, weight.to(dtype)) for name, weight in whole_weights(model, trained_only=bool(model.adapter)))
+    # Joining a weight takes all its ranks, so those that send nothing must still run through the generator.
     for bucket in _in_buckets(weights if speaks else filter(lambda _: False, weights)):
         if mesh.leads:
             yield bucket

@@ -112,7 +112,7 @@ class Worker:
         engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
         self._engine = engine(config, blueprint, template, hardware, setup.longest)
         self._producer = Producer(self._engine.writer, reward, self._trace)
-        tf32 = config.tf32 and hardware.device.type == "cuda"  # in the trainer
+        tf32 = config.tf32 and hardware.device.type == "cuda"
         self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0
 
     def produce(self, task: Task) -> Delivery:
