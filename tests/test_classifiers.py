@@ -10,6 +10,11 @@ import torch
 import transformers
 
 import burnish
+from burnish.config.layout import Parallel
+from burnish.config.sections import RewardPart
+from burnish.model.hardware import Hardware
+from burnish.rewards.base import Answer
+from burnish.rewards.classifiers import ClassifierScorer
 
 ROWS = [{"prompt": "the film was", "completion": text} for text in (" good", "a very long and dull one", ", i think")]
 JOINED = ["the film was good", "the film was a very long and dull one", "the film was, i think"]
@@ -90,3 +95,15 @@ def test_ppo_trains_against_an_encoder_with_another_tokenizer(grpo):
     burnish.train(grpo, method="ppo", reward="model:encoder", steps=1, data=[{"prompt": "so "}])
     samples = tiny.read_jsonl(Path("run/samples.jsonl"))
     assert [s["reward"] for s in samples] == near([logits("so " + s["completion"]).softmax(0)[1] for s in samples])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_offloaded_classifier_rests_on_the_host(device):
+    logits, placement = encoder(["Score"]), {"device": device, "precision": "fp32"}
+    placement["parallel"] = Parallel(offload=["idle"])
+    scorer = ClassifierScorer("encoder", RewardPart(source="model:encoder"), placement)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scorer, "_hardware", Hardware(torch.device("meta")))  # stands for any other device
+        scorer.load()
+    assert [verdict.value for verdict in scorer.score([Answer("", "good", [], {})])] == near(logits("good"))
+    assert scorer._network.device.type == "cpu"

@@ -1,6 +1,6 @@
 """What every kind of reward takes and returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,9 @@ class Verdict:
 class Scorer:
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         raise NotImplementedError
+
+    def expect_columns(self, names: Iterable[str]) -> None:
+        """Learns the columns of the whole dataset."""
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these columns cannot be scored, if it cannot. Asked before the model loads."""

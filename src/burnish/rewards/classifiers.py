@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from burnish.config.sections import RewardPart
 from burnish.data import layouts
 from burnish.errors import InputError, suggest, summarize
+from burnish.model.adapters import swapped
 from burnish.model.blueprint import find_file, loading, model_folder, read_tokenizer
 from burnish.model.hardware import choose_hardware
 from burnish.model.score_card import ScoreCard
@@ -46,6 +47,7 @@ class ClassifierScorer(Scorer):
         tokenizer = read_tokenizer(self._path, self._trust)
         self._tokenizer, self._label, self._logit = tokenizer, self._choose_label(part), part.logit
         self._hardware = choose_hardware(placement.get("device", "auto"), placement.get("precision", "auto"))
+        self._rests_on_host = "parallel" in placement and "idle" in placement["parallel"].offload
         self._input = part.input or (
             "chat" if tokenizer.chat_template else "joined" if config.num_labels > 1 else "pair"
         )
@@ -78,7 +80,7 @@ class ClassifierScorer(Scorer):
             network, report = _AUTO.from_pretrained(self._path, **options)
         if report["missing_keys"]:
             raise InputError(f"The classifier {self._path} lacks weights, such as {min(report['missing_keys'])}.")
-        return network.to(self._hardware.device).eval()
+        return network.to("cpu" if self._rests_on_host else self._hardware.device).eval()
 
     def memory(self) -> int:
         with loading(self._path):
@@ -98,10 +100,12 @@ class ClassifierScorer(Scorer):
         waiting = sorted(encoded, key=lambda index: -len(encoded[index]["input_ids"]))
         # A decoder finds its last token by comparing with the pad token, so it gets no padding.
         pads = self._tokenizer.pad_token is not None and not hasattr(self._network, "score")
-        while waiting:
-            size = max(1, _BATCH_TOKENS // len(encoded[waiting[0]]["input_ids"])) if pads else 1
-            batch, waiting = waiting[:size], waiting[size:]
-            verdicts |= zip(batch, map(Verdict, self._values([encoded[index] for index in batch])), strict=True)
+        resting = [*self._network.parameters(), *self._network.buffers()] if self._rests_on_host else []
+        with swapped({tensor: tensor.data.to(self._hardware.device) for tensor in resting}):
+            while waiting:
+                size = max(1, _BATCH_TOKENS // len(encoded[waiting[0]]["input_ids"])) if pads else 1
+                batch, waiting = waiting[:size], waiting[size:]
+                verdicts |= zip(batch, map(Verdict, self._values([encoded[index] for index in batch])), strict=True)
         return [verdicts[index] for index in range(len(answers))]
 
     def _encode(self, answer: Answer) -> Any:

@@ -5,7 +5,7 @@ import copy
 import inspect
 import math
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from burnish.config.functions import function_name
@@ -29,9 +29,8 @@ class FunctionScorer(Scorer):
         self.columns: set[str] = set()  # of the whole dataset, so that every batch has the same arguments
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def objection(self, columns: Mapping[str, Any]) -> str | None:
-        self.columns.update(columns)
-        return None
+    def expect_columns(self, names: Iterable[str]) -> None:
+        self.columns.update(names)
 
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         """One call for the batch. If that fails, one call per answer finds those that caused it."""

@@ -61,9 +61,10 @@ class Reward:
         return cls(config.reward or [], placement, config.safety.cost if config.safety else ())
 
     def expect_columns(self, names: Iterable[str]) -> None:
-        """In place of `check`, where the data is not at hand."""
+        """The part of `check` that is needed even where the data is not at hand."""
+        names = set(names)
         for scorer in self._scorers():
-            scorer.objection(dict.fromkeys(names))
+            scorer.expect_columns(names)
 
     def add(self, part: RewardPart) -> None:
         name, scorer = _build(part, self._placement)
@@ -82,6 +83,7 @@ class Reward:
     def check(self, rows: Iterable[tuple[str, Mapping[str, Any]]], *, every_row: bool = True) -> None:
         """Refuses data of which any row, or without `every_row` all, cannot be scored. Rows are (place, columns)."""
         rows = list(rows)
+        self.expect_columns(name for _, columns in rows for name in columns)
         if self._cost:
             self._cost.check(rows, every_row=every_row)
         for name, (_, scorer) in self._parts.items():
