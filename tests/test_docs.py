@@ -2,16 +2,39 @@
 
 import re
 import shlex
+import shutil
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
+import foreign
 import pytest
+import tiny
+import torch
+from servers import serving
 
+from burnish.compat.dialects import DIALECTS
 from burnish.config.loading import known_keys, load_config
 from burnish.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 JOB = {"model": "some/model", "data": "rows.jsonl"}
+
+HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+SERVER = "http://127.0.0.1:8731"
+SHORT = {"steps": 1, "batch_size": 2, "device": "cpu", "precision": "fp32"}
+SHORT_ANSWERS = {"rollout.max_new_tokens": 4, "rollout.group_size": 2}
+# The first rule that matches a command says what is done with it. A command that matches none fails.
+RULES = [
+    (r"burnish from \S+ .*\[key=value \.\.\.\]$", "synopsis"),
+    (r"torchrun .* -m burnish train ", "validate"),
+    (r"burnish (train|from) .*( parallel\.| --devices | cluster\.|rollout\.workers=|vllm|device=cuda)", "validate"),
+    (r"burnish serve \S+ &$", "serve"),
+    (r"burnish (train|check|eval|demo|from|chat|score|export|report|timeline)\b", "run"),
+    (r"(\.venv/bin/python )?(scripts|benchmarks)/", "find"),
+    (r"source \.venv/bin/activate$", "skip"),
+]
 
 
 def anchors(page):
@@ -27,14 +50,124 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_every_training_command_is_a_valid_config():
-    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
-    commands = re.findall(r"^burnish train (.*)", text, re.MULTILINE)
-    assert len(commands) >= 10
-    for command in commands:
-        words = shlex.split(command, comments=True)
-        base = ROOT / words[0] if words[0].startswith("examples/") else JOB
-        assert load_config(base, [word for word in words if "=" in word]).model, command
+def commands(page):
+    blocks = re.findall(r"^```(?:bash|sh|shell|console)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def rule_for(words):
+    rule = next((rule for pattern, rule in RULES if re.match(pattern, " ".join(words))), None)
+    assert rule, f"No rule covers: {shlex.join(words)}"
+    return rule
+
+
+@pytest.fixture
+def stand_ins(llama, questions):
+    """Small files under the names that the manual uses. A local folder wins over a hub id."""
+    for name in HUB_MODELS:
+        shutil.copytree(llama, name)
+    shape = shutil.copytree(ROOT / "examples", Path("examples")) / "small-llama.json"
+    shape.write_text(shape.read_text().replace("49152", str(tiny.VOCABULARY)))
+    for name in ("train.jsonl", "test.jsonl"):
+        shutil.copy(questions, name)
+    Path("job.yaml").write_text(f"model: {llama}\ndata: train.jsonl\n")
+
+    rows = {"train_datasets": "Jsonfile::train.jsonl", "eval_datasets": None, "ptx_datasets": None}
+    alone = {"tensor_parallel_degree": 1, "use_rm_server": False, "reward_model_name_or_path": "runs/reward/model"}
+    job = foreign.PADDLENLP | rows | alone | {"actor_model_name_or_path": llama, "reward_server": None}
+    job["max_length"] = 256
+    foreign.write_json("grpo_argument.json", {key: value for key, value in job.items() if value is not None})
+    foreign.write_json("arguments.json", foreign.SAFE_RLHF)
+    foreign.cpm_files()
+    Path("cpm.json").rename("config.json")
+    torch.save(foreign.cpm_weights(), "model.pt")
+    Path("data").mkdir()
+    foreign.binary_dataset("data/sft", [{"input": f"is {n} a?", "output": "yes"} for n in range(4)])
+
+
+@pytest.fixture(scope="module")
+def server_of():
+    """A server needs a process of its own, which is slow to start, so pages share it. It takes a free port."""
+    with ExitStack() as servers:
+        yield cache(lambda *arguments: servers.enter_context(serving(*arguments)))
+
+
+class Reader:
+    """Follows a page's commands in order. Each method is a rule, and takes a command's words."""
+
+    def __init__(self, cli, server_of):
+        self.cli, self.server_of, self.url = cli, server_of, None
+
+    def succeed(self, *arguments):
+        done = self.cli(*arguments, stdin="Hello\n")
+        assert done.code == 0, f"{arguments}: {done.err}"
+        return done.out
+
+    def run(self, words):
+        text = self.prepare(words)
+        keys = {}
+        if words[1] in ("train", "check", "demo", "from"):
+            keys |= SHORT
+        if words[1] == "from":
+            keys["output"] = f"translated/{words[2]}"
+        if words[1] == "chat":
+            keys["rollout.max_new_tokens"] = 4
+        elif words[1] in ("train", "check", "eval", "demo", "from") and self.samples(text):
+            keys |= SHORT_ANSWERS
+        if urls := re.findall(r"https?://[\w.:-]+", text):
+            assert self.url and set(urls) == {SERVER}, "the page starts no such server"
+            keys["reward"] = self.url
+        assert self.succeed(*words[1:], keys)
+
+    def prepare(self, words):
+        """Makes the runs that a command reads and that other pages explain. Returns it with its config's text."""
+        files = [Path(word) for word in words if word.endswith((".yaml", ".json")) and Path(word).is_file()]
+        text = re.sub("#.*", "", "\n".join([" ".join(words), *map(Path.read_text, files)]))
+        needed = re.findall(r"runs/([\w-]+)", re.sub(r"output[:=].*", "", text))
+        for name in ["sft"] if words[1] == "timeline" else needed:
+            if not Path("runs", name).exists():
+                self.run(["burnish", "train", "job.yaml" if name == "grpo" else f"examples/{name}.yaml"])
+        return text
+
+    def samples(self, text):
+        method = re.search(r"method(?:=|: )(\w+)|bmtrain (\w+)", text)
+        return not method or method[method.lastindex] in ("grpo", "ppo", "rlhf", "simple_rlhf")
+
+    def serve(self, words):
+        self.prepare(words)
+        self.url = self.server_of(words[2])
+
+    def validate(self, words):
+        """For what needs a GPU, vLLM, Ray or several ranks."""
+        command, *arguments = words[words.index("burnish") + 1 :]
+        if command == "from":
+            assert "model:" in self.succeed("from", "--print", *arguments)
+        else:
+            has_file = "=" not in arguments[0]
+            load_config(arguments[0] if has_file else None, arguments[has_file:])
+
+    def synopsis(self, words):
+        assert words[2] in DIALECTS
+
+    def find(self, words):
+        assert (ROOT / next(word for word in words if not word.startswith(".venv"))).is_file()
+
+    def skip(self, words):
+        pass
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_work(page, cli, stand_ins, server_of):
+    reader = Reader(cli, server_of)
+    for words in commands(page):
+        getattr(reader, rule_for(words))(words)
+
+
+def test_a_command_needs_a_rule_and_most_are_run():
+    with pytest.raises(AssertionError, match="No rule covers"):
+        rule_for(["burnish", "fly"])
+    assert [rule_for(words) for page in PAGES for words in commands(page)].count("run") >= 20
 
 
 @pytest.mark.parametrize("tool", ["trl", "verl"])
