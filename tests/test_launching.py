@@ -19,8 +19,14 @@ from layouts import PRELOAD, assert_same_curve
 
 import burnish
 from burnish import BurnishError, InputError, Interrupted
+from burnish.config.loading import load_config
+from burnish.model.blueprint import read_blueprint
+from burnish.model.hardware import choose_hardware
 from burnish.objectives.supervised import cross_entropy
 from burnish.parallel.launcher import launch
+from burnish.parallel.loading import load_helper
+from burnish.parallel.mesh import arranged
+from burnish.parallel.twin import Findings
 
 
 @pytest.fixture
@@ -145,3 +151,16 @@ def test_two_torchrun_nodes_match_one_process(sft):
     assert yaml.safe_load(Path("run/config.yaml").read_text())["parallel"]["data"] == 2
     single = sft | {"parallel": {}}
     assert_same_curve(burnish.train(single), burnish.train(single, output="alone"))
+
+
+def probes_for_a_helper(keys):
+    config, real, probes = load_config(keys), Findings.of, []
+    with arranged(config.parallel), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Findings, "of", lambda *given: probes.append(given) or real(*given))
+        model = load_helper(read_blueprint(config), config, choose_hardware("cpu", "fp32"), 16)
+        return len(probes), bool(model.places)
+
+
+def test_a_helper_that_takes_the_layout_is_probed_once(offline):
+    job = partial(probes_for_a_helper, offline | {"method": "sft", "parallel.tensor": 2})
+    assert launch(job, 2, "cpu", 120, PRELOAD) == (1, True)

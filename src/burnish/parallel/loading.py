@@ -31,43 +31,46 @@ def load_model(
     *,
     frozen: bool = False,
     resume: Path | None = None,
+    findings: Findings | None = None,
 ) -> Model:
-    """As `model.loading.load_model`, laid out as `config.parallel` says."""
+    """As `model.loading.load_model`, laid out as `config.parallel` says. `findings` save probing again."""
     mesh, settings = current_mesh(), config.parallel
     if frozen and settings.shard != "full":  # it has no gradients or optimizer to shard
         config = config.model_copy(update={"parallel": (settings := settings.model_copy(update={"shard": "none"}))})
     if mesh.running and settings.divides_weights:
-        return _load_part(blueprint, config, hardware, longest, mesh, frozen=frozen, resume=resume)
+        findings = findings or Findings.of(blueprint, config, hardware, longest)
+        return _load_part(blueprint, config, hardware, findings, mesh, frozen=frozen, resume=resume)
     model = loading.load_model(blueprint, config, hardware, longest, frozen=frozen, resume=resume)
     return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
 
 
 def load_helper(blueprint: Blueprint, config: Config, hardware: Hardware, longest: int) -> Model:
     """A frozen model of any architecture. One that cannot take the layout is whole on every rank."""
+    findings = None
     if current_mesh().running and config.parallel.divides_weights:
         try:
             with torch.device("meta"):
                 check_layout(random_network(blueprint), blueprint.path, config.parallel)
-            Findings.of(blueprint, config, hardware, longest)
+            findings = Findings.of(blueprint, config, hardware, longest)
         except InputError as error:
             note(
                 f"Every rank holds all of {blueprint.path}, as it cannot take the layout ({str(error).split('. ')[0]})."
             )
             return loading.load_model(blueprint, config, hardware, longest, frozen=True)
-    return load_model(blueprint, config, hardware, longest, frozen=True)
+    return load_model(blueprint, config, hardware, longest, frozen=True, findings=findings)
 
 
 def _load_part(
     blueprint: Blueprint,
     config: Config,
     hardware: Hardware,
-    longest: int,
+    findings: Findings,
     mesh: Mesh,
     *,
     frozen: bool,
     resume: Path | None,
 ) -> MeshModel:
-    findings, settings = Findings.of(blueprint, config, hardware, longest), config.parallel
+    settings = config.parallel
     opened = loading.open_model(blueprint, config, hardware, frozen=frozen, resume=resume, as_stored=True)
     model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
     if blueprint.heads != "score" and type(network.get_output_embeddings()) is not torch.nn.Linear:

@@ -39,7 +39,7 @@ class Share:
         mesh, norms = self.mesh, []
         for name, weight in self.weights.items():
             assert weight.grad is not None
-            place, part = self._stored[name], self.parts[name]
+            place = self._stored[name]
             axes = [mesh.tensor] * place.partial + [mesh.data] * (not place.sharded)
             for axis in axes + [mesh.ends] * (place.stages is not None and len(place.stages) > 1):
                 axis.sum(local(weight.grad))
