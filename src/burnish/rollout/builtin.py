@@ -12,10 +12,12 @@ from torch import Tensor
 
 from burnish.data.tree import Indices, Tree, pack
 from burnish.model.forward import Backend, Model
+from burnish.observe.terminal import note
 from burnish.parallel.model import mesh_of
 from burnish.rollout.cache import Cache
 from burnish.rollout.compiled import CompiledDecoder, can_compile
 from burnish.rollout.draw import draw
+from burnish.rollout.graphs import GraphDecoder, can_capture
 from burnish.rollout.samples import Rules, Sample
 from burnish.rollout.weights import prepared_weights
 
@@ -47,6 +49,9 @@ class TreeSampler:
     def __init__(self, model: Model, backend: Backend, cache_tokens: int) -> None:
         self.model, self.backend, self.cache_tokens = model, backend, cache_tokens
         self.compiled = can_compile(model) and self._kernel_agrees()
+        self.graphed = can_capture(model)
+        if self.graphed:
+            self._drop_graphs_if(self._probe_graphs())
 
     @torch.inference_mode()
     def _kernel_agrees(self) -> bool:
@@ -60,6 +65,30 @@ class TreeSampler:
             for decoder in (StockDecoder(model), CompiledDecoder(model))
         )
         return bool((actual - expected).norm() < 1e-4 * expected.norm())
+
+    @torch.inference_mode()
+    def _probe_graphs(self) -> str | None:
+        """Why graphs cannot be used. Later steps replay the first one's graph on other tokens, rows and prompts."""
+        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.blueprint.vocabulary // 9)
+        tree = Tree.build([ids[:6], ids[4:8]])
+        with prepared_weights(model):
+            (plain, _), (static, _) = (self._prefill(tree, 2, 3) for _ in range(2))
+            graphs, states = GraphDecoder(model, static), []
+            for decoder, cache in ((StockDecoder(model), plain), (graphs, static)):
+                for slot, paths in enumerate((tree.paths, tree.paths, tree.paths[1:])):
+                    cache.seat(paths)
+                    cache.width = slot + 1
+                    inputs = model.tensor([[ids[slot + len(path) // 2], slot, slot + len(path)] for path in paths]).T
+                    states.append(decoder.decode(inputs[0], inputs[1], inputs[2], cache).float())
+        expected, actual = torch.cat(states).chunk(2)
+        gap = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        agrees = gap < (2e-3 if model.hardware.dtype == torch.float32 else 0.05)
+        return graphs.failure or (None if agrees else f"their results differ from the model's own by {gap:.2g}")
+
+    def _drop_graphs_if(self, reason: str | None) -> None:
+        if reason:
+            self.graphed = False
+            note(f"Sampling without CUDA graphs, which is slower, because {reason}.")
 
     @torch.inference_mode()
     def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
@@ -82,6 +111,8 @@ class TreeSampler:
         most = _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"])
         capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
         cache, prompt_states = self._prefill(tree, capacity, longest)
+        if self.graphed:
+            decoder = GraphDecoder(model, cache)
 
         waiting = deque(zip(samples, tree.paths, strict=True))
         running: list[tuple[Sample, Indices]] = []
@@ -96,6 +127,8 @@ class TreeSampler:
             running += joining
             self._advance([sample for sample, _ in running], torch.cat(states), rules, decoder)
             changed = _release_finished(running, cache) or bool(joining)
+        if isinstance(decoder, GraphDecoder):
+            self._drop_graphs_if(decoder.failure)
 
     def _advance(self, samples: list[Sample], states: Tensor, rules: Rules, decoder: Decoder) -> None:
         def draw_next() -> list[tuple[int, float]]:
@@ -106,6 +139,7 @@ class TreeSampler:
 
     def _decode(self, samples: list[Sample], cache: Cache, decoder: Decoder) -> Tensor:
         slots = [len(sample.ids) - 1 for sample in samples]
+        cache.width = max(slots) + 1
         inputs = self.model.tensor([[s.ids[-1] for s in samples], slots, [len(s.prompt) for s in samples]])
         return decoder.decode(inputs[0], inputs[1], inputs[1] + inputs[2], cache)
 

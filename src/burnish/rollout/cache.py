@@ -30,7 +30,7 @@ class _Layer:
 
 
 @dataclass
-class _Span:
+class Span:
     """Rows that attend in one call, and the prompt tokens that any of them sees."""
 
     rows: slice
@@ -40,16 +40,18 @@ class _Span:
 
 class Cache:
     def __init__(self, tree: Tree, rows: int, new_tokens: int, device: torch.device) -> None:
-        self._tree, self._rows, self._new_tokens, self._device = tree, rows, new_tokens, device
+        self.tree, self.rows, self.new_tokens, self._device = tree, rows, new_tokens, device
         self.layers: list[_Layer] = []
-        self._spans: list[_Span] = []
+        self.spans: list[Span] = []
+        self.rows_per_span = _ROWS_PER_CALL.get(device.type, _ROWS_PER_CALL["cpu"])
+        self.width = 1  # the longest running answer. The sampler sets it, since reading it from the slots would wait.
 
     def filling(self, attention: Attention) -> Attention:
         """Wraps the tree's attention to keep each layer's keys and values."""
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             keys, values = (
-                part.new_zeros(self._rows, len(part), self._new_tokens, part.shape[-1]) for part in (key, value)
+                part.new_zeros(self.rows, len(part), self.new_tokens, part.shape[-1]) for part in (key, value)
             )
             self.layers.append(_Layer(key.contiguous(), value.contiguous(), keys, values, scoring))
             return attention(query, key, value, scoring)
@@ -64,7 +66,7 @@ class Cache:
     def seat(self, paths: Sequence[Indices]) -> None:
         """Says which prompt each row continues. Needed whenever rows change."""
         self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
-        self._spans, step = [], _ROWS_PER_CALL.get(self._device.type, _ROWS_PER_CALL["cpu"])
+        self.spans, step = [], self.rows_per_span
         for start in range(0, len(paths), step):
             own = paths[start : start + step]
             used = np.unique(np.concatenate(own))
@@ -72,16 +74,20 @@ class Cache:
             if used[-1] - used[0] < 1.5 * len(used):  # a slice needs no copy
                 tokens, used = slice(int(used[0]), int(used[-1]) + 1), np.arange(used[0], used[-1] + 1)
             leaves = np.array([path[-1] for path in own])[:, None]
-            depths = np.where((used <= leaves) & (leaves < self._tree.ends[used]), self._tree.positions[used], -1)
-            self._spans.append(_Span(slice(start, start + len(own)), tokens, torch.from_numpy(depths).to(self._device)))
+            depths = np.where((used <= leaves) & (leaves < self.tree.ends[used]), self.tree.positions[used], -1)
+            self.spans.append(Span(slice(start, start + len(own)), tokens, torch.from_numpy(depths).to(self._device)))
 
     def decoding(self, slots: Tensor, positions: Tensor) -> Attention:
         """Attention for one new token per row, stored at `slots`."""
-        layers, rows, width = count(), torch.arange(len(slots), device=self._device), int(slots.max()) + 1
+        return self.decoding_within(self.spans, self.width, slots, positions)
+
+    def decoding_within(self, spans: Sequence[Span], width: int, slots: Tensor, positions: Tensor) -> Attention:
+        """The spans and the width may be larger than needed. What is spare is masked, on the device."""
+        layers, rows = count(), torch.arange(len(slots), device=self._device)
         age = slots[:, None] - torch.arange(width, device=self._device)
         biases: dict[int | None, list[_Biases]] = {}
 
-        def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
+        def bias(span: Span, window: int | None, repeats: int) -> _Biases:
             prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
             hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
             on_prompt, on_answer = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
@@ -92,12 +98,12 @@ class Cache:
             layer.keys[rows, :, slots] = key.transpose(0, 1)
             layer.values[rows, :, slots] = value.transpose(0, 1)
             if scoring.window not in biases:
-                biases[scoring.window] = [bias(span, scoring.window, len(query) // len(key)) for span in self._spans]
+                biases[scoring.window] = [bias(span, scoring.window, len(query) // len(key)) for span in spans]
             fused = query.is_cpu and not scoring.cap and key.shape[-1] == value.shape[-1]
             kernel = _flash if fused else _portable
             parts = [
                 _attend(query[:, span.rows], layer, span, width, masks, scoring, kernel)
-                for span, masks in zip(self._spans, biases[scoring.window], strict=True)
+                for span, masks in zip(spans, biases[scoring.window], strict=True)
             ]
             return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -105,7 +111,7 @@ class Cache:
 
 
 def _attend(
-    query: Tensor, layer: _Layer, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
+    query: Tensor, layer: _Layer, span: Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
 ) -> Tensor:
     """All rows attend to the prompts in one call and each to its own answer in another. The two merge by weight."""
     heads, rows, dim = query.shape
