@@ -278,3 +278,8 @@ def test_idle_sequences_are_found_once_for_all_passes_over_a_batch(grpo, monkeyp
     [first] = recipe.work(1).passes
     monkeypatch.delattr(Grpo, "_is_idle")
     assert len(first.idle) == 16 and recipe.work(2).passes[0].idle == first.idle
+
+
+def test_a_setting_without_effect_is_pointed_out(grpo, capsys):
+    build_recipe(load_config(grpo | {"rl.kl_clip": 5, "kl": 0}))
+    assert "rl.kl_clip needs kl above 0, so it changes nothing" in capsys.readouterr().err

@@ -74,7 +74,7 @@ class Recipe(Generic[R]):
             "parallel.shard needs several data ranks to shard over": layout.shard != "none" and layout.data == 1,
             "loss_scale is for fp16": config.precision != "fp16" and any(own != LossScale() for own in scales),
         }
-        for reason in (reason for reason, applies in idle.items() if applies):
+        for reason in [*config.idle_settings(), *(reason for reason, applies in idle.items() if applies)]:
             note(f"{reason}, so it changes nothing in this run.")
 
     def memory_table(self) -> dict[str, int]:
