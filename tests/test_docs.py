@@ -32,7 +32,7 @@ RULES = [
     (r"burnish (train|from) .*( parallel\.| --devices | cluster\.|rollout\.workers=|vllm|device=cuda)", "validate"),
     (r"burnish serve \S+ &$", "serve"),
     (r"burnish (train|check|eval|demo|from|chat|score|export|report|timeline)\b", "run"),
-    (r"(\.venv/bin/python )?(scripts|benchmarks)/", "find"),
+    (r"((\.venv/bin/)?python )?(scripts|benchmarks)/", "find"),
     (r"source \.venv/bin/activate$", "skip"),
 ]
 
@@ -151,7 +151,7 @@ class Reader:
         assert words[2] in DIALECTS
 
     def find(self, words):
-        assert (ROOT / next(word for word in words if not word.startswith(".venv"))).is_file()
+        assert (ROOT / next(word for word in words if not word.endswith("python"))).is_file()
 
     def skip(self, words):
         pass
