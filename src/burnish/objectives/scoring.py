@@ -11,34 +11,43 @@ from burnish.config.methods import RewardModel
 from burnish.data.groups import ordered_pairs
 from burnish.data.tree import shared_length
 from burnish.objectives.terms import Term, TokenResults, ranking_metrics
+from burnish.objectives.transfer import sent
 
 
 def bradley_terry(results: list[TokenResults], *, settings: RewardModel, lm_coef: float) -> dict[str, Term]:
     """A ranking counts as the mean of its pairs."""
-    ranking, square, safety = [], [], []
-    for indices in ordered_pairs([result.sequence for result in results]):
-        pair = [results[index] for index in indices]
-        scores = _compared_scores(*pair) if settings.loss == "token" else torch.stack([r.scores[-1:] for r in pair])
-        ranking.append(-logsigmoid(scores[0] - scores[1]).mean())
-        square.append(scores.square().mean())
-        if settings.kind == "cost":
-            signs = scores.new_tensor([[1 if result.sequence.attached["unsafe"] else -1] for result in pair])
-            safety.append(-logsigmoid(signs * scores).mean(1).sum())
-
     ends = torch.stack([result.scores[-1] for result in results])
+    ordered = ordered_pairs([result.sequence for result in results])
+    pairs = sent(ordered, ends.device).T
+    signs: Tensor | None = None
+    if settings.kind == "cost":
+        unsafe = torch.stack([result.sequence.attached["unsafe"] for result in results]).to(ends.device)
+        signs = torch.where(unsafe.bool(), 1, -1)[pairs, None]
+    if settings.loss == "token":
+        spans = [_compared_scores(results[better], results[worse]) for better, worse in ordered]
+        each = [_pair_losses(span, None if signs is None else signs[:, index]) for index, span in enumerate(spans)]
+        ranking, square, *safety = (torch.stack(losses) for losses in zip(*each, strict=True))
+    else:
+        ranking, square, *safety = _pair_losses(ends[pairs, None], signs)
+
     terms = {
-        "ranking_loss": Term(torch.stack(ranking).mean(), "group", 1.0),
-        "mean_square": Term(torch.stack(square).mean(), "group", settings.regularization),
+        "ranking_loss": Term(ranking.mean(), "group", 1.0),
+        "mean_square": Term(square.mean(), "group", settings.regularization),
         "score": Term(ends.sum(), "sequence"),
-        **ranking_metrics(ends, results),
+        **ranking_metrics(ends, results, pairs),
     }
     if safety:
-        unsafe = torch.stack([result.sequence.attached["unsafe"] for result in results]).to(ends.device)
-        terms["safety_loss"] = Term(torch.stack(safety).mean(), "group", 1.0)
+        terms["safety_loss"] = Term(safety[0].mean(), "group", 1.0)
         terms["safety_accuracy"] = Term(((ends > 0) == unsafe).sum(), "sequence")
     if lm_coef:
         terms["lm_loss"] = Term(-torch.cat([result.logprobs for result in results]).sum(), "token", lm_coef)
     return terms
+
+
+def _pair_losses(scores: Tensor, signs: Tensor | None) -> list[Tensor]:
+    """From [2, ..., tokens], each pair's ranking loss and mean square, and with signs its safety loss."""
+    losses = [-logsigmoid(scores[0] - scores[1]).mean(-1), scores.square().mean((0, -1))]
+    return losses if signs is None else [*losses, -logsigmoid(signs * scores).mean(-1).sum(0)]
 
 
 def _compared_scores(first: TokenResults, second: TokenResults) -> Tensor:

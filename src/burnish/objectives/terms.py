@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from burnish.data.groups import Group, TokenSequence, ordered_pairs
+from burnish.objectives.transfer import sent
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,12 @@ class TokenResults:
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
     values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
 
+    def named(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
     def tensors(self, device: Any) -> dict[str, Any]:
         """Compact copies, by name."""
-        return {name: value.to(device, copy=True) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {name: value.to(device, copy=True) for name, value in self.named().items()}
 
 
 class Term(NamedTuple):
@@ -69,13 +74,18 @@ def count_units(groups: Iterable[Group], *, ranked: bool = False) -> Counter[str
     return counts
 
 
-def differences(values: Tensor, results: list[TokenResults]) -> Tensor:
-    """For each ordered pair of the group, the better sequence's value minus the worse one's."""
-    pairs = ordered_pairs([result.sequence for result in results])
-    return values[[better for better, _ in pairs]] - values[[worse for _, worse in pairs]]
+def pairs_of(results: list[TokenResults], device: torch.device) -> Tensor:
+    """[2, pairs]: the index of the better and of the worse sequence in each ordered pair of the group."""
+    return sent(ordered_pairs([result.sequence for result in results]), device).view(-1, 2).T
 
 
-def ranking_metrics(values: Tensor, results: list[TokenResults]) -> dict[str, Term]:
+def differences(values: Tensor, results: list[TokenResults], pairs: Tensor | None = None) -> Tensor:
+    """For each ordered pair, the better sequence's value minus the worse one's. `pairs` spares finding them again."""
+    better, worse = pairs_of(results, values.device) if pairs is None else pairs
+    return values[better] - values[worse]
+
+
+def ranking_metrics(values: Tensor, results: list[TokenResults], pairs: Tensor | None = None) -> dict[str, Term]:
     """A tie in the values counts as wrong."""
-    margins = differences(values.detach(), results)
+    margins = differences(values.detach(), results, pairs)
     return {"accuracy": Term((margins > 0).sum(), "pair"), "margin": Term(margins.sum(), "pair")}

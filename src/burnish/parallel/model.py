@@ -16,6 +16,7 @@ from burnish.model.attention import Attention
 from burnish.model.forward import Job, Model, inputs_of, outputs_of
 from burnish.model.output_layer import OutputLayer
 from burnish.objectives.terms import TokenResults, Wants
+from burnish.objectives.transfer import moved
 from burnish.parallel.mesh import Mesh
 from burnish.parallel.pipeline import Stage, train_in_turns
 from burnish.parallel.places import Place, local
@@ -124,12 +125,13 @@ class MeshModel(Model):
 
     def results_of(self, parts: Sequence[Sequence[TokenSequence]], wants: Wants) -> dict[TokenSequence, TokenResults]:
         sequences, found = [sequence for part in parts for sequence in part], super().results_of(parts, wants)
-        mine = [
-            (i, found[s].tensors("cpu")) for i, s in enumerate(sequences) if s in found and not self.mesh.tensor.rank
-        ]
-        shared = (item for items in self.mesh.world.gather(mine) for item in items)
-        arrived = (TokenResults(sequences[index], **tensors) for index, tensors in shared)
-        return {own.sequence: replace(own, **own.tensors(self.hardware.device)) for own in arrived}
+        indices = [index for index, sequence in enumerate(sequences) if sequence in found and not self.mesh.tensor.rank]
+        on_host = moved([found[sequences[index]].named() for index in indices], torch.device("cpu"))
+        # Compact copies, because a view is pickled with all of its storage.
+        mine = [(i, TokenResults(sequences[i], **own).tensors("cpu")) for i, own in zip(indices, on_host, strict=True)]
+        shared = {sequences[index]: own for items in self.mesh.world.gather(mine) for index, own in items}
+        arrived = moved(list(shared.values()), self.hardware.device)
+        return {sequence: TokenResults(sequence, **own) for sequence, own in zip(shared, arrived, strict=True)}
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:

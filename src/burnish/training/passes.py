@@ -13,6 +13,7 @@ from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
 from burnish.model.forward import Job, Model, outputs_of
 from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units
+from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
 
@@ -74,8 +75,10 @@ class Tally:
 def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_scale: float = 1.0) -> Tally:
     """Accumulates gradients, unless they are turned off. An evaluation may go on with an earlier `tally`."""
     model, groups, tally = work.model, work.active(), tally or Tally()
-    tally.counts += count_units(work.groups, ranked=work.coupled)
-    tally.computed_counts += count_units(groups, ranked=work.coupled)
+    counts = count_units(work.groups, ranked=work.coupled)
+    tally.counts += counts
+    tally.computed_counts += count_units(groups, ranked=work.coupled) if work.idle else counts
+    _move_attached([sequence for group in groups for sequence in group], model.hardware.device)
     loss_scale *= work.weight
     own = Tally(tally.counts)  # what this rank computes
 
@@ -101,9 +104,13 @@ def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_sca
     return tally
 
 
+def _move_attached(sequences: list[TokenSequence], device: torch.device) -> None:
+    """Ahead of the pass: a copy between a forward and its backward would leave a GPU idle."""
+    for sequence, attached in zip(sequences, moved([s.attached for s in sequences], device), strict=True):
+        sequence.attached = attached
+
+
 def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
-    for sequence in (result.sequence for result in results):
-        sequence.attached = {name: value.to(work.model.hardware.device) for name, value in sequence.attached.items()}
     terms = work.objective(results)
     if not isinstance(terms, dict) or not all(map(_is_scalar_term, terms.values())):
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
