@@ -74,7 +74,8 @@ class TreeSampler:
         with prepared_weights(model):
             (plain, _), (static, _) = (self._prefill(tree, 2, 3) for _ in range(2))
             graphs, states = GraphDecoder(model, static), []
-            for decoder, cache in ((StockDecoder(model), plain), (graphs, static)):
+            sides: list[tuple[Decoder, Cache]] = [(StockDecoder(model), plain), (graphs, static)]
+            for decoder, cache in sides:
                 for slot, paths in enumerate((tree.paths, tree.paths, tree.paths[1:])):
                     cache.seat(paths)
                     cache.width = slot + 1
