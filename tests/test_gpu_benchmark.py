@@ -1,0 +1,29 @@
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return import_module("gpu")
+
+
+@pytest.mark.parametrize("name", ["grpo", "sft", "lora"])
+def test_the_burnish_side_does_the_stated_work(benchmark, tmp_path, name):
+    job = replace(benchmark.JOBS[name].shrunk(), steps=2)
+    benchmark.make_model(job, tmp_path / "model")
+    assert benchmark.measure(benchmark.burnish_side, job, tmp_path / "model").seconds > 0  # it checks the tokens
+
+
+def test_flops_are_six_per_weight_and_token_and_the_causal_half_of_attention(benchmark, tmp_path):
+    job = benchmark.JOBS["sft"].shrunk()
+    benchmark.make_model(job, tmp_path)
+    network = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    weights = sum(m.weight.numel() for m in network.model.modules() if isinstance(m, torch.nn.Linear))
+    attention = 3 * 2 * (2 * 19 * 19 * 64) // 2  # forward and backward, two products, half of the scores
+    assert benchmark.step_flops(job) == 2 * (6 * 19 * weights + 2 * attention + 6 * 8 * network.lm_head.weight.numel())
