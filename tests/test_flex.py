@@ -51,4 +51,4 @@ def test_a_kernel_that_fails_at_load_gives_way_to_the_portable_one(llama, monkey
     # FlexAttention really has no backward pass on a CPU.
     monkeypatch.setattr(probe, "_candidates", lambda device: [FlexAttention, SegmentAttention])
     assert tiny.load(llama).backend is SegmentAttention
-    assert "Using portable attention" in capsys.readouterr().err
+    assert "Using slower attention" in capsys.readouterr().err

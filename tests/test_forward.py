@@ -10,16 +10,19 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_kernels import needs_gcc
 from torch.testing import assert_close
 
 from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
 from burnish.model import output_layer, segment_attention
+from burnish.model.kernels.attention import KernelAttention
 from burnish.model.segment_attention import SegmentAttention
 from burnish.objectives.terms import Wants
 from burnish.training.optimizer import Optimizer
 
 PORTABLE = partial(SegmentAttention, flash=False)
+FASTEST = (KernelAttention, SegmentAttention)
 
 
 def results_and_gradients(model, sequences):
@@ -29,11 +32,13 @@ def results_and_gradients(model, sequences):
     return values.detach(), tiny.gradients(model.network)
 
 
-@pytest.mark.parametrize("variant", ["default", "buffers", "portable", "recompute"])
+@pytest.mark.parametrize("variant", ["default", "buffers", "flash", "portable", "recompute"])
 @pytest.mark.parametrize("architecture", tiny.FAST)
 def test_values_and_gradients_equal_the_plain_path(model_of, architecture, variant, monkeypatch):
     fast = tiny.load(model_of(architecture), recompute=variant == "recompute")
-    assert fast.backend is SegmentAttention
+    assert fast.backend in FASTEST
+    if variant == "flash":
+        fast.backend = SegmentAttention
     if variant == "buffers":  # as in training, where gradients are added in place
         Optimizer(fast, Optim())
     if variant == "portable":  # with several tiles, of which some are kept and some computed again
@@ -53,10 +58,13 @@ def test_the_plain_path_is_transformers_own_loss(llama):
     assert_close(-tiny.load(llama, forward="plain").run([sequence], Wants())[0].logprobs.mean(), loss)
 
 
-def test_long_segments_equal_the_plain_path(llama):
+@pytest.mark.parametrize("flash", [False, True])
+def test_long_segments_equal_the_plain_path(llama, flash):
+    model = tiny.load(llama)
+    model.backend = SegmentAttention if flash else model.backend
     sequences = tiny.branching_sequences(scale=70)  # beyond the flash kernel's own blocks
     expected = results_and_gradients(tiny.load(llama, forward="plain"), sequences)
-    assert_close(results_and_gradients(tiny.load(llama), sequences), expected, atol=5e-5, rtol=1e-4)
+    assert_close(results_and_gradients(model, sequences), expected, atol=5e-5, rtol=1e-4)
 
 
 def test_bf16_keeps_float32_weights_and_gradients(llama):
@@ -70,7 +78,7 @@ def test_bf16_keeps_float32_weights_and_gradients(llama):
         assert (gradient - exact_gradients[name]).norm() < 0.1 * exact_gradients[name].norm()
 
 
-@pytest.mark.parametrize("backend", [SegmentAttention, PORTABLE, None])
+@pytest.mark.parametrize("backend", [pytest.param(KernelAttention, marks=needs_gcc), SegmentAttention, PORTABLE, None])
 def test_packed_documents_do_not_leak(llama, backend):
     model = tiny.load(llama, forward="auto" if backend else "plain")
     model.backend = backend
@@ -128,7 +136,7 @@ def test_a_model_that_differs_takes_the_plain_path_and_says_so(tmp_path, capsys,
 
 
 def test_length_dependent_rotary_scaling_is_fast_below_its_threshold(tmp_path):
-    assert tiny.load(tiny.make_model(tmp_path / "model", **DYNAMIC), longest=64).backend is SegmentAttention
+    assert tiny.load(tiny.make_model(tmp_path / "model", **DYNAMIC), longest=64).backend in FASTEST
 
 
 MEASURE = """

@@ -1,6 +1,5 @@
+import functools
 import json
-import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +7,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_kernels import needs_gcc
 from torch.testing import assert_close
 
 from burnish.config.loading import load_config
 from burnish.config.sections import Rollout
 from burnish.data.groups import TokenSequence
 from burnish.data.template import Template
+from burnish.model.kernels import library
 from burnish.objectives.terms import Wants
 from burnish.rollout import cache, compiled
 from burnish.rollout.builtin import TreeSampler
@@ -33,9 +34,6 @@ def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
 
 def is_compiled(model):
     return TreeSampler(model, model.backend, 100).compiled
-
-
-needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 
 
 def ids_of(written):
@@ -215,7 +213,7 @@ def test_the_kernel_draws_what_the_stock_layers_draw(tmp_path, monkeypatch, rows
 @needs_gcc
 def test_without_a_compiler_the_stock_layers_sample_and_the_run_says_so(llama, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(compiled, "_library", compiled._library.__wrapped__)
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
     model = tiny.load(llama)
     assert largest_gap(model, write(model)) < 1e-4
     assert "gcc" in capsys.readouterr().err

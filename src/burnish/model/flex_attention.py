@@ -28,8 +28,9 @@ def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMas
     """Built from each block's extremes, so the cost is per pair of blocks and not per pair of tokens."""
     size = -(-len(tree) // BLOCK) * BLOCK
     # Filler tokens attend to themselves alone.
-    ends = torch.cat([torch.from_numpy(tree.ends), torch.arange(len(tree), size) + 1]).to(device)
-    positions = pad(torch.from_numpy(tree.positions), (0, size - len(tree))).to(device)
+    ends = torch.cat([torch.from_numpy(tree.ends), torch.arange(len(tree), size) + 1])
+    positions = pad(torch.from_numpy(tree.positions), (0, size - len(tree)))
+    ends, positions = torch.stack([ends, positions]).to(device, non_blocking=device.type == "cuda")
     horizons = positions + (window or size)  # the first depth from which a key is out of sight
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ class Model:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64).to(self.hardware.device)
+        device = self.hardware.device
+        return torch.as_tensor(values, dtype=torch.int64).to(device, non_blocking=device.type == "cuda")
 
     def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """One row of tokens through the backbone. `attention` decides who sees whom."""

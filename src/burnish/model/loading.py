@@ -13,11 +13,13 @@ from burnish.errors import InputError
 from burnish.model.adapters import add_adapter, load_adapter_weights
 from burnish.model.allocator import settle_heap
 from burnish.model.blueprint import Blueprint, loading, quiet
+from burnish.model.cheap_steps import slim_cheap_steps
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
+from burnish.model.kernels.library import has_kernels
 from burnish.model.networks import pretrained_network, random_network
 from burnish.model.probe import choose_path
-from burnish.model.recompute import recompute_cheap_steps, recompute_layers
+from burnish.model.recompute import recompute_layers
 
 
 def load_model(
@@ -92,11 +94,12 @@ def settle_weights(model: Model, config: Config, *, frozen: bool, on_host: bool 
 
 def choose_recomputation(model: Model, config: Config, *, frozen: bool, layers: list[Any] | None = None) -> None:
     """`layers` are those that this rank runs, if not all."""
-    if config.recompute and not frozen:
-        recompute_layers(model.network, layers)
-    elif model.backend and not frozen:
+    recomputes, kernels = config.recompute and not frozen, bool(model.backend) and has_kernels(model.hardware)
+    if kernels or (model.backend and not frozen and not recomputes):
         for part in layers or [model.network]:
-            recompute_cheap_steps(part)
+            slim_cheap_steps(part, kernels=kernels)
+    if recomputes:
+        recompute_layers(model.network, layers)
 
 
 def settle_memory(hardware: Hardware) -> None:

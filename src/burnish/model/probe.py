@@ -14,6 +14,9 @@ from burnish.errors import summarize
 from burnish.model.attention import IMPLEMENTATION, Attention, Scoring, Unsupported
 from burnish.model.flex_attention import FlexAttention
 from burnish.model.forward import Backend, Model
+from burnish.model.hardware import Hardware
+from burnish.model.kernels.attention import KernelAttention
+from burnish.model.kernels.library import has_kernels
 from burnish.model.segment_attention import SegmentAttention
 from burnish.objectives.terms import Wants
 from burnish.observe.terminal import note
@@ -32,21 +35,23 @@ def find_backend(model: Model, longest: int) -> str | None:
     own = model.network.config._attn_implementation
     model.network.config._attn_implementation = IMPLEMENTATION
     failures: list[str] = []
-    for backend in _candidates(model.hardware.device):
+    for backend in _candidates(model.hardware):
         if (reason := _disagreement(model, backend, sequences, expected)) is None:
             model.backend = backend
             if failures:
-                note(f"Using portable attention, because the faster kernel failed: {failures[0]}.")
+                note(f"Using slower attention, because the fastest kernel failed: {failures[0]}.")
             return None
         failures.append(reason)
     model.network.config._attn_implementation = own
     return failures[-1]
 
 
-def _candidates(device: torch.device) -> list[Backend]:
-    portable = partial(SegmentAttention, flash=False)
+def _candidates(hardware: Hardware) -> list[Backend]:
     faster: dict[str, list[Backend]] = {"cuda": [FlexAttention], "cpu": [SegmentAttention]}
-    return [*faster.get(device.type, []), portable]
+    # Under AVX-512, PyTorch's kernel has vectors twice as wide as ours.
+    if has_kernels(hardware) and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        faster["cpu"].insert(0, KernelAttention)
+    return [*faster.get(hardware.device.type, []), partial(SegmentAttention, flash=False)]
 
 
 def reason_in_config(model: Model, longest: int) -> str | None:

@@ -3,11 +3,7 @@
 This is the one place that restates model code, so the sampler uses it only after it has matched the model's own.
 """
 
-import ctypes
-import subprocess
-import sys
-import tempfile
-from ctypes import Structure, byref, c_double, c_int64, c_void_p
+from ctypes import byref, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,29 +13,23 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from burnish.model.forward import Model
-from burnish.observe.terminal import note
+from burnish.model.kernels.library import build, has_kernels, structure
 from burnish.rollout.cache import Cache
 
 _BACKBONES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
-_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
 _LANES = 16
 
-
-def _structure(*groups: tuple[str, Any]) -> Any:
-    return type("Structure", (Structure,), {"_fields_": [(n, kind) for names, kind in groups for n in names.split()]})
-
-
 # As in decode.c.
-_Linear = _structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
-_Norm = _structure(("gain", c_void_p), ("epsilon", c_double))
-_Layer = _structure(
+_Linear = structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
+_Norm = structure(("gain", c_void_p), ("epsilon", c_double))
+_Layer = structure(
     ("attention_norm mlp_norm query_norm key_norm", _Norm),
     ("query key value output gate up down", _Linear),
     ("prompt_keys prompt_values keys values", c_void_p),
     ("window", c_int64),
     ("scale", c_double),
 )
-_Step = _structure(
+_Step = structure(
     ("rows prompt_tokens new_tokens longest_path", c_int64),
     ("slots positions paths cos sin states normed mixed inner query key value", c_void_p),
 )
@@ -47,22 +37,12 @@ _Step = _structure(
 
 @cache
 def _library(dim: int) -> Any:
-    """Built once per process, in under a second. A stored copy could meet another processor."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(__file__).with_name("decode.c"), Path(folder, "decode.so")
-        try:
-            subprocess.run(
-                ["gcc", *_FLAGS, f"-DDIM={dim}", source, "-o", target, "-lm"], check=True, capture_output=True
-            )
-            return ctypes.CDLL(str(target))
-        except (OSError, subprocess.CalledProcessError):
-            note("Sampling would be about twice as fast with a working gcc, which builds the decode kernel.")
-            return None
+    return build(f"-DDIM={dim}", Path(__file__).with_name("decode.c"))
 
 
 def can_compile(model: Model) -> bool:
     backbone = model.network.base_model
-    if sys.platform != "linux" or (model.hardware.device.type, model.hardware.dtype) != ("cpu", torch.float32):
+    if not has_kernels(model.hardware):
         return False
     if not model.has_all_layers or type(backbone).__name__ not in _BACKBONES or backbone.config.hidden_act != "silu":
         return False

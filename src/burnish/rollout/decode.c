@@ -4,15 +4,9 @@
  * weights while it computes on these, and takes them as the trainer has them, so nothing is packed or copied.
  * Activations are held in tiles, as [tile][feature][LANES], where a vector covers one feature of several rows.
  */
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
 #define LANES 16
-#define BLOCK 6 /* outputs at a time: 6 x 2 sums, 2 inputs and a weight fill AVX2's registers */
-#define INLINE static inline __attribute__((always_inline))
-
-typedef float Vector __attribute__((vector_size(32), aligned(4)));
 
 typedef struct { const float *weight, *bias; int64_t outputs, inputs; } Linear;
 typedef struct { const float *gain; double epsilon; } Norm;
@@ -32,16 +26,6 @@ typedef struct {
     float *query, *key, *value;               /* [rows][features] */
 } Step;
 typedef enum { TO_ROWS, ADD, SILU, MULTIPLY } Ending;
-
-/* To within a rounding. Unlike libm's, it vectorises. */
-INLINE float exponential(float x) {
-    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
-    float power = rintf(x * 1.44269504f), r = x - power * 0.693359375f + power * 2.12194440e-4f, scale;
-    int32_t bits = ((int32_t)power + 127) << 23;
-    memcpy(&scale, &bits, sizeof scale);
-    float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
-    return scale * (1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * tail))));
-}
 
 INLINE void multiply_block(const Linear *linear, int64_t first, const Vector *tile, int halves, Vector *result) {
     const float *weights[BLOCK], *next = linear->weight + (first + BLOCK) * linear->inputs;

@@ -1,0 +1,68 @@
+"""Norms and gates, which take no matrix product to get back and are about 40% of a Llama's activations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model.kernels.elementwise import Gate, Norm
+from burnish.model.recompute import recomputed
+
+_GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+def slim_cheap_steps(network: Any, *, kernels: bool) -> None:
+    """Makes each keep only its inputs. It runs as a C kernel where a trial shows that to compute the same."""
+    for module in network.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            fused = kernels and _is_plain_norm(module)
+            module.forward = partial(_norm, module) if fused else partial(recomputed, module.forward)
+        elif _is_gated_block(module):
+            fused = kernels and _is_silu(module.act_fn)
+            module.forward = partial(_gated, module, Gate.apply if fused else partial(_gate, module))
+
+
+def _norm(module: Any, hidden_states: Tensor) -> Tensor:
+    return Norm.apply(hidden_states, module.weight, module.variance_epsilon)
+
+
+def _gate(block: Any, gate: Tensor, up: Tensor) -> Tensor:
+    return block.act_fn(gate) * up
+
+
+def _gated(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
+    # Recomputation stops at the last tensor that was saved, which is before the down projection multiplies.
+    return recomputed(lambda *both: block.down_proj(combine(*both)), block.gate_proj(inputs), block.up_proj(inputs))
+
+
+@torch.no_grad()
+def _is_plain_norm(module: Any) -> bool:
+    weight = getattr(module, "weight", None)
+    if not hasattr(module, "variance_epsilon") or weight is None or (weight.dim(), weight.dtype) != (1, torch.float32):
+        return False
+    # The second row is small enough for epsilon to show.
+    inputs = torch.linspace(-1, 2, len(weight)) * torch.tensor([[[1], [module.variance_epsilon**0.5]]])
+    try:
+        return torch.allclose(module(inputs), _norm(module, inputs), rtol=1e-5, atol=0)
+    except (TypeError, RuntimeError):
+        return False
+
+
+def _is_silu(activation: Any) -> bool:
+    inputs = torch.linspace(-200, 200, 999)
+    return not list(activation.parameters()) and torch.equal(activation(inputs.clone()), nn.functional.silu(inputs))
+
+
+@torch.no_grad()
+def _is_gated_block(module: Any) -> bool:
+    """Whether it computes just what `_gated` does, also on inputs large enough to meet a clamp."""
+    if dict(module.named_children()).keys() != _GATED_PARTS or type(module.down_proj) is not nn.Linear:
+        return False
+    weight = module.down_proj.weight
+    inputs = torch.linspace(-1000, 1000, len(weight)).to(weight)[None, None]
+    try:
+        return torch.equal(module(inputs), _gated(module, partial(_gate, module), inputs))
+    except (TypeError, RuntimeError):
+        return False

@@ -1,0 +1,39 @@
+"""RMS norms and SiLU gates through elementwise.c. Each keeps only its inputs for the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.model.kernels.library import call
+
+
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(inputs, gain)
+        ctx.sizes, output = (inputs.numel() // len(gain), len(gain), float(epsilon)), inputs.new_empty(inputs.shape)
+        call("norm", *ctx.sizes, inputs.contiguous(), gain, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gain = ctx.saved_tensors
+        grad_inputs, grad_gains = inputs.new_empty(inputs.shape), gain.new_zeros(torch.get_num_threads(), len(gain))
+        call("norm_backward", *ctx.sizes, inputs.contiguous(), gain, grad.contiguous(), grad_inputs, grad_gains)
+        return grad_inputs, grad_gains.sum(0), None
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        output = gate.new_empty(gate.shape)
+        call("gate", gate.numel(), gate.contiguous(), up.contiguous(), output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        grads = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
+        call("gate_backward", grad.numel(), *(tensor.contiguous() for tensor in (*ctx.saved_tensors, grad)), *grads)
+        return grads

@@ -1,0 +1,62 @@
+"""Builds C sources, and calls their functions on tensors."""
+
+import ctypes
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.model.hardware import Hardware
+from burnish.observe.terminal import note
+
+_HERE = Path(__file__).parent
+_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
+
+
+def build(*arguments: Path | str) -> Any:
+    """None without a working compiler. It takes about a second, and a stored copy could meet another processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "kernels.so")
+        try:
+            command = ["gcc", *_FLAGS, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(str(target))
+        except (OSError, subprocess.CalledProcessError):
+            return None
+
+
+@cache
+def _library() -> Any:
+    if (library := build(_HERE / "attention.c", _HERE / "elementwise.c")) is None:
+        note("This run would be faster with a working gcc, which builds the CPU's kernels.")
+    return library
+
+
+def has_kernels(hardware: Hardware) -> bool:
+    suits = sys.platform == "linux" and (hardware.device.type, hardware.dtype) == ("cpu", torch.float32)
+    return suits and _library() is not None
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Every kernel takes the number of threads first. Tensors go as addresses."""
+    getattr(_library(), name)(*map(_in_c, (torch.get_num_threads(), *arguments)))
+
+
+def _in_c(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous() and argument.is_cpu and argument.dtype == torch.float32
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, ctypes.Structure):
+        return ctypes.byref(argument)
+    return ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument)
+
+
+def structure(*groups: tuple[str, Any]) -> Any:
+    """A C structure, from runs of field names that share a type."""
+    fields = [(name, kind) for names, kind in groups for name in names.split()]
+    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
