@@ -7,17 +7,63 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, checksum_reward, report, rows
 
 import burnish
+from burnish.model.forward import Model
+from burnish.model.output_layer import OutputLayer
+
+PROBE_TOKENS = 32  # a call with no more is a probe at load or a decode step, which `decode` counts
+UPDATE_BYTES = 32  # per weight: the norm reads 4, and AdamW reads 16 and writes 12
+
+
+class Work:
+    """Counts each phase's least work: the weights' products for each token, and passes over the weights in memory."""
+
+    def __init__(self) -> None:
+        self.flops: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+        self.layers = self.weights = 0
+
+    def watch(self) -> None:
+        backbone, output_layer = Model.hidden_states, OutputLayer.logprobs
+
+        def hidden_states(model: Model, ids: torch.Tensor, *arguments: Any) -> Any:
+            if not self.weights:
+                self.weights = model.network.num_parameters()
+                self.layers = self.weights - model.network.get_input_embeddings().weight.numel()
+            self.multiply(len(ids), self.layers)
+            return backbone(model, ids, *arguments)
+
+        def logprobs(layer: OutputLayer, hidden: torch.Tensor, *arguments: Any) -> Any:
+            self.multiply(len(hidden), layer.linear.weight.numel())
+            return output_layer(layer, hidden, *arguments)
+
+        Model.hidden_states, OutputLayer.logprobs = hidden_states, logprobs
+
+    def multiply(self, tokens: int, weights: int) -> None:
+        phase = "train" if torch.is_grad_enabled() else "sample" if torch.is_inference_mode_enabled() else "reference"
+        if tokens > PROBE_TOKENS:
+            self.flops[phase] += (6 if phase == "train" else 2) * tokens * weights
+
+    def decode(self, completion_ids: list[list[int]]) -> None:
+        self.flops["sample"] += 2 * self.weights * sum(map(len, completion_ids))
+        self.bytes["sample"] += 4 * self.weights * max(map(len, completion_ids))
 
 
 def main(name: str, data: Path, output: str) -> None:
-    workload = WORKLOADS[name]
+    workload, work = WORKLOADS[name], Work()
+    work.watch()
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        work.decode(completion_ids)
+        return checksum_reward(completions)
+
     keys: dict[str, Any] = {}
     if workload.method == "grpo":
         keys = {
-            "reward": checksum_reward,
+            "reward": reward,
             "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": workload.max_new_tokens, "temperature": 1.0},
         }
     outcome = burnish.train(
@@ -33,11 +79,16 @@ def main(name: str, data: Path, output: str) -> None:
         optim={"lr": LEARNING_RATE, "schedule": "constant", "warmup": 0},
         **keys,
     )
-    phases: Counter[str] = Counter()
+    work.bytes["update"] = UPDATE_BYTES * work.weights * workload.steps
+    seconds: Counter[str] = Counter()
     for event in json.loads((outcome.output / "trace.json").read_text()):
-        phases[event["name"]] += event["dur"] / 1e6
-    print("seconds by phase:", {phase: round(seconds, 1) for phase, seconds in phases.items()}, file=sys.stderr)
-    report([m["seconds"] for m in outcome.metrics], [m.get("completion_tokens", 0) for m in outcome.metrics])
+        seconds[event["name"]] += event["dur"] / 1e6
+    phases = {
+        phase: {"seconds": seconds[phase], "flops": work.flops[phase], "bytes": work.bytes[phase]}
+        for phase in ("sample", "reference", "train", "update")
+        if work.flops[phase] or work.bytes[phase]
+    }
+    report([m["seconds"] for m in outcome.metrics], [m.get("completion_tokens", 0) for m in outcome.metrics], phases)
 
 
 if __name__ == "__main__":

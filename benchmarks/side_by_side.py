@@ -1,4 +1,4 @@
-"""Runs Burnish and TRL on the same workloads, each in its own process, and prints the ratios as a table."""
+"""Runs Burnish and TRL on the same workloads, each in its own process, and prints the ratios and each phase's share."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from workloads import WORKLOADS
@@ -54,6 +55,21 @@ def describe(name: str, result: Result) -> str:
     return f"{measure}, {result['peak_gib']:.2f} GiB"
 
 
+def limits() -> Result:
+    return run("limits.py") or sys.exit("Measuring the machine's limits was killed.")
+
+
+def shares(name: str, ours: Result, readings: list[Result]) -> list[str]:
+    """A phase's limit is its products or its passes over memory, whichever takes longer at the readings' mean."""
+    limit = {kind: mean(reading[kind] for reading in readings) for kind in ("flops", "bytes")}
+    machine = f"{limit['flops'] / 1e9:.0f} GFLOP/s, {limit['bytes'] / 1e9:.0f} GB/s"
+    return [
+        f"| {name} | {machine} | {phase} | {work['seconds']:.1f} | "
+        f"{max(work[kind] / limit[kind] for kind in limit) / work['seconds']:.0%} |"
+        for phase, work in ours["phases"].items()
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with gsm8k/train.jsonl and qa_feedback/dev_feedback.jsonl")
@@ -64,14 +80,18 @@ def main() -> None:
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl"))
     print(f"{os.cpu_count()} {platform.machine()} cores; {versions}\n")
     print("| Workload | Burnish | TRL | TRL's micro-batch | Speed | Peak memory |\n|---|---|---|---|---|---|")
+    phases = ["\n| Workload | Limits | Phase | Seconds | Share of the limit |\n|---|---|---|---|---|"]
     for name in options.workloads:
+        before = limits()
         ours = run("burnish_side.py", name, options.data) or sys.exit("Burnish was killed.")
+        phases += shares(name, ours, [before, limits()])
         peer = best_peer(name, options.data, options.micro_batches or list(WORKLOADS[name].peer_micro_batches))
         ratios = f"{speed(name, ours) / speed(name, peer):.2f}x | {ours['peak_gib'] / peer['peak_gib']:.2f}x"
         print(
             f"| {name} | {describe(name, ours)} | {describe(name, peer)} | {peer['micro_batch']} | {ratios} |",
             flush=True,
         )
+    print("\n".join(phases))
 
 
 if __name__ == "__main__":

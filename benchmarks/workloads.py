@@ -57,10 +57,11 @@ def checksum_reward(completions: list[list[Row]], **_: Any) -> list[float]:
     return [sum(map(ord, completion[0]["content"])) % 97 / 97 for completion in completions]
 
 
-def report(seconds: list[float], completion_tokens: list[int]) -> None:
+def report(seconds: list[float], completion_tokens: list[int], phases: Row | None = None) -> None:
     """Prints a side's result as the last line of its process."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"seconds": seconds, "completion_tokens": completion_tokens, "peak_gib": peak / 2**30}))
+    result = {"seconds": seconds, "completion_tokens": completion_tokens, "peak_gib": peak / 2**30}
+    print(json.dumps(result | {"phases": phases}))
 
 
 def _read(path: Path) -> list[Row]:
