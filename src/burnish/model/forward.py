@@ -185,6 +185,7 @@ class Model:
                 results = self.run(job.sequences, wants)
             if (loss := job.finish(results)) is not None and loss.requires_grad:
                 loss.backward()
+            del results, loss  # the spent graph's nodes lie all over the heap, and would split the room for the next
 
     @torch.no_grad()
     def results_of(self, parts: Sequence[Sequence[TokenSequence]], wants: Wants) -> dict[TokenSequence, TokenResults]:
