@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, checksum_reward, report, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, ON_CPU, WORKLOADS, checksum_reward, report, rows
 
 import burnish
 from burnish.model.forward import Model
@@ -74,10 +74,9 @@ def main(name: str, data: Path, output: str) -> None:
         steps=workload.steps,
         batch_size=workload.batch_size,
         shuffle=False,
-        device="cpu",
-        precision="fp32",
         optim={"lr": LEARNING_RATE, "schedule": "constant", "warmup": 0},
         **keys,
+        **ON_CPU,
     )
     work.bytes["update"] = UPDATE_BYTES * work.weights * workload.steps
     seconds: Counter[str] = Counter()

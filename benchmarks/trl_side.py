@@ -23,10 +23,8 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
-def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> None:
-    workload = WORKLOADS[name]
-    per_step = workload.batch_size * (GROUP_SIZE if workload.method == "grpo" else 1)
-    settings = {
+def common_settings(output: str, steps: int, per_step: int, micro_batch: int) -> dict[str, Any]:
+    return {
         "output_dir": output,
         "model_init_kwargs": {"dtype": "float32"},
         "use_cpu": True,
@@ -41,6 +39,12 @@ def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> No
         "report_to": "none",
         "disable_tqdm": True,
     }
+
+
+def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> None:
+    workload = WORKLOADS[name]
+    per_step = workload.batch_size * (GROUP_SIZE if workload.method == "grpo" else 1)
+    settings = common_settings(output, steps, per_step, micro_batch)
     stopwatch = Stopwatch()
     completion_tokens: list[int] = []
     parts = {"model": MODEL, "train_dataset": Dataset.from_list(rows(name, data)), "callbacks": [stopwatch]}

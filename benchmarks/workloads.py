@@ -10,6 +10,7 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6
 GROUP_SIZE = 8
+ON_CPU = {"device": "cpu", "precision": "fp32"}
 
 Row = dict[str, Any]
 

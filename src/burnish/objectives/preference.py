@@ -1,4 +1,4 @@
-"""Losses on the log-probs of one prompt's ranked answers. docs/offline.md has the formulas."""
+"""Losses on the log-probs of one prompt's ranked answers. Each method's page in docs/ has its formula."""
 
 import torch
 from torch import Tensor

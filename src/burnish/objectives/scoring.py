@@ -1,4 +1,4 @@
-"""Bradley-Terry losses for reward and cost models, and their normalisers. docs/offline.md has the formulas."""
+"""Bradley-Terry losses for reward and cost models, and their normalisers. See docs/reward-models.md."""
 
 from dataclasses import dataclass
 from typing import Any
