@@ -23,5 +23,5 @@ def test_imports_point_down():
     root = Path(burnish.__file__).parent
     assert {path.parent.name for path in root.glob("*/__init__.py")} == set(LAYERS)
     for index, layer in enumerate(LAYERS):
-        for path in (root / layer).glob("*.py"):
+        for path in (root / layer).rglob("*.py"):
             assert not set(re.findall(r"(?:from|import) burnish\.(\w+)", path.read_text())) & set(LAYERS[:index]), path

@@ -89,3 +89,10 @@ def ranking_metrics(values: Tensor, results: list[TokenResults], pairs: Tensor |
     """A tie in the values counts as wrong."""
     margins = differences(values.detach(), results, pairs)
     return {"accuracy": Term((margins > 0).sum(), "pair"), "margin": Term(margins.sum(), "pair")}
+
+
+def with_terms(terms: dict[str, Term], added: dict[str, Term]) -> dict[str, Term]:
+    """The added terms keep their names, which warnings and reports read. A namesake becomes objective/NAME."""
+    if not isinstance(terms, dict):
+        return terms  # the pass refuses it, with a message
+    return {f"objective/{name}" if name in added else name: term for name, term in terms.items()} | added

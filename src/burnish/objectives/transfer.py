@@ -27,3 +27,8 @@ def moved(records: Sequence[Mapping[str, Tensor]], device: torch.device) -> list
         for record, value, part in zip(owners, values, parts, strict=True):
             record[name] = part.view(value.shape)
     return arrived
+
+
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In one copy, since each copy waits for the device."""
+    return list(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])) if tensors else []

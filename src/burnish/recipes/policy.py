@@ -18,7 +18,8 @@ from burnish.model.forward import Model
 from burnish.objectives.advantages import overlength, whiten
 from burnish.objectives.policy import entropy_bonus, kl_penalty, logprob_gap, policy_gradient
 from burnish.objectives.scoring import Normalizer
-from burnish.objectives.terms import Term, TokenResults, Wants
+from burnish.objectives.terms import Term, TokenResults, Wants, with_terms
+from burnish.objectives.transfer import on_host
 from burnish.observe.terminal import note
 from burnish.recipes.online import Batch, OnlineRecipe, to_sequence
 from burnish.recipes.ptx import PretrainingMix
@@ -143,18 +144,6 @@ class PolicyRecipe(OnlineRecipe):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.normalizer = Normalizer(**state.get("normalizer", {}))
-
-
-def with_terms(terms: dict[str, Term], added: dict[str, Term]) -> dict[str, Term]:
-    """The added terms keep their names, which warnings and reports read. A namesake becomes objective/NAME."""
-    if not isinstance(terms, dict):
-        return terms  # the pass refuses it, with a message
-    return {f"objective/{name}" if name in added else name: term for name, term in terms.items()} | added
-
-
-def on_host(tensors: list[Tensor]) -> list[Tensor]:
-    """In one copy, since each copy waits for the device."""
-    return list(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])) if tensors else []
 
 
 def _log_ratio(sequence: TokenSequence) -> Tensor:

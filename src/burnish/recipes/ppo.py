@@ -13,12 +13,13 @@ from burnish.model.forward import Model
 from burnish.objectives.advantages import gae
 from burnish.objectives.constraints import Multiplier, supported_targets
 from burnish.objectives.policy import value_losses
-from burnish.objectives.terms import Objective, Wants
+from burnish.objectives.terms import Objective, Wants, with_terms
+from burnish.objectives.transfer import on_host
 from burnish.observe.terminal import note
 from burnish.parallel.saving import save_model
 from burnish.recipes.companions import OwnCritic, Support
 from burnish.recipes.online import Batch, to_sequence
-from burnish.recipes.policy import PolicyRecipe, on_host, with_terms
+from burnish.recipes.policy import PolicyRecipe
 from burnish.rollout.producer import Attempt
 from burnish.training.method import Learner
 from burnish.training.passes import Pass

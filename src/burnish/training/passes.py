@@ -12,7 +12,7 @@ from torch import Tensor
 from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
 from burnish.model.forward import Job, Model, outputs_of
-from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units
+from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units, with_terms
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
@@ -115,7 +115,7 @@ def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
     if not isinstance(terms, dict) or not all(map(_is_scalar_term, terms.values())):
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
     if balances := [result.balance for result in results if result.balance is not None]:
-        terms["balance_loss"] = Term(torch.stack(balances).sum(), "sequence", 1.0)
+        return with_terms(terms, {"balance_loss": Term(torch.stack(balances).sum(), "sequence", 1.0)})
     return terms
 
 
