@@ -229,3 +229,8 @@ def test_a_new_output_folder_may_be_under_the_home_folder():
 def test_settings_of_a_loss_that_is_replaced_are_refused():
     with pytest.raises(InputError, match="objective replaces"):
         load_config(BASE, ["objective=mine.py:loss", "rl.clip=0.1"])
+
+
+def test_a_preset_with_the_wrong_method_over_a_saved_config_is_refused():
+    with pytest.raises(InputError, match="preset"):
+        load_config(saved("output=run"), ["method=ppo", "rl.preset=reinforce++"])

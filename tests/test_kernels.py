@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from burnish.data.tree import Tree
-from burnish.model.attention import Scoring
+from burnish.model.attention import Scoring, Unsupported
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.elementwise import Gate, Norm
 
@@ -92,3 +92,9 @@ def test_only_norms_and_gates_of_the_kernels_own_form_go_through_them(model_of, 
     layer = tiny.load(model_of(architecture)).network.base_model.layers[0]
     assert (layer.input_layernorm(torch.ones(1, 2, 32)).grad_fn.name() == "NormBackward") == fused
     assert (Gate.apply in layer.mlp.forward.args) == fused
+
+
+def test_attention_refuses_other_tokens_than_the_trees():
+    tree, longer = Tree.build([np.arange(4, dtype=np.int32)]), torch.ones(1, 5, 8)
+    with pytest.raises(Unsupported, match="adds or pools"):
+        KernelAttention(tree, torch.device("cpu"))(longer, longer, longer, Scoring(1.0))

@@ -63,7 +63,7 @@ def _without_implied(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> di
         for key in (old.keys() | new.keys()) & before.keys():
             if before[key] == old.get(key, attrgetter(key)(defaults)):
                 section, _, name = key.rpartition(".")
-                del (kept[section] if section else kept)[name]
+                (kept[section] if section else kept).pop(name, None)
     return kept
 
 

@@ -76,9 +76,9 @@ def _sequences(fields: Mapping[str, Any], template: Template) -> Group:
         prompt, [reply, *_] = split_candidates(fields, [fields["chosen"]])
         return [template.raw_sequence(reply)] if isinstance(reply, str) else _turns(template, prompt, reply, tools)
     if named == "text" or (column is None and chat is None and fields.get("text") is not None):
-        if fields["text"] is None or not (text := layouts.text_of(fields["text"])).strip():
+        if fields["text"] is None:
             raise Unusable("an empty text")
-        return [template.raw_sequence(text)]
+        return [template.raw_sequence(layouts.text_of(fields["text"]))]
 
     if chat and fields[chat] and not named:  # a finished chat wins over the columns beside it
         messages = layouts.conversation(fields, layouts.prompt_value({chat: fields[chat]}))

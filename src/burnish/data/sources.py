@@ -26,7 +26,7 @@ def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> I
     known = KNOWN_COLUMNS | {column_key(name) for name in columns.values()}
     for row in _reshaped(_rows(source, known, split), source):
         row = with_standard_names(row, columns)
-        if source.separator is not None and "instruction" in row.fields:
+        if source.separator is not None and "instruction" in row.fields and "prompt" not in columns:
             parts = (str(row.fields[name]) for name in ("instruction", "input") if row.fields.get(name))
             row = Row(row.where, {**row.fields, "prompt": source.separator.join(parts)})
         yield row

@@ -57,8 +57,9 @@ class Footprint:
         key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
             getattr(text, "head_dim", 0) or width // heads
         )
-        # A gated block keeps two inner tensors. GPT-2's, whose config has another name for the size, keeps five.
-        inner = 2 * text.intermediate_size if isinstance(getattr(text, "intermediate_size", None), int) else 20 * width
+        # A gated block keeps two inner tensors, or four under LoRA. GPT-2's, whose size has another name, keeps five.
+        gated = isinstance(getattr(text, "intermediate_size", None), int)
+        inner = (4 if config.lora else 2) * text.intermediate_size if gated else 20 * width
         norms = 8 * width + 2 * size * width  # their inputs stay in float32
         per_layer = (
             norms // (layout.tensor if layout.sequence else 1)

@@ -65,7 +65,8 @@ class Cache:
 
     def seat(self, paths: Sequence[Indices]) -> None:
         """Says which prompt each row continues. Needed whenever rows change."""
-        self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
+        if self._device.type == "cpu":  # for the decode kernel
+            self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
         self.spans, step = [], self.rows_per_span
         for start in range(0, len(paths), step):
             own = paths[start : start + step]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.data.tree import Tree
-from burnish.model.attention import Scoring
+from burnish.model.attention import Scoring, Unsupported
 from burnish.model.kernels.library import call, structure
 from burnish.model.segment_attention import SegmentAttention
 
@@ -50,7 +50,9 @@ class KernelAttention:
         self._tree, self._device = tree, device
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if scoring.cap or key.shape != value.shape or key.shape[-1] % 8 or query.dtype != torch.float32:
+        if not query.shape[1] == key.shape[1] == len(self._tree) or len(query) % len(key):
+            raise Unsupported("its attention adds or pools tokens")
+        if scoring.cap or query.shape[-1] != key.shape[-1] or key.shape != value.shape or key.shape[-1] % 8:
             return SegmentAttention(self._tree, self._device)(query, key, value, scoring)
-        tensors = (tensor.contiguous() for tensor in (query.transpose(0, 1), key, value))
-        return _Attend.apply(*tensors, self._tree, scoring).transpose(0, 1)
+        tensors = (tensor.float().contiguous() for tensor in (query.transpose(0, 1), key, value))
+        return _Attend.apply(*tensors, self._tree, scoring).transpose(0, 1).to(query.dtype)

@@ -11,6 +11,7 @@ from burnish.model.kernels.library import call
 class Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        assert inputs.shape[-1:] == gain.shape
         ctx.save_for_backward(inputs, gain)
         ctx.sizes, output = (inputs.numel() // len(gain), len(gain), float(epsilon)), inputs.new_empty(inputs.shape)
         call("norm", *ctx.sizes, inputs.contiguous(), gain, output)
@@ -27,6 +28,7 @@ class Norm(torch.autograd.Function):
 class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        assert gate.shape == up.shape
         ctx.save_for_backward(gate, up)
         output = gate.new_empty(gate.shape)
         call("gate", gate.numel(), gate.contiguous(), up.contiguous(), output)

@@ -27,14 +27,13 @@ def build(*arguments: Path | str) -> Any:
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))
         except (OSError, subprocess.CalledProcessError):
+            note("This run would be faster with a working gcc, which builds the CPU's kernels.")
             return None
 
 
 @cache
 def _library() -> Any:
-    if (library := build(_HERE / "attention.c", _HERE / "elementwise.c")) is None:
-        note("This run would be faster with a working gcc, which builds the CPU's kernels.")
-    return library
+    return build(_HERE / "attention.c", _HERE / "elementwise.c")
 
 
 def has_kernels(hardware: Hardware) -> bool:
