@@ -70,11 +70,35 @@ def shares(name: str, ours: Result, readings: list[Result]) -> list[str]:
     ]
 
 
+def pooled(runs: list[Result]) -> Result:
+    """Each step's and phase's mean over the rounds, and the highest peak."""
+    result = {**runs[0], "peak_gib": max(own["peak_gib"] for own in runs)}
+    for key in ("seconds", "completion_tokens"):
+        result[key] = list(map(mean, zip(*(own[key] for own in runs), strict=True)))
+    result["phases"] = {
+        phase: work | {"seconds": mean(own["phases"][phase]["seconds"] for own in runs)}
+        for phase, work in (runs[0]["phases"] or {}).items()
+    }
+    return result
+
+
+def compare(name: str, data: Path, sizes: list[int], rounds: int) -> tuple[Result, Result, list[Result]]:
+    """Burnish's result, TRL's, and the limits as read before and after each of Burnish's runs."""
+    ours, peers, readings = [], [], []
+    for _ in range(rounds):
+        readings.append(limits())
+        ours.append(run("burnish_side.py", name, data) or sys.exit("Burnish was killed."))
+        readings.append(limits())
+        peers.append(best_peer(name, data, [peers[0]["micro_batch"]] if peers else sizes))
+    return pooled(ours), pooled(peers), readings
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with gsm8k/train.jsonl and qa_feedback/dev_feedback.jsonl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--micro-batches", nargs="+", type=int, help="the sizes to try for TRL")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the sides take turns; times are averaged")
     options = parser.parse_args()
 
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl"))
@@ -82,10 +106,9 @@ def main() -> None:
     print("| Workload | Burnish | TRL | TRL's micro-batch | Speed | Peak memory |\n|---|---|---|---|---|---|")
     phases = ["\n| Workload | Limits | Phase | Seconds | Share of the limit |\n|---|---|---|---|---|"]
     for name in options.workloads:
-        before = limits()
-        ours = run("burnish_side.py", name, options.data) or sys.exit("Burnish was killed.")
-        phases += shares(name, ours, [before, limits()])
-        peer = best_peer(name, options.data, options.micro_batches or list(WORKLOADS[name].peer_micro_batches))
+        sizes = options.micro_batches or list(WORKLOADS[name].peer_micro_batches)
+        ours, peer, readings = compare(name, options.data, sizes, options.rounds)
+        phases += shares(name, ours, readings)
         ratios = f"{speed(name, ours) / speed(name, peer):.2f}x | {ours['peak_gib'] / peer['peak_gib']:.2f}x"
         print(
             f"| {name} | {describe(name, ours)} | {describe(name, peer)} | {peer['micro_batch']} | {ratios} |",
