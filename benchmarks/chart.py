@@ -19,10 +19,14 @@ if __name__ == "__main__":
     names, speeds, memories = zip(*((LABELS[n], float(s), float(m)) for n, s, m in rows if n in LABELS), strict=True)
     figure = Figure(figsize=(8, 2.4), dpi=110, layout="constrained")
     panels = figure.subplots(1, 2, sharey=True, width_ratios=(5, 3))
-    titles = ("Speed (TRL = 1; more is better)", "Peak memory (TRL = 1; less is better)")
+    titles = ("Speed, as a multiple of TRL's", "Peak memory, as a share of TRL's")
     for panel, values, title, digits in zip(panels, (speeds, memories), titles, (1, 2), strict=True):
         bars = panel.barh(names, values, color="#b8692e")
-        panel.bar_label(bars, [f"{value:.{digits}f}x" for value in values], padding=3, backgroundcolor="white")
+        panel.bar_label(
+            bars,
+            [f"{value:.{digits}f}x" for value in values],
+            **({"padding": 3} if values is speeds else {"label_type": "center", "color": "white"}),
+        )
         panel.axvline(1, color="#444444", linewidth=1, linestyle="--", zorder=4)
         panel.set(xticks=[1], xlim=(0, 1.18 * max(1, *values)))
         panel.set_title(title, fontsize=10, loc="left")
