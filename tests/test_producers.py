@@ -43,6 +43,7 @@ def prompts_of(run):
 
 
 def test_two_producers_give_the_in_process_run_on_loopback_and_leave_no_process(keys, questions, cli):
+    pytest.importorskip("ray")  # a user's program may have imported it first
     keys |= {"method": "ppo", "critic.optim.eps": 1e-5, "eval_data": questions, "eval.limit": 3, "rl.refill": 1}
     before, seen, listening = set(psutil.Process().children(recursive=True)), set(), set()
 

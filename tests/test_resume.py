@@ -48,14 +48,14 @@ def interrupt(keys, step, number=signal.SIGINT):
 
 @pytest.mark.parametrize("rollout", [{}, {"steps_per_round": 2, "passes": 2}])
 def test_a_signal_saves_and_the_run_resumes_exactly(keys, rollout):
-    keys["rollout"] = rollout
+    keys["rollout"], handler = rollout, signal.getsignal(signal.SIGINT)
     burnish.train(keys, output="unbroken")
     for step, number in ((2, signal.SIGINT), (3, signal.SIGTERM), (4, signal.SIGINT)):
         interrupt(keys, step, number)
         assert Path(f"run/checkpoints/step-{step}").is_dir()
     burnish.train("run/config.yaml")
     assert_same_run("unbroken", "run")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def train_until_killed(keys, countdown):

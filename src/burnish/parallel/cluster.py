@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -36,7 +37,7 @@ def check_ray() -> None:
 @contextmanager
 def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -> Iterator[None]:
     """Without an address, starts a Ray of this size for this block alone. One that is connected already is kept."""
-    with _environment(RAY_USAGE_STATS_ENABLED="0", RAY_DEDUP_LOGS="0", **({} if settings.address else _PRIVATE)):
+    with _environment(RAY_USAGE_STATS_ENABLED="0", RAY_DEDUP_LOGS="0"):
         import ray
 
         if ray.is_initialized():
@@ -45,6 +46,9 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
         with ExitStack() as stack:
             options: dict[str, Any] = {"address": settings.address}
             if not settings.address:
+                stack.enter_context(_environment(**_PRIVATE))
+                # Ray reads that variable when it is imported, which in this process has happened.
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True))
                 home = stack.enter_context(
                     tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
                 )
