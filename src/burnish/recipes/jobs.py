@@ -119,6 +119,6 @@ def _is_failed_write(error: OSError, folder: Path) -> bool:
 
 def _evaluate(recipe: Recipe[Any]) -> Evaluation:
     rows = "the eval.split of data" if recipe.config.eval.split else "data"
-    note(f"Evaluating model on {rows}; eval_data, output and the training settings play no part.")
+    note(f"Evaluating {recipe.config.model} on {rows}; eval_data, output and the training settings play no part.")
     recipe.load(None)
     return recipe.evaluate()
