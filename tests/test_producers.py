@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,12 +26,22 @@ from burnish.config.online import Rl
 from burnish.data.groups import TokenSequence
 from burnish.objectives.policy import policy_gradient
 from burnish.objectives.terms import TokenResults
+from burnish.parallel import cluster
 from burnish.rollout import pool, sources, worker
 
 
 @pytest.fixture(autouse=True)
 def _importable_helpers(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]))
+
+
+@pytest.fixture(autouse=True)
+def _no_ray_is_left():
+    """One that stayed would be taken for the user's, and later tests would wait for room on it."""
+    yield
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        ray.shutdown()
+        pytest.fail("The test left Ray running.")
 
 
 @pytest.fixture
@@ -55,7 +66,7 @@ def test_two_producers_give_the_in_process_run_on_loopback_and_leave_no_process(
         return policy_gradient(results, settings=Rl(), max_new_tokens=6)
 
     remote = burnish.train(keys, rollout={"workers": 2}, objective=watching)
-    assert len(seen) > 3 and not [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert len(seen) > 3 and not alive([process.pid for process in seen])
     assert listening and all(address.endswith("127.0.0.1") for address in listening)
     assert_same_curve(remote, burnish.train(keys, output="alone", objective=watching))
 
@@ -65,6 +76,22 @@ def test_two_producers_give_the_in_process_run_on_loopback_and_leave_no_process(
     events = [event for event in json.loads(Path("run/trace.json").read_text()) if event["ph"] == "X"]
     assert {"sample", "score", "send", "wait", "sync", "train", "update", "save"} <= {event["name"] for event in events}
     assert all(event["args"]["peak_mib"] > 100 for event in events)
+
+
+def test_ray_is_shut_down_though_its_processes_end_meanwhile(monkeypatch):
+    class Vanishing(psutil.Process):
+        """Ends just before each thing that is asked of it."""
+
+        def children(self, *_, **__):
+            raise psutil.NoSuchProcess(self.pid)
+
+        kill = children
+
+    calls = []
+    monkeypatch.setattr("ray.shutdown", lambda: calls.append("shutdown"))
+    monkeypatch.setattr(psutil, "wait_procs", lambda processes, _: ([], processes))
+    cluster._shut_down({Vanishing()})
+    assert calls == ["shutdown"]
 
 
 def test_staleness_is_bounded_every_prompt_is_trained_on_once_and_resume_is_exact(keys):

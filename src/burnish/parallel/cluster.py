@@ -6,7 +6,7 @@ import pickle
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -69,10 +69,14 @@ def _shut_down(started: set[psutil.Process]) -> None:
     """Ray returns before its workers have gone."""
     import ray
 
-    ours = {*started, *(child for process in started if process.is_running() for child in process.children(True))}
+    ours = set(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):  # any of them may end at any moment
+            ours.update(process.children(recursive=True))
     ray.shutdown()
     for process in psutil.wait_procs(ours, 2)[1]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextmanager
