@@ -25,16 +25,19 @@ class Work:
         self.flops: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
         self.layers = self.weights = 0
+        self.ending = 0  # the weights after the last attention, which only the tokens that are read go through
 
     def watch(self) -> None:
         backbone, output_layer = Model.hidden_states, OutputLayer.logprobs
 
-        def hidden_states(model: Model, ids: torch.Tensor, *arguments: Any) -> Any:
+        def hidden_states(model: Model, ids: torch.Tensor, positions: Any, attention: Any, read: Any = None) -> Any:
             if not self.weights:
-                self.weights = model.network.num_parameters()
+                self.weights, last = model.network.num_parameters(), model.network.base_model.layers[-1]
                 self.layers = self.weights - model.network.get_input_embeddings().weight.numel()
-            self.multiply(len(ids), self.layers)
-            return backbone(model, ids, *arguments)
+                self.ending = sum(w.numel() for part in (last.self_attn.o_proj, last.mlp) for w in part.parameters())
+            self.multiply(len(ids), self.layers - self.ending)
+            self.multiply(len(ids if read is None else read), self.ending)
+            return backbone(model, ids, positions, attention, read)
 
         def logprobs(layer: OutputLayer, hidden: torch.Tensor, *arguments: Any) -> Any:
             self.multiply(len(hidden), layer.linear.weight.numel())

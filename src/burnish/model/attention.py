@@ -37,7 +37,7 @@ def _attend(
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, options.get("sliding_window"), options.get("softcap"))
     # Under autocast, rotary embeddings return float32 queries and keys.
-    output = options["burnish_attention"](query[0].to(value.dtype), key[0].to(value.dtype), value[0], scoring)
+    output = options["burnish_attention"](*(part.squeeze(0).to(value.dtype) for part in (query, key, value)), scoring)
     return output.transpose(0, 1)[None].contiguous(), None
 
 

@@ -18,6 +18,7 @@ from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
 from burnish.model.output_layer import OutputLayer
 from burnish.objectives.terms import TokenResults, Wants
+from burnish.objectives.transfer import sent
 
 Backend = Callable[[Tree, torch.device], Attention]
 
@@ -63,14 +64,17 @@ class Model:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def tensor(self, values: Any) -> Tensor:
-        device = self.hardware.device
-        return torch.as_tensor(values, dtype=torch.int64).to(device, non_blocking=device.type == "cuda")
+        return sent(values, self.hardware.device)
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """One row of tokens through the backbone. `attention` decides who sees whom."""
+    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None = None) -> Tensor:
+        """One row of tokens through the backbone. `attention` decides who sees whom.
+
+        With `read`, only the states at these distinct indices have a meaning.
+        """
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "burnish_attention": attention}
+        inputs |= {} if read is None else {"burnish_read": read}
         with self.hardware.autocast():
-            return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state[0]
+            return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state.squeeze(0)
 
     def as_it_started(self) -> Self:
         """Under LoRA, the reference: the same network with its starting adapter, and no second copy."""
@@ -109,18 +113,19 @@ class Model:
             return [self._run_plain(sequence, wants) for sequence in sequences]
         tree = self.tree_of(sequences, wants)
         attention = self.backend(tree, self.hardware.device)
+        ids, positions, read = map(self.tensor, (tree.ids, tree.positions, tokens_read(tree, sequences, wants)))
         with self.backbone_mode(wants):
-            hidden = self.hidden_states(self.tensor(tree.ids), self.tensor(tree.positions), attention)
+            hidden = self.hidden_states(ids, positions, attention, read)
         return self.read(hidden, tree, sequences, wants)
 
     def read(self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
         """From the tree's hidden states, through the heads."""
         logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
-        parents = [path[np.flatnonzero(s.trained) - 1] for path, s in zip(tree.paths, sequences, strict=True)]
+        parents, scored = _parents(tree, sequences, wants), _scored(tree, wants)
         if wants.logprobs:
             logprobs, entropy = self._predict(hidden, parents, sequences, wants)
         if wants.scores:
-            scores = self._spread(self._score(hidden), np.concatenate(tree.paths), list(map(len, tree.paths)))
+            scores = self._spread(self._score(hidden), np.concatenate(scored), list(map(len, scored)))
         results = [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
         if wants.values:
             values = self._spread(self._values(hidden), np.concatenate(parents), list(map(len, parents)))
@@ -154,7 +159,7 @@ class Model:
         if wants.scores or wants.values:
             with self.hardware.autocast(), self.backbone_mode(wants):
                 hidden = self.network.base_model(**inputs).last_hidden_state[0]
-            results.scores = self._score(hidden) if wants.scores else results.scores
+            results.scores = self._score(hidden[wants.scored]) if wants.scores else results.scores
             results.values = self._values(hidden[parents]) if wants.values else None
         if wants.logprobs:
             with self.hardware.autocast():
@@ -226,6 +231,21 @@ class Model:
 
 def inputs_of(sequences: Sequence[TokenSequence], wants: Wants) -> list[Ids]:
     return [sequence.ids if wants.scores else sequence.context for sequence in sequences]
+
+
+def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> Indices:
+    """Those whose final states the heads use."""
+    return np.unique(np.concatenate(_parents(tree, sequences, wants) + _scored(tree, wants)))
+
+
+def _parents(tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> list[Indices]:
+    """Where in the tree each trained token is predicted and valued."""
+    pairs = zip(tree.paths, sequences, strict=True) if wants.logprobs or wants.values else ()
+    return [path[np.flatnonzero(sequence.trained) - 1] for path, sequence in pairs]
+
+
+def _scored(tree: Tree, wants: Wants) -> list[Indices]:
+    return [path[wants.scored] for path in tree.paths] if wants.scores else []
 
 
 def outputs_of(results: Sequence[TokenResults]) -> list[Tensor]:

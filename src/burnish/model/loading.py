@@ -17,6 +17,7 @@ from burnish.model.cheap_steps import slim_cheap_steps
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.kernels.library import has_kernels
+from burnish.model.layers import restate_layers
 from burnish.model.networks import pretrained_network, random_network
 from burnish.model.probe import choose_path
 from burnish.model.recompute import recompute_layers
@@ -36,6 +37,7 @@ def load_model(
     settle_weights(model, config, frozen=frozen)
     if config.forward == "auto":
         choose_path(model, longest)
+        restate_layers(model)
     choose_recomputation(model, config, frozen=frozen)
     if frozen and "idle" in config.parallel.offload:
         model.rests_on_host = True

@@ -22,6 +22,12 @@ class Wants:
     temperature: float = 1.0
     values: bool = False
     head_only: bool = False  # no gradient reaches the backbone
+    last_score_only: bool = False
+
+    @property
+    def scored(self) -> slice:
+        """Which of a sequence's tokens get a score."""
+        return slice(-1, None) if self.last_score_only else slice(None)
 
 
 @dataclass
@@ -32,7 +38,7 @@ class TokenResults:
     # Each is empty unless it is wanted.
     logprobs: Tensor  # of each trained token
     entropy: Tensor  # at each trained token
-    scores: Tensor  # the score head's output at every token
+    scores: Tensor  # the score head's output at every token, unless only the last is wanted
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
     values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def sent(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Numbers from the host as a tensor, with no wait on CUDA."""
-    return torch.tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def moved(records: Sequence[Mapping[str, Tensor]], device: torch.device) -> list[dict[str, Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
-from burnish.model.forward import Job, Model, inputs_of, outputs_of
+from burnish.model.forward import Job, Model, inputs_of, outputs_of, tokens_read
 from burnish.model.output_layer import OutputLayer
 from burnish.objectives.terms import TokenResults, Wants
 from burnish.objectives.transfer import moved
@@ -91,7 +91,7 @@ class MeshModel(Model):
             tree = self.tree_of(job.sequences, wants).padded(self._length(job, wants))
             inputs = self.tensor(tree.ids), self.tensor(tree.positions), self.backend(tree, self.hardware.device)
             with self.backbone_mode(wants), self.dropout_of(job, self.mesh.pipeline.rank):
-                hidden = self._own_layers(*inputs, incoming)
+                hidden = self._own_layers(*inputs, self.tensor(tokens_read(tree, job.sequences, wants)), incoming)
             if not self.mesh.is_last_stage:
                 return hidden
             results = self.read(hidden, tree, job.sequences, wants)
@@ -101,13 +101,15 @@ class MeshModel(Model):
 
         return self.sharding.root(compute) if self.sharding else compute()
 
-    def _own_layers(self, ids: Tensor, positions: Tensor, attention: Attention, incoming: Tensor | None) -> Tensor:
-        forward = partial(super().hidden_states, ids, positions, attention)
+    def _own_layers(
+        self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None, incoming: Tensor | None
+    ) -> Tensor:
+        forward = partial(super().hidden_states, ids, positions, attention, read)
         return self.stage.run(forward, incoming) if self.stage else forward()
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None = None) -> Tensor:
         """They are final only on the last stage."""
-        return self._relay(partial(self._own_layers, ids, positions, attention), len(ids))
+        return self._relay(partial(self._own_layers, ids, positions, attention, read), len(ids))
 
     def _state_like(self) -> Tensor:
         dtype = self.network.get_input_embeddings().weight.dtype

@@ -52,7 +52,8 @@ class RewardModel(OfflineRecipe):
 
     @property
     def wants(self) -> Wants:
-        return Wants(logprobs=bool(self.config.lm_coef), scores=True)
+        reads_all = self.config.reward_model.loss == "token" or bool(self.custom_objective)
+        return Wants(logprobs=bool(self.config.lm_coef), scores=True, last_score_only=not reads_all)
 
     @property
     def objective(self) -> Objective:

@@ -58,7 +58,8 @@ class ModelScorer(Scorer):
                 sequences[index] = self._sequence(answer)
             except RowError as error:
                 verdicts[index] = Verdict(error=str(error))
-        results = self.model.infer(list(sequences.values()), Wants(logprobs=False, scores=True), _MICRO_TOKENS)
+        wants = Wants(logprobs=False, scores=True, last_score_only=True)
+        results = self.model.infer(list(sequences.values()), wants, _MICRO_TOKENS)
         ends = torch.stack([result.scores[-1] for result in results]).tolist() if results else []
         for index, end in zip(sequences, ends, strict=True):
             verdicts[index] = Verdict(self.card.normalizer.apply(end, center=self.card.kind != "cost"))

@@ -103,7 +103,8 @@ class TreeSampler:
     def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[Cache, Tensor]:
         model, cache = self.model, Cache(tree, rows, new_tokens, self.model.hardware.device)
         attention = cache.filling(self.backend(tree, model.hardware.device))
-        return cache, model.hidden_states(model.tensor(tree.ids), model.tensor(tree.positions), attention)
+        ids, positions, ends = map(model.tensor, (tree.ids, tree.positions, np.unique([p[-1] for p in tree.paths])))
+        return cache, model.hidden_states(ids, positions, attention, ends)
 
     def _finish(self, samples: list[Sample], rules: Rules, decoder: Decoder) -> None:
         model, device = self.model, self.model.hardware.device

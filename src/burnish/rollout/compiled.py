@@ -1,6 +1,6 @@
 """Builds decode.c for this processor, and hands it a model's weights and the sampler's cache.
 
-This is the one place that restates model code, so the sampler uses it only after it has matched the model's own.
+It restates model code, so the sampler uses it only after it has matched the model's own.
 """
 
 from ctypes import byref, c_double, c_int64, c_void_p
@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 
 from burnish.model.forward import Model
 from burnish.model.kernels.library import build, has_kernels, structure
+from burnish.model.layers import is_llama_shaped
 from burnish.rollout.cache import Cache
 
-_BACKBONES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
 _LANES = 16
 
 # As in decode.c.
@@ -44,7 +44,7 @@ def can_compile(model: Model) -> bool:
     backbone = model.network.base_model
     if not has_kernels(model.hardware):
         return False
-    if not model.has_all_layers or type(backbone).__name__ not in _BACKBONES or backbone.config.hidden_act != "silu":
+    if not model.has_all_layers or not is_llama_shaped(model.network) or backbone.config.hidden_act != "silu":
         return False
     plain = all(_is_linear(module) for name, module in backbone.named_modules() if name.endswith("_proj"))
     dim = backbone.layers[0].self_attn.head_dim

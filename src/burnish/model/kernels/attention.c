@@ -66,9 +66,10 @@ INLINE int64_t place(const Attention *a, const Tile *tile, int i) { return (tile
 
 /* A tile of `source`, times `factor`, as [query][dim] and as [dim][query]. */
 static void load(const Attention *a, const Tile *tile, const float *source, float factor, float *rows, float *columns) {
-    for (int i = 0; i < TILE; i++)
-        for (int64_t d = 0; d < a->dim; d++)
-            rows[i * a->dim + d] = i < tile->count ? source[place(a, tile, i) * a->dim + d] * factor : 0;
+    memset(rows + tile->count * a->dim, 0, (TILE - tile->count) * a->dim * sizeof(float));
+    for (int i = 0; i < tile->count; i++)
+        for (int64_t d = 0; d < a->dim; d += 8)
+            *(Vector *)(rows + i * a->dim + d) = *(const Vector *)(source + place(a, tile, i) * a->dim + d) * factor;
     for (int64_t d = 0; d < a->dim; d++)
         for (int i = 0; i < TILE; i++) columns[d * TILE + i] = rows[i * a->dim + d];
 }
@@ -131,6 +132,8 @@ static void backward_tile(const Attention *a, Tile tile, const float *grad, floa
     _Alignas(64) float query_rows[TILE * dim], queries[dim * TILE], grad_rows[TILE * dim], grads[dim * TILE];
     _Alignas(64) float pulls[dim][TILE], weights[RUN][TILE], slopes[RUN][TILE];
     float normalizer[TILE] = {0}, expected[TILE] = {0};
+    for (int i = 0; i < tile.count; i++)
+        for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(a->output + place(a, &tile, i) * dim + d);
     load(a, &tile, a->query, a->scale, query_rows, queries);
     load(a, &tile, grad, 1, grad_rows, grads);
     memset(pulls, 0, sizeof pulls);

@@ -1,4 +1,4 @@
-/* RMS norms and SiLU gates, each in one pass over memory. */
+/* RMS norms, SiLU gates and rotations, each in one pass over memory. */
 #include <omp.h>
 
 #include "vectors.h"
@@ -53,5 +53,20 @@ void gate_backward(int64_t threads, int64_t size, const float *gate, const float
         float open = 1 / (1 + exponential(-gate[i]));
         grad_up[i] = grad[i] * gate[i] * open;
         grad_gate[i] = grad[i] * up[i] * open * (1 + gate[i] * (1 - open));
+    }
+}
+
+/* Rotary embedding of [tokens][heads][dim]. A `direction` of -1 turns back, which is the backward pass. */
+void rotate(int64_t threads, int64_t tokens, int64_t heads, int64_t dim, int64_t direction, const float *input,
+            const float *cos, const float *sin, float *output) {
+#pragma omp parallel for num_threads(threads) if (tokens * heads * dim > WORTH_THREADS)
+    for (int64_t head = 0; head < tokens * heads; head++) {
+        int64_t first = head * dim, second = first + dim / 2, angle = head / heads * dim;
+#pragma omp simd
+        for (int64_t d = 0; d < dim / 2; d++) {
+            float along = cos[angle + d], across = sin[angle + d] * (float)direction;
+            output[first + d] = input[first + d] * along - input[second + d] * across;
+            output[second + d] = input[second + d] * along + input[first + d] * across;
+        }
     }
 }

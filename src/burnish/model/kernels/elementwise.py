@@ -1,4 +1,4 @@
-"""RMS norms and SiLU gates through elementwise.c. Each keeps only its inputs for the backward pass."""
+"""RMS norms, SiLU gates and rotations through elementwise.c. None keeps more than its inputs for the backward pass."""
 
 from typing import Any
 
@@ -39,3 +39,20 @@ class Gate(torch.autograd.Function):
         grads = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
         call("gate_backward", grad.numel(), *(tensor.contiguous() for tensor in (*ctx.saved_tensors, grad)), *grads)
         return grads
+
+
+class Rotation(torch.autograd.Function):
+    """Of [tokens, heads, dim], by angles that repeat in the second half of `dim`."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        assert cos.shape == sin.shape == heads.shape[::2] and heads.shape[2] % 2 == 0
+        ctx.angles, output = (cos.contiguous(), sin.contiguous()), heads.new_empty(heads.shape)
+        call("rotate", *heads.shape, 1, heads.contiguous(), *ctx.angles, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        output = grad.new_empty(grad.shape)
+        call("rotate", *grad.shape, -1, grad.contiguous(), *ctx.angles, output)
+        return output, None, None
