@@ -12,6 +12,9 @@ import torch
 
 from burnish.cli.main import main
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported: its kernels then run on the CPU
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

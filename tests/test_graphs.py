@@ -1,14 +1,19 @@
-"""The step that CUDA graphs record, with a stand-in for the recording."""
+"""The step that CUDA graphs record, with a stand-in for the recording. Triton's interpreter runs the kernel."""
+
+from functools import partial
 
 import pytest
+import test_sampler
 import tiny
 import torch
-from test_sampler import MANY_ENDS, ids_of, write
-from torch.utils._python_dispatch import TorchDispatchMode
+from test_sampler import MANY_ENDS, ids_of
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from burnish.rollout import builtin, cache, graphs, weights
 
+paged = pytest.importorskip("burnish.rollout.paged")
+write = partial(test_sampler.write, group_size=1)  # the interpreter is slow
 WAITS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh", "masked_select", "equal")
 
 
@@ -36,6 +41,21 @@ class Trace(TorchDispatchMode):
         return output
 
 
+class Launcher:
+    """A launch is one call in the trace, whatever the interpreter does to run it."""
+
+    kernel = paged._attend
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **constants):
+            trace = _get_current_dispatch_mode()
+            trace.calls.append((grid, constants, [trace.describe(value) for value in arguments]))
+            with _disable_current_modes():
+                self.kernel[grid](*arguments, **constants)
+
+        return launch
+
+
 class StandIn:
     """Replays by calling the step again, into the same output, and insists that it does just what it did first."""
 
@@ -59,11 +79,14 @@ class StandIn:
 
 @pytest.fixture
 def recorder(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("test_gpu.py records real graphs")
     recorder = StandIn()
+    monkeypatch.setattr(paged, "_attend", Launcher())
     monkeypatch.setattr(builtin, "can_compile", lambda _: False)
     monkeypatch.setattr(builtin, "can_capture", lambda _: True)
     monkeypatch.setattr(graphs, "Recorder", lambda _: recorder)
-    monkeypatch.setattr(graphs, "_SMALLEST", graphs.Bucket(2, 4, 16))
+    monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
     monkeypatch.setattr(cache, "_flash", cache._portable)  # as on CUDA
     monkeypatch.setattr(weights, "can_pack", lambda _: False)
     monkeypatch.setitem(cache._ROWS_PER_CALL, "cpu", 3)
@@ -79,14 +102,15 @@ def assert_stock_samples(model, written, atol=1e-4, **settings):
         assert sample.logprobs == pytest.approx(other.logprobs, abs=atol)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "biased", "window", "capped"])
-@pytest.mark.parametrize("cache_tokens", [120, 10**5])  # samples wait and join in several waves, or all start at once
+@pytest.mark.parametrize(  # in a small cache, samples wait and join in several waves
+    ("architecture", "cache_tokens"), [("qwen3", 120), ("biased", 10**5), ("window", 120), ("capped", 10**5)]
+)
 def test_the_static_step_draws_what_the_stock_decoder_draws(model_of, recorder, capsys, architecture, cache_tokens):
     model = tiny.load(model_of(architecture), rollout={"eos_ids": MANY_ENDS})
     written = write(model, cache_tokens=cache_tokens)
     assert "CUDA graphs" not in capsys.readouterr().err
     assert len({len(ids) for ids in ids_of(written)}) > 3
-    assert all(len(set(sizes)) > 1 for sizes in zip(*recorder.buckets, strict=True))
+    assert len(set(recorder.buckets)) > 1
     assert_stock_samples(model, written, cache_tokens=cache_tokens)
 
 
@@ -95,7 +119,7 @@ def test_a_bucket_is_captured_once_and_sees_the_adapter(llama, recorder):
     for weight in model.trainable().values():
         weight.data += 0.1 * torch.randn_like(weight)
     written = write(model, min_new_tokens=12)
-    assert [bucket.width for bucket in recorder.buckets[1:]] == [4, 8, 12]  # after the probe's
+    assert recorder.buckets == [2, 7]  # the probe's, and one for every length of the answers
     assert recorder.replays == 3 + 11
     assert_stock_samples(model, written, min_new_tokens=12)
 
@@ -109,7 +133,7 @@ def test_a_model_that_waits_for_the_device_falls_back(llama, recorder, capsys):
 
 
 def test_the_probe_refuses_a_replay_that_ignores_its_inputs(llama, recorder, capsys):
-    recorder.capture = lambda step: step().clone
+    recorder.capture = lambda step: StandIn().capture(step)().clone
     model = tiny.load(llama)
     written = write(model)
     assert capsys.readouterr().err.count("their results differ") == 1
@@ -119,7 +143,8 @@ def test_the_probe_refuses_a_replay_that_ignores_its_inputs(llama, recorder, cap
 def test_a_capture_that_fails_in_a_rollout_loses_no_sample(llama, recorder, capsys):
     def capture(step):
         if len(recorder.buckets) == 2:
-            step()
+            with Trace():
+                step()
             raise torch.OutOfMemoryError("no room")
         return StandIn.capture(recorder, step)
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from burnish.data.tree import Tree
 from burnish.model.attention import Scoring
+from burnish.objectives.transfer import sent
 
 BLOCK = 128
 
@@ -30,7 +31,7 @@ def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMas
     # Filler tokens attend to themselves alone.
     ends = torch.cat([torch.from_numpy(tree.ends), torch.arange(len(tree), size) + 1])
     positions = pad(torch.from_numpy(tree.positions), (0, size - len(tree)))
-    ends, positions = torch.stack([ends, positions]).to(device, non_blocking=device.type == "cuda")
+    ends, positions = sent(torch.stack([ends, positions]), device)
     horizons = positions + (window or size)  # the first depth from which a key is out of sight
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

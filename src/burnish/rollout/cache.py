@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.data.tree import Indices, Tree
 from burnish.model.attention import Attention, Scoring
 from burnish.model.segment_attention import HIDDEN, flash_forward
+from burnish.objectives.transfer import sent
 
 # Neighbouring rows attend together to the union of their prompts. More rows mean fewer calls and more masked work.
 _ROWS_PER_CALL = {"cpu": 32, "cuda": 128}
@@ -21,7 +22,7 @@ _Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tens
 
 
 @dataclass
-class _Layer:
+class LayerCache:
     prompt_keys: Tensor  # [key heads, tree tokens, dim]
     prompt_values: Tensor
     keys: Tensor  # [rows, key heads, new tokens, dim]
@@ -30,7 +31,7 @@ class _Layer:
 
 
 @dataclass
-class Span:
+class _Span:
     """Rows that attend in one call, and the prompt tokens that any of them sees."""
 
     rows: slice
@@ -41,9 +42,10 @@ class Span:
 class Cache:
     def __init__(self, tree: Tree, rows: int, new_tokens: int, device: torch.device) -> None:
         self.tree, self.rows, self.new_tokens, self._device = tree, rows, new_tokens, device
-        self.layers: list[_Layer] = []
-        self.spans: list[Span] = []
-        self.rows_per_span = _ROWS_PER_CALL.get(device.type, _ROWS_PER_CALL["cpu"])
+        self.layers: list[LayerCache] = []
+        self.paths = torch.empty(0, 0, dtype=torch.int64)  # [rows, depth]: where in the tree each row's prompt is
+        self._seated: Sequence[Indices] = ()
+        self._spans: list[_Span] = []
         self.width = 1  # the longest running answer. The sampler sets it, since reading it from the slots would wait.
 
     def filling(self, attention: Attention) -> Attention:
@@ -53,7 +55,7 @@ class Cache:
             keys, values = (
                 part.new_zeros(self.rows, len(part), self.new_tokens, part.shape[-1]) for part in (key, value)
             )
-            self.layers.append(_Layer(key.contiguous(), value.contiguous(), keys, values, scoring))
+            self.layers.append(LayerCache(key.contiguous(), value.contiguous(), keys, values, scoring))
             return attention(query, key, value, scoring)
 
         return call
@@ -65,30 +67,28 @@ class Cache:
 
     def seat(self, paths: Sequence[Indices]) -> None:
         """Says which prompt each row continues. Needed whenever rows change."""
-        if self._device.type == "cpu":  # for the decode kernel
-            self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
-        self.spans, step = [], self.rows_per_span
-        for start in range(0, len(paths), step):
-            own = paths[start : start + step]
-            used = np.unique(np.concatenate(own))
-            tokens: slice | Tensor = torch.from_numpy(used).to(self._device)
-            if used[-1] - used[0] < 1.5 * len(used):  # a slice needs no copy
-                tokens, used = slice(int(used[0]), int(used[-1]) + 1), np.arange(used[0], used[-1] + 1)
-            leaves = np.array([path[-1] for path in own])[:, None]
-            depths = np.where((used <= leaves) & (leaves < self.tree.ends[used]), self.tree.positions[used], -1)
-            self.spans.append(Span(slice(start, start + len(own)), tokens, torch.from_numpy(depths).to(self._device)))
+        self._seated, self._spans = paths, []
+        self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
+
+    def _span(self, rows: slice) -> _Span:
+        used = np.unique(np.concatenate(self._seated[rows]))
+        tokens: slice | Tensor = sent(used, self._device)
+        if used[-1] - used[0] < 1.5 * len(used):  # a slice needs no copy
+            tokens, used = slice(int(used[0]), int(used[-1]) + 1), np.arange(used[0], used[-1] + 1)
+        leaves = np.array([path[-1] for path in self._seated[rows]])[:, None]
+        depths = np.where((used <= leaves) & (leaves < self.tree.ends[used]), self.tree.positions[used], -1)
+        return _Span(rows, tokens, sent(depths, self._device))
 
     def decoding(self, slots: Tensor, positions: Tensor) -> Attention:
         """Attention for one new token per row, stored at `slots`."""
-        return self.decoding_within(self.spans, self.width, slots, positions)
-
-    def decoding_within(self, spans: Sequence[Span], width: int, slots: Tensor, positions: Tensor) -> Attention:
-        """The spans and the width may be larger than needed. What is spare is masked, on the device."""
+        step, width = _ROWS_PER_CALL.get(self._device.type, _ROWS_PER_CALL["cpu"]), self.width
+        parts = (slice(start, min(start + step, len(slots))) for start in range(0, len(slots), step))
+        spans = self._spans = self._spans or list(map(self._span, parts))
         layers, rows = count(), torch.arange(len(slots), device=self._device)
         age = slots[:, None] - torch.arange(width, device=self._device)
         biases: dict[int | None, list[_Biases]] = {}
 
-        def bias(span: Span, window: int | None, repeats: int) -> _Biases:
+        def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
             prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
             hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
             on_prompt, on_answer = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
@@ -112,7 +112,7 @@ class Cache:
 
 
 def _attend(
-    query: Tensor, layer: _Layer, span: Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
+    query: Tensor, layer: LayerCache, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
 ) -> Tensor:
     """All rows attend to the prompts in one call and each to its own answer in another. The two merge by weight."""
     heads, rows, dim = query.shape

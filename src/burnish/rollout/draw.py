@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from burnish.errors import BurnishError
+from burnish.objectives.transfer import sent
 from burnish.rollout.samples import Rules, Sample
 
 _BLOCK = 256
@@ -28,8 +29,8 @@ def draw(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> list[tuple[
         logits = _penalize(logits, samples, settings.repetition_penalty)
     early = [row for row, sample in enumerate(samples) if len(sample.ids) < settings.min_new_tokens]
     if early and rules.eos_ids:
-        logits = logits.clone()
-        logits[torch.tensor(early)[:, None], sorted(rules.eos_ids)] = -torch.inf
+        rows, ends = (sent(values, logits.device) for values in (early, sorted(rules.eos_ids)))
+        logits = logits.index_put((rows[:, None], ends), logits.new_full((), -torch.inf))
     if settings.temperature == 0:
         tokens = logits.argmax(-1)
     else:
@@ -48,7 +49,7 @@ def _penalize(logits: Tensor, samples: Sequence[Sample], penalty: float) -> Tens
         row[:] = sample.prompt[0]  # repeating a token changes nothing
         row[: len(sample.prompt)] = sample.prompt
         row[len(sample.prompt) : len(sample.prompt) + len(sample.ids)] = sample.ids
-    index = torch.from_numpy(seen).to(logits.device)
+    index = sent(seen, logits.device)
     values = logits.gather(1, index)
     return logits.scatter(1, index, torch.where(values > 0, values / penalty, values * penalty))
 
@@ -84,7 +85,7 @@ def gumbel_max(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tenso
     blocks = weights.view(len(weights), -1, _BLOCK)
     # argmax(weight / exponential noise) is argmax(log weight + Gumbel noise).
     draws = np.stack([stream.standard_exponential(blocks.shape[1] + _BLOCK, np.float32) for stream in streams])
-    noise = torch.from_numpy(draws).to(weights.device).clamp(min=1e-30)
+    noise = sent(draws, weights.device, torch.float32).clamp(min=1e-30)
     block = (blocks.sum(-1) / noise[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(blocks), device=blocks.device), block]
     return block * _BLOCK + (inside / noise[:, :_BLOCK]).argmax(-1)

@@ -1,0 +1,71 @@
+"""The Triton kernel for decoding: on a GPU if there is one, and else in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from burnish.model.attention import Scoring
+from burnish.rollout.cache import LayerCache
+
+paged = pytest.importorskip("burnish.rollout.paged")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("device", ["cpu"] * (DEVICE == "cpu") + [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_row_attends_to_its_prompt_and_its_answer(seed, device):
+    rng, _ = np.random.default_rng(seed), torch.manual_seed(seed)
+    key_heads, shared = int(rng.integers(1, 3)), [1, 3, 17][seed % 3]
+    dim, value_dim = [(16, 16), (8, 8), (24, 40), (128, 128)][seed % 4]
+    scoring = Scoring(dim**-0.5, [None, 1, None, 9, 100][seed % 5], 1.5 if seed in (2, 3) else None)
+    prompts, slots = torch.tensor([0, 1, 64, 150]), torch.tensor([0, 70, 0, 5])  # the first is a graph's spare row
+    paths = torch.stack([torch.randperm(200)[:150] for _ in slots])
+    stored = [
+        torch.randn(*shape, size) for shape in ((key_heads, 200), (5, key_heads, 80)) for size in (dim, value_dim)
+    ]
+    query, key, value = (torch.randn(n * key_heads, 4, size) for n, size in ((shared, dim), (1, dim), (1, value_dim)))
+
+    layer = LayerCache(*(tensor.to(device, copy=True) for tensor in stored), scoring)
+    actual = paged.attend(layer, *(t.to(device) for t in (paths, slots, prompts + slots, query, key, value))).cpu()
+
+    for row, (prompt, slot) in enumerate(zip(prompts, slots, strict=True)):
+        stored[2][row, :, slot], stored[3][row, :, slot] = key[:, row], value[:, row]
+        keys, values = (
+            torch.cat([of_prompts[:, paths[row, :prompt]], own[row, :, : slot + 1]], 1)[:, -(scoring.window or 999) :]
+            .repeat_interleave(shared, 0)
+            .double()
+            for of_prompts, own in (stored[::2], stored[1::2])
+        )
+        scores = query[:, row, None].double() @ keys.mT * scoring.scale
+        scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
+        assert_close(actual[:, row], (scores.softmax(-1) @ values)[:, 0].float(), atol=1e-5, rtol=1e-4)
+    assert torch.equal(layer.keys.cpu(), stored[2]) and torch.equal(layer.values.cpu(), stored[3])
+
+
+COMPILES = """
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from burnish.rollout import paged
+
+names = paged._attend.arg_names
+for gpu, kind, dtype, dim, cap in [(90, "bf16", torch.bfloat16, 128, None), (86, "fp32", torch.float32, 256, 50.0)]:
+    constants = paged.constants(7, dim, dim, dtype, cap)
+    types = ["*" + kind] * 8 + ["*i64"] * 3 + ["i32"] * 4 + ["fp32"] + ["constexpr"] * len(constants)
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(9)}
+    source = triton.compiler.ASTSource(paged._attend, dict(zip(names, types, strict=True)), constants, aligned)
+    kernel = triton.compile(source, GPUTarget("cuda", gpu, 32), {"num_stages": 2})
+    print(len(kernel.asm["cubin"]), kernel.metadata.shared)
+"""
+
+
+def test_it_compiles_for_nvidias_gpus_and_fits_their_shared_memory(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILES], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    sizes = [list(map(int, line.split())) for line in done.stdout.splitlines()]
+    assert len(sizes) == 2 and all(code > 0 and 0 < shared < 99 * 1024 for code, shared in sizes)
