@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 from test_forward import results_and_gradients
-from test_graphs import assert_stock_samples
-from test_sampler import MANY_ENDS, write
+from test_graphs import assert_stock_samples, write
+from test_sampler import MANY_ENDS
 from torch.testing import assert_close
 
 import burnish
@@ -16,7 +16,7 @@ WIDE = {"hidden_size": 128}  # FlexAttention needs heads of 16 dimensions or mor
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "window", "capped", "scaled"])
-def test_flex_attention_gives_the_plain_gradients(tmp_path, architecture):
+def test_flex_attention_and_compiled_layers_give_the_plain_gradients(tmp_path, capsys, architecture):
     path = tiny.make_model(tmp_path / "model", architecture, initializer_range=0.05, **WIDE)
     fast, plain = tiny.load(path, "cuda"), tiny.load(path, "cuda", forward="plain")
     assert fast.backend is FlexAttention
@@ -25,6 +25,7 @@ def test_flex_attention_gives_the_plain_gradients(tmp_path, architecture):
         assert_close(
             results_and_gradients(fast, sequences), results_and_gradients(plain, sequences), atol=2e-4, rtol=1e-3
         )
+    assert "slower" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-3), ("bf16", 0.15)])
@@ -42,7 +43,7 @@ def test_grpo_trains_and_resumes_with_float32_weights(tmp_path, grpo, precision,
 def test_cuda_graphs_draw_what_the_stock_decoder_draws(tmp_path, monkeypatch, capsys, architecture):
     path = tiny.make_model(tmp_path / "model", architecture, initializer_range=0.05, **WIDE)
     model = tiny.load(path, "cuda", rollout={"eos_ids": MANY_ENDS})
-    monkeypatch.setattr(graphs, "_SMALLEST", graphs.Bucket(2, 4, 16))
+    monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
     assert TreeSampler(model, model.backend, 120).graphed
     for cache_tokens in (120, 10**5):
         assert_stock_samples(model, write(model, cache_tokens=cache_tokens), atol=1e-3, cache_tokens=cache_tokens)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from burnish.data.tree import Tree
 from burnish.model.attention import Scoring, Unsupported
 from burnish.model.kernels.attention import KernelAttention
-from burnish.model.kernels.elementwise import Gate, Norm
+from burnish.model.kernels.elementwise import Gate, Norm, Rotation
 
 needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 pytestmark = needs_gcc
@@ -80,6 +80,19 @@ def test_norms_and_gates(shape, threads):
     )
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 2), (7, 3, 10), (300, 2, 64)])
+def test_rotation_is_a_product_of_complex_numbers(shape, threads):
+    torch.manual_seed(0)
+    angles = 9 * torch.randn(shape[0], shape[2] // 2)
+
+    def plain(heads):
+        turned = torch.complex(*heads.chunk(2, -1)) * (1j * angles.double()[:, None]).exp()
+        return torch.cat([turned.real, turned.imag], -1)
+
+    cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
+    assert_same(lambda heads: Rotation.apply(heads, cos, sin), plain, torch.randn(shape[::-1]).permute(2, 1, 0))
+
+
 def test_a_nan_is_passed_on():
     tree, nan = Tree.build([np.arange(40, dtype=np.int32)]), torch.full((1, 40, 8), torch.nan)
     ones = torch.ones_like(nan)
@@ -91,7 +104,7 @@ def test_a_nan_is_passed_on():
 def test_only_norms_and_gates_of_the_kernels_own_form_go_through_them(model_of, architecture, fused):
     layer = tiny.load(model_of(architecture)).network.base_model.layers[0]
     assert (layer.input_layernorm(torch.ones(1, 2, 32)).grad_fn.name() == "NormBackward") == fused
-    assert (Gate.apply in layer.mlp.forward.args) == fused
+    assert (layer.mlp.forward.__name__ == "_kernel_gated") == fused
 
 
 def test_attention_refuses_other_tokens_than_the_trees():

@@ -1,7 +1,7 @@
 """Norms and gates, which take no matrix product to get back and are about 40% of a Llama's activations."""
 
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,24 +15,31 @@ _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 def slim_cheap_steps(network: Any, *, kernels: bool) -> None:
     """Makes each keep only its inputs. It runs as a C kernel where a trial shows that to compute the same."""
+    # As methods: `torch.compile` would compile every layer anew for a callable of its own.
     for module in network.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            fused = kernels and _is_plain_norm(module)
-            module.forward = partial(_norm, module) if fused else partial(recomputed, module.forward)
+            module.forward = MethodType(_kernel_norm if kernels and _is_plain_norm(module) else _norm, module)
         elif _is_gated_block(module):
-            fused = kernels and _is_silu(module.act_fn)
-            module.forward = partial(_gated, module, Gate.apply if fused else partial(_gate, module))
+            module.forward = MethodType(_kernel_gated if kernels and _is_silu(module.act_fn) else _gated, module)
 
 
-def _norm(module: Any, hidden_states: Tensor) -> Tensor:
+def _norm(module: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    return recomputed(type(module).forward, module, *arguments, **keywords)
+
+
+def _kernel_norm(module: Any, hidden_states: Tensor) -> Tensor:
     return Norm.apply(hidden_states, module.weight, module.variance_epsilon)
 
 
-def _gate(block: Any, gate: Tensor, up: Tensor) -> Tensor:
-    return block.act_fn(gate) * up
+def _gated(block: Any, inputs: Tensor) -> Tensor:
+    return _through(block, lambda gate, up: block.act_fn(gate) * up, inputs)
 
 
-def _gated(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
+def _kernel_gated(block: Any, inputs: Tensor) -> Tensor:
+    return _through(block, Gate.apply, inputs)
+
+
+def _through(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
     # Recomputation stops at the last tensor that was saved, which is before the down projection multiplies.
     return recomputed(lambda *both: block.down_proj(combine(*both)), block.gate_proj(inputs), block.up_proj(inputs))
 
@@ -45,7 +52,7 @@ def _is_plain_norm(module: Any) -> bool:
     # The second row is small enough for epsilon to show.
     inputs = torch.linspace(-1, 2, len(weight)) * torch.tensor([[[1], [module.variance_epsilon**0.5]]])
     try:
-        return torch.allclose(module(inputs), _norm(module, inputs), rtol=1e-5, atol=0)
+        return torch.allclose(module(inputs), _kernel_norm(module, inputs), rtol=1e-5, atol=0)
     except (TypeError, RuntimeError):
         return False
 
@@ -63,6 +70,6 @@ def _is_gated_block(module: Any) -> bool:
     weight = module.down_proj.weight
     inputs = torch.linspace(-1000, 1000, len(weight)).to(weight)[None, None]
     try:
-        return torch.equal(module(inputs), _gated(module, partial(_gate, module), inputs))
+        return torch.equal(module(inputs), _gated(module, inputs))
     except (TypeError, RuntimeError):
         return False

@@ -15,6 +15,8 @@ T = TypeVar("T")
 _DEVICES = ("cuda",)  # on a CPU the C kernels do this, and compiling would take longer than a short run
 # Dropout draws what it would draw uncompiled, so a pass with gradients repeats one without.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}
+# The backward pass compiles with the forward, where a failure can be caught, and may run twice.
+_BACKWARD = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
 _MOST_VARIANTS = 64  # models, with and without gradients, the sampler's weights, and a single token
 _failed: set[Callable[..., Any]] = set()
 
@@ -30,7 +32,7 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
-            with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+            with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), torch._functorch.config.patch(_BACKWARD):
                 return _compiled(function)(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             _failed.add(function)

@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from burnish.model.fusion import fused
+
 TILES = {"cpu": (1024, 1024), "cuda": (4096, 32768)}  # tokens by vocabulary
 KEPT_LOGITS = 2**25  # this many are kept for the backward pass; the rest are computed again
 
@@ -29,11 +31,11 @@ class OutputLayer:
         return cls(network.get_output_embeddings(), dtype, scale, getattr(config, "final_logit_softcapping", None))
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
-        """The linear layer's output to float32 logits, in place."""
+        """The linear layer's output to float32 logits."""
         logits, factor = raw.float(), self.scale / temperature
         if self.cap:
-            logits, factor = logits.mul_(self.scale / self.cap).tanh_(), self.cap / temperature
-        return logits if factor == 1 else logits.mul_(factor)
+            logits, factor = (logits * (self.scale / self.cap)).tanh_(), self.cap / temperature
+        return logits if factor == 1 else logits * factor
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each target's log-prob, and each row's entropy or an empty tensor."""
@@ -52,16 +54,34 @@ def _tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
         yield slice(top, top + height), slice(left, left + width)
 
 
-def _logits(layer: OutputLayer, hidden: Tensor, columns: slice, temperature: float) -> Tensor:
+def _raw(layer: OutputLayer, hidden: Tensor, columns: slice) -> Tensor:
     weight, bias = layer.linear.weight, layer.linear.bias
-    raw = nn.functional.linear(hidden, weight[columns].to(hidden), None if bias is None else bias[columns].to(hidden))
-    return layer.finish(raw, temperature)
+    return nn.functional.linear(hidden, weight[columns].to(hidden), None if bias is None else bias[columns].to(hidden))
 
 
-def _locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
+def _locate(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Each row's target as a column of the tile, and whether it is in this tile at all."""
-    local = targets[:, None] - columns.start
-    return local.clamp(0, width - 1), (local >= 0) & (local < width)
+    return targets[:, None].clamp(0, width - 1), ((targets >= 0) & (targets < width))[:, None]
+
+
+@fused
+def _tile_summary(layer: OutputLayer, temperature: float, raw: Tensor, targets: Tensor, entropy: bool) -> list[Tensor]:
+    """By row: the target's logit or 0, the log-sum-exp, and for the entropy the expected logit."""
+    logits, (local, inside) = layer.finish(raw, temperature), _locate(targets, raw.shape[1])
+    summary = [(logits.gather(1, local) * inside)[:, 0], logits.logsumexp(-1)]
+    return [*summary, (logits.softmax(-1) * logits).sum(-1)] if entropy else summary
+
+
+@fused
+def _tile_gradient(
+    layer: OutputLayer, temperature: float, raw: Tensor, targets: Tensor, by_row: Tensor, entropy: bool
+) -> Tensor:
+    """At `raw`. `by_row` has the normalizer, the expected logit, and the log-prob's and the entropy's gradients."""
+    logits, (local, inside) = layer.finish(raw, temperature), _locate(targets, raw.shape[1])
+    normalizer, mean_logit, grad_picked, grad_entropy = by_row.split(1, 1)
+    pull = -grad_picked - grad_entropy * (logits - mean_logit) if entropy else -grad_picked
+    grad = (logits - normalizer).exp_().mul_(pull).scatter_add_(1, local, grad_picked * inside)
+    return (grad.mul_(1 - (logits * (temperature / layer.cap)).square_()) if layer.cap else grad).to(raw.dtype)
 
 
 class _Tiled(torch.autograd.Function):
@@ -71,15 +91,14 @@ class _Tiled(torch.autograd.Function):
         picked, mean_logit = torch.zeros(2, len(hidden), device=hidden.device)
         normalizer, ctx.kept = torch.full_like(picked, -torch.inf), {}
         for rows, columns in _tiles(hidden, len(weight)):
-            logits = _logits(layer, hidden[rows], columns, temperature)
-            local, inside = _locate(targets[rows], columns, logits.shape[1])
-            picked[rows] += (logits.gather(1, local) * inside)[:, 0]
-            own = logits.logsumexp(-1)
+            raw = _raw(layer, hidden[rows], columns)
+            pick, own, *mean = _tile_summary(layer, temperature, raw, targets[rows] - columns.start, wants_entropy)
+            picked[rows] += pick
             if wants_entropy:
-                mean_logit[rows].lerp_((logits.softmax(-1) * logits).sum(-1), torch.sigmoid(own - normalizer[rows]))
+                mean_logit[rows].lerp_(mean[0], torch.sigmoid(own - normalizer[rows]))
             normalizer[rows] = torch.logaddexp(normalizer[rows], own)
-            if (room := room - logits.numel()) >= 0:
-                ctx.kept[rows.start, columns.start] = logits
+            if (room := room - raw.numel()) >= 0:
+                ctx.kept[rows.start, columns.start] = raw
         if layer.ranks:
             picks, means, normalizers = layer.ranks.stack(torch.stack([picked, mean_logit, normalizer])).unbind(1)
             picked, mean_logit, normalizer = (
@@ -95,27 +114,22 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normalizer, mean_logit = ctx.saved_tensors
         layer, temperature, wants_entropy, _ = ctx.settings
-        factor = layer.scale / temperature
-        upstream = (torch.zeros_like(normalizer) if grad_picked is None else grad_picked * factor)[:, None]
+        factor, entropy = layer.scale / temperature, wants_entropy and grad_entropy is not None
+        given = (grad_picked, grad_entropy if entropy else None)
+        upstream = [torch.zeros_like(normalizer) if grad is None else grad * factor for grad in given]
+        by_row = torch.stack([normalizer, mean_logit, *upstream], 1)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # A gradient buffer that exists is added to directly, which spares a temporary as large as the layer.
         in_place = weight.is_leaf and weight.grad is not None
         grad_weight = (weight.grad if in_place else torch.zeros_like(weight)) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for rows, columns in _tiles(hidden, len(weight)):
-            logits = ctx.kept.pop((rows.start, columns.start), None)
-            if logits is None:
-                logits = _logits(layer, hidden[rows], columns, temperature)
-            pull = -upstream[rows]
-            if wants_entropy and grad_entropy is not None:
-                pull = pull - grad_entropy[rows, None] * factor * (logits - mean_logit[rows, None])
-            local, inside = _locate(targets[rows], columns, logits.shape[1])
-            grad = (logits - normalizer[rows, None]).exp_().mul_(pull).scatter_add_(1, local, upstream[rows] * inside)
-            if layer.cap:
-                grad.mul_(1 - logits.mul_(temperature / layer.cap).square_())
+            raw = ctx.kept.pop((rows.start, columns.start), None)
+            if raw is None:
+                raw = _raw(layer, hidden[rows], columns)
+            grad = _tile_gradient(layer, temperature, raw, targets[rows] - columns.start, by_row[rows], entropy)
             if grad_bias is not None:
-                grad_bias[columns] += grad.sum(0)
-            grad = grad.to(hidden.dtype)
+                grad_bias[columns] += grad.sum(0, dtype=torch.float32)
             _add_product(grad_hidden[rows], grad, weight[columns].to(grad))
             if grad_weight is not None:
                 _add_product(grad_weight[columns], grad.T, hidden[rows])

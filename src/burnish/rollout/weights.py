@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -51,16 +51,19 @@ def prepared_weights(model: Model) -> Iterator[None]:
                 layer.forward = Packed(layer)
             elif dtype != torch.float32:
                 bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-                layer.forward = partial(_cast, weight=_matrix(layer).to(dtype), bias=bias)
+                # A method, so that compiled layers are compiled once for all layers and rollouts.
+                layer.cast_weights, layer.forward = (_matrix(layer).to(dtype), bias), MethodType(_cast, layer)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+            vars(layer).pop("cast_weights", None)
 
 
 def _matrix(layer: Any) -> Tensor:
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach()
 
 
-def _cast(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _cast(layer: Any, inputs: Tensor) -> Tensor:
+    weight, bias = layer.cast_weights
     return nn.functional.linear(inputs.to(weight.dtype), weight, bias)
