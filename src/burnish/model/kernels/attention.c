@@ -1,4 +1,4 @@
-/* Flash attention over a prefix tree, forwards and backwards.
+/* Flash attention over a prefix tree, forwards and backwards. It is built with the head's size as DIM.
  *
  * A tile of queries meets its ancestors a run at a time, and jumps over the other branches. Scores are held as
  * [key][query], so that a vector covers several queries and a softmax needs no sum across a vector.
@@ -10,10 +10,10 @@
 #define HIDDEN -1e30f
 
 typedef struct {
-    int64_t tokens, heads, key_heads, dim, window;
+    int64_t tokens, heads, key_heads, window;
     double scale;
     const int64_t *ends, *positions;
-    const float *query, *key, *value; /* queries: [tokens][heads][dim]. Keys: [key heads][tokens][dim] */
+    const float *query, *key, *value; /* queries: [tokens][heads][DIM]. Keys: [key heads][tokens][DIM] */
     float *output, *normalizer;       /* as the queries, and [tokens][heads] */
 } Attention;
 typedef struct { const float *at; int64_t row, column; } Strided;
@@ -36,7 +36,7 @@ INLINE void multiply_block(Strided left, const float *right, float *sum, int row
 }
 
 /* sum[rows][width] = or += left[rows][inner] x right[inner][width]. The width is a multiple of 8. */
-static void multiply(Strided left, const float *right, float *sum, int64_t rows, int64_t inner, int64_t width, int add) {
+INLINE void multiply(Strided left, const float *right, float *sum, int64_t rows, int64_t inner, int64_t width, int add) {
     for (int count; rows; rows -= count, left.at += count * left.row, sum += count * width) {
         count = rows >= BLOCK ? BLOCK : rows >= 4 ? 4 : 1;
         int64_t at = 0;
@@ -51,7 +51,7 @@ static void multiply(Strided left, const float *right, float *sum, int64_t rows,
     }
 }
 
-INLINE float weight_of(float gap) { return gap < -60 ? 0 : exponential(gap); } /* hidden keys weigh exactly 0 */
+INLINE float weight_of(float gap) { return gap < -60 ? 0 : exponential_in_range(gap); } /* hidden keys weigh 0 */
 
 static Tile tile_at(const Attention *a, int64_t first, int64_t head) {
     Tile tile = {first, a->tokens - first < TILE ? a->tokens - first : TILE, head, {0}, INT32_MAX};
@@ -64,14 +64,14 @@ static Tile tile_at(const Attention *a, int64_t first, int64_t head) {
 
 INLINE int64_t place(const Attention *a, const Tile *tile, int i) { return (tile->first + i) * a->heads + tile->head; }
 
-/* A tile of `source`, times `factor`, as [query][dim] and as [dim][query]. */
+/* A tile of `source`, times `factor`, as [query][DIM] and as [DIM][query]. */
 static void load(const Attention *a, const Tile *tile, const float *source, float factor, float *rows, float *columns) {
-    memset(rows + tile->count * a->dim, 0, (TILE - tile->count) * a->dim * sizeof(float));
+    memset(rows + tile->count * DIM, 0, (TILE - tile->count) * DIM * sizeof(float));
     for (int i = 0; i < tile->count; i++)
-        for (int64_t d = 0; d < a->dim; d += 8)
-            *(Vector *)(rows + i * a->dim + d) = *(const Vector *)(source + place(a, tile, i) * a->dim + d) * factor;
-    for (int64_t d = 0; d < a->dim; d++)
-        for (int i = 0; i < TILE; i++) columns[d * TILE + i] = rows[i * a->dim + d];
+        for (int64_t d = 0; d < DIM; d += 8)
+            *(Vector *)(rows + i * DIM + d) = *(const Vector *)(source + place(a, tile, i) * DIM + d) * factor;
+    for (int64_t d = 0; d < DIM; d++)
+        for (int i = 0; i < TILE; i++) columns[d * TILE + i] = rows[i * DIM + d];
 }
 
 /* Moves `key` on to the next run of keys that some query of the tile sees, and returns its length. */
@@ -86,7 +86,7 @@ static int64_t next_run(const Attention *a, const Tile *tile, int64_t *key) {
 
 static void score(const Attention *a, const Tile *tile, const float *queries, const float *keys, int64_t first,
                   int64_t count, float scores[][TILE]) {
-    multiply((Strided){keys + first * a->dim, a->dim, 1}, queries, *scores, count, a->dim, TILE, 0);
+    multiply((Strided){keys + first * DIM, DIM, 1}, queries, *scores, count, DIM, TILE, 0);
     for (int64_t j = 0; j < count; j++) {
         int32_t from = first + j - tile->first, to = a->ends[first + j] - tile->first;
         int32_t horizon = a->positions[first + j] + a->window;
@@ -97,8 +97,8 @@ static void score(const Attention *a, const Tile *tile, const float *queries, co
 }
 
 static void forward_tile(const Attention *a, Tile tile) {
-    int64_t dim = a->dim, own = tile.head / (a->heads / a->key_heads) * a->tokens * dim;
-    _Alignas(64) float rows[TILE * dim], queries[dim * TILE], mixed[dim][TILE], scores[RUN][TILE];
+    int64_t own = tile.head / (a->heads / a->key_heads) * a->tokens * DIM;
+    _Alignas(64) float rows[TILE * DIM], queries[DIM * TILE], mixed[DIM][TILE], scores[RUN][TILE];
     float top[TILE], total[TILE] = {0}, shrink[TILE];
     load(a, &tile, a->query, a->scale, rows, queries);
     memset(mixed, 0, sizeof mixed);
@@ -111,53 +111,53 @@ static void forward_tile(const Attention *a, Tile tile) {
             for (int i = 0; i < TILE; i++) top[i] = scores[j][i] > top[i] ? scores[j][i] : top[i];
 #pragma omp simd
         for (int i = 0; i < TILE; i++) total[i] *= shrink[i] = weight_of(shrink[i] - top[i]);
-        for (int64_t d = 0; d < dim; d++)
+        for (int64_t d = 0; d < DIM; d++)
 #pragma omp simd
             for (int i = 0; i < TILE; i++) mixed[d][i] *= shrink[i];
         for (int64_t j = 0; j < count; j++)
 #pragma omp simd
             for (int i = 0; i < TILE; i++) total[i] += scores[j][i] = weight_of(scores[j][i] - top[i]);
-        multiply((Strided){a->value + own + key * dim, 1, dim}, *scores, *mixed, dim, count, TILE, 1);
+        multiply((Strided){a->value + own + key * DIM, 1, DIM}, *scores, *mixed, DIM, count, TILE, 1);
     }
     for (int i = 0; i < tile.count; i++) {
         a->normalizer[place(a, &tile, i)] = top[i] + logf(total[i]);
-        for (int64_t d = 0; d < dim; d++) a->output[place(a, &tile, i) * dim + d] = mixed[d][i] / total[i];
+        for (int64_t d = 0; d < DIM; d++) a->output[place(a, &tile, i) * DIM + d] = mixed[d][i] / total[i];
     }
 }
 
 /* `grad_key` and `grad_value` are this head's, and are added to. */
 static void backward_tile(const Attention *a, Tile tile, const float *grad, float *grad_query, float *grad_key,
                           float *grad_value) {
-    int64_t dim = a->dim, own = tile.head / (a->heads / a->key_heads) * a->tokens * dim;
-    _Alignas(64) float query_rows[TILE * dim], queries[dim * TILE], grad_rows[TILE * dim], grads[dim * TILE];
-    _Alignas(64) float pulls[dim][TILE], weights[RUN][TILE], slopes[RUN][TILE];
+    int64_t own = tile.head / (a->heads / a->key_heads) * a->tokens * DIM;
+    _Alignas(64) float query_rows[TILE * DIM], queries[DIM * TILE], grad_rows[TILE * DIM], grads[DIM * TILE];
+    _Alignas(64) float pulls[DIM][TILE], weights[RUN][TILE], slopes[RUN][TILE];
     float normalizer[TILE] = {0}, expected[TILE] = {0};
     for (int i = 0; i < tile.count; i++)
-        for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(a->output + place(a, &tile, i) * dim + d);
+        for (int64_t d = 0; d < DIM; d += 16) __builtin_prefetch(a->output + place(a, &tile, i) * DIM + d);
     load(a, &tile, a->query, a->scale, query_rows, queries);
     load(a, &tile, grad, 1, grad_rows, grads);
     memset(pulls, 0, sizeof pulls);
     for (int i = 0; i < tile.count; i++) {
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
-        for (int64_t d = 0; d < dim; d++) sum += grad_rows[i * dim + d] * a->output[place(a, &tile, i) * dim + d];
+        for (int64_t d = 0; d < DIM; d++) sum += grad_rows[i * DIM + d] * a->output[place(a, &tile, i) * DIM + d];
         expected[i] = sum, normalizer[i] = a->normalizer[place(a, &tile, i)];
     }
     for (int64_t key = 0, count; (count = next_run(a, &tile, &key)); key += count) {
         score(a, &tile, queries, a->key + own, key, count, weights);
-        multiply((Strided){a->value + own + key * dim, dim, 1}, grads, *slopes, count, dim, TILE, 0);
+        multiply((Strided){a->value + own + key * DIM, DIM, 1}, grads, *slopes, count, DIM, TILE, 0);
         for (int64_t j = 0; j < count; j++)
 #pragma omp simd
             for (int i = 0; i < TILE; i++) {
                 weights[j][i] = weight_of(weights[j][i] - normalizer[i]);
                 slopes[j][i] = weights[j][i] * (slopes[j][i] - expected[i]);
             }
-        multiply((Strided){*weights, TILE, 1}, grad_rows, grad_value + key * dim, count, TILE, dim, 1);
-        multiply((Strided){*slopes, TILE, 1}, query_rows, grad_key + key * dim, count, TILE, dim, 1);
-        multiply((Strided){a->key + own + key * dim, 1, dim}, *slopes, *pulls, dim, count, TILE, 1);
+        multiply((Strided){*weights, TILE, 1}, grad_rows, grad_value + key * DIM, count, TILE, DIM, 1);
+        multiply((Strided){*slopes, TILE, 1}, query_rows, grad_key + key * DIM, count, TILE, DIM, 1);
+        multiply((Strided){a->key + own + key * DIM, 1, DIM}, *slopes, *pulls, DIM, count, TILE, 1);
     }
     for (int i = 0; i < tile.count; i++)
-        for (int64_t d = 0; d < dim; d++) grad_query[place(a, &tile, i) * dim + d] = pulls[d][i] * (float)a->scale;
+        for (int64_t d = 0; d < DIM; d++) grad_query[place(a, &tile, i) * DIM + d] = pulls[d][i] * (float)a->scale;
 }
 
 void attend(int64_t threads, const Attention *a) {
@@ -166,11 +166,11 @@ void attend(int64_t threads, const Attention *a) {
         for (int64_t first = 0; first < a->tokens; first += TILE) forward_tile(a, tile_at(a, first, head));
 }
 
-/* The keys' and values' gradients come in parts, [parts][key heads][tokens][dim], which the caller adds up. One thread
+/* The keys' and values' gradients come in parts, [parts][key heads][tokens][DIM], which the caller adds up. One thread
  * writes each, so the order of the sums never changes. */
 void attend_backward(int64_t threads, const Attention *a, const float *grad, float *grad_query, float *grad_key,
                      float *grad_value, int64_t parts) {
-    int64_t shared = a->heads / a->key_heads, tiles = (a->tokens + TILE - 1) / TILE, size = a->tokens * a->dim;
+    int64_t shared = a->heads / a->key_heads, tiles = (a->tokens + TILE - 1) / TILE, size = a->tokens * DIM;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t task = 0; task < parts * a->key_heads; task++)
         for (int64_t at = task / a->key_heads; at < tiles * shared; at += parts) {

@@ -33,7 +33,7 @@ def build(*arguments: Path | str) -> Any:
 
 @cache
 def _library() -> Any:
-    return build(_HERE / "attention.c", _HERE / "elementwise.c")
+    return build(_HERE / "elementwise.c")
 
 
 def has_kernels(hardware: Hardware) -> bool:
@@ -41,9 +41,9 @@ def has_kernels(hardware: Hardware) -> bool:
     return suits and _library() is not None
 
 
-def call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any, library: Any = None) -> None:
     """Every kernel takes the number of threads first. Tensors go as addresses."""
-    getattr(_library(), name)(*map(_in_c, (torch.get_num_threads(), *arguments)))
+    getattr(library or _library(), name)(*map(_in_c, (torch.get_num_threads(), *arguments)))
 
 
 def _in_c(argument: Any) -> Any:

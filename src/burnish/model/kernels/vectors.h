@@ -8,12 +8,17 @@
 
 typedef float Vector __attribute__((vector_size(32), aligned(4)));
 
-/* To within a rounding. Unlike libm's, it vectorises. */
-INLINE float exponential(float x) {
-    x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
-    float power = rintf(x * 1.44269504f), r = x - power * 0.693359375f + power * 2.12194440e-4f, scale;
-    int32_t bits = ((int32_t)power + 127) << 23;
+/* To within a rounding, from -87 to 88. Unlike libm's, it vectorises. */
+INLINE float exponential_in_range(float x) {
+    /* Adding 1.5 x 2^23 rounds to a whole number, and leaves it in the lowest bits. */
+    float rounder = 12582912.f + 127, rounded = x * 1.44269504f + rounder, power = rounded - rounder, scale;
+    float r = x - power * 0.693359375f + power * 2.12194440e-4f;
+    uint32_t bits;
+    memcpy(&bits, &rounded, sizeof bits);
+    bits <<= 23;
     memcpy(&scale, &bits, sizeof scale);
     float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
     return scale * (1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * tail))));
 }
+
+INLINE float exponential(float x) { return exponential_in_range(x < -87.f ? -87.f : x > 88.f ? 88.f : x); }
