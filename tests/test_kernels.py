@@ -51,7 +51,7 @@ def random_tree(rng):
 def test_attention_on_random_trees_heads_and_windows(seed, threads):
     rng = np.random.default_rng(seed)
     tree, key_heads, shared = random_tree(rng), rng.integers(1, 4), rng.integers(1, 4)
-    dim, window = rng.choice([8, 16, 24, 64]), [None, None, 1, 7, 100][seed % 5]
+    dim, window = rng.choice([8, 16, 24, 48, 64]), [None, None, 1, 7, 100][seed % 5]
     scoring, at = Scoring(dim**-0.5 * (1 + seed % 3), window), np.arange(len(tree))
     near = tree.positions[:, None] - tree.positions < (window or len(tree))
     mask = torch.from_numpy((at <= at[:, None]) & (at[:, None] < tree.ends) & near)

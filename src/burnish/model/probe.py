@@ -48,8 +48,7 @@ def find_backend(model: Model, longest: int) -> str | None:
 
 def _candidates(hardware: Hardware) -> list[Backend]:
     faster: dict[str, list[Backend]] = {"cuda": [FlexAttention], "cpu": [SegmentAttention]}
-    # Under AVX-512, PyTorch's kernel has vectors twice as wide as ours.
-    if has_kernels(hardware) and torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if has_kernels(hardware):
         faster["cpu"].insert(0, KernelAttention)
     return [*faster.get(hardware.device.type, []), partial(SegmentAttention, flash=False)]
 

@@ -3,6 +3,10 @@
  * A tile of queries meets its ancestors a run at a time, and jumps over the other branches. Scores are held as
  * [key][query], so that a vector covers several queries and a softmax needs no sum across a vector.
  */
+#if defined __AVX512F__ && DIM % 16 == 0 /* the other kernels wait for memory, so wide vectors gain them nothing */
+#pragma GCC target("prefer-vector-width=512")
+#define WIDTH 16
+#endif
 #include "vectors.h"
 
 #define TILE 32 /* queries */
@@ -27,7 +31,7 @@ INLINE void multiply_block(Strided left, const float *right, float *sum, int row
         for (int n = 0; n < rows; n++)
             for (int half = 0; half < halves; half++)
                 sums[n][half] += left.at[n * left.row + k * left.column] * ((const Vector *)(right + k * width))[half];
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (int n = 0; n < rows; n++)
         for (int half = 0; half < halves; half++) {
             Vector *target = (Vector *)(sum + n * width) + half;
@@ -35,12 +39,12 @@ INLINE void multiply_block(Strided left, const float *right, float *sum, int row
         }
 }
 
-/* sum[rows][width] = or += left[rows][inner] x right[inner][width]. The width is a multiple of 8. */
+/* sum[rows][width] = or += left[rows][inner] x right[inner][width]. The width is a multiple of WIDTH. */
 INLINE void multiply(Strided left, const float *right, float *sum, int64_t rows, int64_t inner, int64_t width, int add) {
     for (int count; rows; rows -= count, left.at += count * left.row, sum += count * width) {
         count = rows >= BLOCK ? BLOCK : rows >= 4 ? 4 : 1;
         int64_t at = 0;
-        for (; at + 16 <= width; at += 16)
+        for (; at + 2 * WIDTH <= width; at += 2 * WIDTH)
             if (count == BLOCK) multiply_block(left, right + at, sum + at, BLOCK, 2, inner, width, add);
             else if (count == 4) multiply_block(left, right + at, sum + at, 4, 2, inner, width, add);
             else multiply_block(left, right + at, sum + at, 1, 2, inner, width, add);
@@ -68,7 +72,7 @@ INLINE int64_t place(const Attention *a, const Tile *tile, int i) { return (tile
 static void load(const Attention *a, const Tile *tile, const float *source, float factor, float *rows, float *columns) {
     memset(rows + tile->count * DIM, 0, (TILE - tile->count) * DIM * sizeof(float));
     for (int i = 0; i < tile->count; i++)
-        for (int64_t d = 0; d < DIM; d += 8)
+        for (int64_t d = 0; d < DIM; d += WIDTH)
             *(Vector *)(rows + i * DIM + d) = *(const Vector *)(source + place(a, tile, i) * DIM + d) * factor;
     for (int64_t d = 0; d < DIM; d++)
         for (int i = 0; i < TILE; i++) columns[d * TILE + i] = rows[i * DIM + d];

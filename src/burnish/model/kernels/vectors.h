@@ -4,9 +4,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define BLOCK 6 /* rows of a product at a time: 6 x 2 sums, 2 inputs and a weight fill AVX2's registers */
+#ifndef WIDTH
+#define WIDTH 8 /* numbers in a vector */
+#endif
+#define BLOCK (3 * WIDTH / 4) /* rows of a product at a time: two sums for each take 3/4 of the registers */
 
-typedef float Vector __attribute__((vector_size(32), aligned(4)));
+typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
 /* To within a rounding, from -87 to 88. Unlike libm's, it vectorises. */
 INLINE float exponential_in_range(float x) {
