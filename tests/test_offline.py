@@ -2,6 +2,7 @@
 
 import json
 import math
+import weakref
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import burnish
 from burnish.config.loading import load_config
 from burnish.model.forward import Model
 from burnish.recipes.jobs import build_recipe
+from burnish.recipes.preference import Dpo
 from burnish.training.passes import run_pass
 
 VARIANTS = {
@@ -93,6 +95,24 @@ def test_dpo_runs_its_reference_once_per_record_and_starts_at_ln_2(offline, monk
     outcome = burnish.train(offline, method="dpo", steps=None, epochs=3)
     assert (len(outcome.metrics), len(seen)) == (9, 12)
     assert column(outcome, "loss")[0] == approx(math.log(2), abs=1e-5)
+
+
+def test_dpo_frees_its_references_weights_as_soon_as_every_record_is_known(offline, monkeypatch):
+    real_infer, real_groups, weights, alive = Model.infer_groups, Dpo.groups, [], []
+
+    def infer_groups(self, *arguments):
+        weights[:] = map(weakref.ref, self.network.parameters())
+        return real_infer(self, *arguments)
+
+    def groups(*arguments):
+        found = real_groups(*arguments)
+        alive.append(any(weight() is not None for weight in weights))
+        return found
+
+    monkeypatch.setattr(Model, "infer_groups", infer_groups)
+    monkeypatch.setattr(Dpo, "groups", groups)
+    burnish.train(offline, method="dpo", steps=4)
+    assert alive == [True, True, False, False]
 
 
 def test_pretraining_starts_from_a_config_and_a_tokenizer_and_logs_each_source(offline, llama):

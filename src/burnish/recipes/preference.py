@@ -1,5 +1,6 @@
 """DPO, RRHF and Stable Alignment: a policy learns from ranked answers."""
 
+import gc
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
@@ -93,8 +94,9 @@ class Dpo(OfflineRecipe):
                 results = self.reference.infer_groups(list(new.values()), Wants(), self.micro_tokens)
                 totals = iter(torch.stack([result.logprobs.sum() for result in results]).tolist())
             known |= {index: list(islice(totals, len(group))) for index, group in new.items()}
-        if sum(map(len, self._known.values())) >= self._needed:
+        if self.reference and sum(map(len, self._known.values())) >= self._needed:
             self.reference = None
+            gc.collect()  # its layers refer to themselves
         for index, group in zip(indices, groups, strict=True):
             for sequence, total in zip(group, known[index], strict=True):
                 sequence.attached["reference_logprob"] = torch.tensor(total)
