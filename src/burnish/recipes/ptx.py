@@ -7,7 +7,7 @@ from burnish.data.corpus import Corpus, load_corpus
 from burnish.data.dataset import Dataset, Part, load_part
 from burnish.data.dialogues import Limits, read_dialogue
 from burnish.data.groups import Group
-from burnish.data.readers import TEXT_KINDS, file_kind
+from burnish.data.readers import is_text
 from burnish.data.sources import local_files
 from burnish.data.template import Template
 from burnish.model.blueprint import PRETRAINING_LENGTH, Blueprint
@@ -30,7 +30,7 @@ class PretrainingMix:
 
     def _read(self, source: DataSource, blueprint: Blueprint, template: Template) -> Part[Group]:
         config, limits = self._config, Limits(blueprint.max_length, "cut", blueprint.vocabulary)
-        if any(file_kind(file) in TEXT_KINDS for file in local_files(source, "train", text=True) or ()):
+        if any(is_text(file) for file in local_files(source, "train", text=True) or ()):
             length = min(limits.max_length, config.max_length or PRETRAINING_LENGTH)
             part = load_corpus(source, config, template, "train", length, limits.vocabulary)
             assert isinstance(part.records, Corpus)
