@@ -29,7 +29,7 @@ def test_flex_attention_and_compiled_layers_give_the_plain_gradients(tmp_path, c
 
 
 @pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-3), ("bf16", 0.15)])
-def test_grpo_trains_and_resumes_with_float32_weights(tmp_path, grpo, precision, gap):
+def test_grpo_trains_and_resumes_with_float32_weights(tmp_path, grpo, capsys, precision, gap):
     path = tiny.make_model(tmp_path / "model", initializer_range=0.05, **WIDE)
     keys = grpo | {"model": path, "device": "cuda", "precision": precision, "kl": 0.1, "rollout.passes": 2}
     burnish.train(keys)
@@ -37,6 +37,7 @@ def test_grpo_trains_and_resumes_with_float32_weights(tmp_path, grpo, precision,
     assert [line["step"] for line in outcome.metrics] == [1, 2, 3, 4, 5]
     assert all(line["logprob_gap"] < gap and line["grad_norm"] > 0 for line in outcome.metrics)
     assert {weight.dtype for weight in tiny.weights(outcome.model).values()} == {torch.float32}
+    assert "slower" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "window", "capped"])

@@ -1,5 +1,6 @@
 """Restated layers, and what a CPU can check of their compilation on CUDA."""
 
+import contextvars
 import shutil
 from functools import cache
 
@@ -10,6 +11,7 @@ from functorch.compile import nop
 from test_forward import PORTABLE, results_and_gradients
 from test_sampler import ids_of, write
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
@@ -115,3 +117,40 @@ def test_what_does_not_compile_runs_as_written_and_says_so_once(
     as_on_cuda()
     assert_close(results_and_gradients(model, sequences), expected, atol=1e-6, rtol=1e-5)
     assert capsys.readouterr().err.count("uncompiled") == functions
+
+
+def test_a_variant_that_fails_late_leaves_the_earlier_ones_to_be_recomputed(llama, as_on_cuda, monkeypatch, capsys):
+    model, sequences = tiny.load(llama, recompute=True), tiny.branching_sequences()
+    expected = results_and_gradients(model, sequences)
+    compile_with(lambda *graph: aot_eager(*graph) if torch.is_grad_enabled() else 1 / 0, monkeypatch)
+    as_on_cuda()
+    real = model.hidden_states
+
+    def then_without_gradients(*arguments):
+        states = real(*arguments)
+        with torch.no_grad():
+            real(*arguments)
+        return states
+
+    monkeypatch.setattr(model, "hidden_states", then_without_gradients)
+    assert_close(results_and_gradients(model, sequences), expected, atol=1e-6, rtol=1e-5)
+    assert "_after_attention uncompiled" in capsys.readouterr().err
+
+
+def test_nothing_is_compiled_when_pytorch_is_told_not_to(llama, as_on_cuda, monkeypatch, capsys):
+    model, sequences = tiny.load(llama), tiny.branching_sequences()
+    expected = results_and_gradients(model, sequences)
+    as_on_cuda()
+    with torch._dynamo.config.patch(disable=True):  # as TORCH_COMPILE_DISABLE=1 does
+        assert_close(results_and_gradients(model, sequences), expected, atol=0, rtol=0)
+    assert "uncompiled" not in capsys.readouterr().err
+
+
+def test_compiled_calls_leave_nothing_behind(as_on_cuda, monkeypatch):
+    compile_with("eager", monkeypatch)
+    as_on_cuda()
+    double, sizes = fusion.fused(lambda rows: 2 * rows), []
+    for _ in range(3):
+        double(torch.ones(4))
+        sizes.append(len(contextvars.copy_context()))
+    assert sizes[1] == sizes[2]

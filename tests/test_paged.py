@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,21 +15,21 @@ from burnish.rollout.cache import LayerCache
 
 paged = pytest.importorskip("burnish.rollout.paged")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_A_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("device", ["cpu"] * (DEVICE == "cpu") + [pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_each_row_attends_to_its_prompt_and_its_answer(seed, device):
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32)] * (DEVICE == "cpu") + ON_A_GPU)
+def test_each_row_attends_to_its_prompt_and_its_answer(seed, device, dtype):
     rng, _ = np.random.default_rng(seed), torch.manual_seed(seed)
     key_heads, shared = int(rng.integers(1, 3)), [1, 3, 17][seed % 3]
     dim, value_dim = [(16, 16), (8, 8), (24, 40), (128, 128)][seed % 4]
     scoring = Scoring(dim**-0.5, [None, 1, None, 9, 100][seed % 5], 1.5 if seed in (2, 3) else None)
     prompts, slots = torch.tensor([0, 1, 64, 150]), torch.tensor([0, 70, 0, 5])  # the first is a graph's spare row
     paths = torch.stack([torch.randperm(200)[:150] for _ in slots])
-    stored = [
-        torch.randn(*shape, size) for shape in ((key_heads, 200), (5, key_heads, 80)) for size in (dim, value_dim)
-    ]
-    query, key, value = (torch.randn(n * key_heads, 4, size) for n, size in ((shared, dim), (1, dim), (1, value_dim)))
+    random, tolerance = partial(torch.randn, dtype=dtype), 1e-5 if dtype == torch.float32 else 2e-2
+    stored = [random(*shape, size) for shape in ((key_heads, 200), (5, key_heads, 80)) for size in (dim, value_dim)]
+    query, key, value = (random(n * key_heads, 4, size) for n, size in ((shared, dim), (1, dim), (1, value_dim)))
 
     layer = LayerCache(*(tensor.to(device, copy=True) for tensor in stored), scoring)
     actual = paged.attend(layer, *(t.to(device) for t in (paths, slots, prompts + slots, query, key, value))).cpu()
@@ -43,7 +44,7 @@ def test_each_row_attends_to_its_prompt_and_its_answer(seed, device):
         )
         scores = query[:, row, None].double() @ keys.mT * scoring.scale
         scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
-        assert_close(actual[:, row], (scores.softmax(-1) @ values)[:, 0].float(), atol=1e-5, rtol=1e-4)
+        assert_close(actual[:, row].double(), (scores.softmax(-1) @ values)[:, 0], atol=tolerance, rtol=1e-4)
     assert torch.equal(layer.keys.cpu(), stored[2]) and torch.equal(layer.values.cpu(), stored[3])
 
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from burnish.data.tree import Tree
 from burnish.model.attention import Scoring
+from burnish.model.fusion import room_for_variants
 from burnish.objectives.transfer import sent
 
 BLOCK = 128
@@ -61,7 +62,7 @@ class FlexAttention:
         size = len(self._tree)
         padded = (pad(tensor, (0, 0, 0, -size % BLOCK))[None].contiguous() for tensor in (query, key, value))
         # Each length class, window and cap compiles once with gradients and once without.
-        with torch.autocast(self._device.type, enabled=False), torch._dynamo.config.patch(recompile_limit=64):
+        with torch.autocast(self._device.type, enabled=False), room_for_variants():
             output = _kernel()(
                 *padded,
                 score_mod=_soft_cap(scoring.cap) if scoring.cap else None,

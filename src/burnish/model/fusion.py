@@ -13,10 +13,11 @@ from burnish.observe.terminal import note
 T = TypeVar("T")
 
 _DEVICES = ("cuda",)  # on a CPU the C kernels do this, and compiling would take longer than a short run
-# Dropout draws what it would draw uncompiled, so a pass with gradients repeats one without.
-_OPTIONS: dict[str, Any] = {"fallback_random": True}
-# The backward pass compiles with the forward, where a failure can be caught, and may run twice.
-_BACKWARD = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
+_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # dropout draws as it would uncompiled, so a pass with gradients repeats one without
+    "emulate_precision_casts": True,  # bf16 rounds as it would uncompiled, so all variants give the same log-probs
+    "triton.mix_order_reduction": False,  # it compiles again when the number of tokens crosses its thresholds
+}
 _MOST_VARIANTS = 64  # models, with and without gradients, the sampler's weights, and a single token
 _failed: set[Callable[..., Any]] = set()
 
@@ -27,12 +28,15 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
     @wraps(function)
     def call(*arguments: Any) -> T:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if tensors[0].device.type not in _DEVICES or function in _failed:
+        if tensors[0].device.type not in _DEVICES or torch._dynamo.config.disable:
             return function(*arguments)
+        if function in _failed:
+            # Variants that did compile stay in use, since recomputation must save what the first pass saved.
+            return torch._dynamo.run(function)(*arguments)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
-            with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), torch._functorch.config.patch(_BACKWARD):
+            with room_for_variants(), _backward_settings():
                 return _compiled(function)(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             _failed.add(function)
@@ -40,6 +44,18 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments)
 
     return call
+
+
+@cache
+def room_for_variants() -> Any:
+    """A context. PyTorch never frees one that was entered, so each is made once."""
+    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
+
+
+@cache
+def _backward_settings() -> Any:
+    """The backward pass compiles with the forward, where a failure can be caught, and may run twice."""
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
 
 
 @cache

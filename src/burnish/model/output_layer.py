@@ -64,6 +64,13 @@ def _locate(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return targets[:, None].clamp(0, width - 1), ((targets >= 0) & (targets < width))[:, None]
 
 
+def _add_at(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
+        return torch.where(torch.arange(tile.shape[1], device=tile.device) == targets[:, None], tile + values, tile)
+    local, inside = _locate(targets, tile.shape[1])
+    return tile.scatter_add_(1, local, values * inside)
+
+
 @fused
 def _tile_summary(layer: OutputLayer, temperature: float, raw: Tensor, targets: Tensor, entropy: bool) -> list[Tensor]:
     """By row: the target's logit or 0, the log-sum-exp, and for the entropy the expected logit."""
@@ -77,10 +84,10 @@ def _tile_gradient(
     layer: OutputLayer, temperature: float, raw: Tensor, targets: Tensor, by_row: Tensor, entropy: bool
 ) -> Tensor:
     """At `raw`. `by_row` has the normalizer, the expected logit, and the log-prob's and the entropy's gradients."""
-    logits, (local, inside) = layer.finish(raw, temperature), _locate(targets, raw.shape[1])
+    logits = layer.finish(raw, temperature)
     normalizer, mean_logit, grad_picked, grad_entropy = by_row.split(1, 1)
     pull = -grad_picked - grad_entropy * (logits - mean_logit) if entropy else -grad_picked
-    grad = (logits - normalizer).exp_().mul_(pull).scatter_add_(1, local, grad_picked * inside)
+    grad = _add_at((logits - normalizer).exp_().mul_(pull), targets, grad_picked)
     return (grad.mul_(1 - (logits * (temperature / layer.cap)).square_()) if layer.cap else grad).to(raw.dtype)
 
 
