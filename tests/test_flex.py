@@ -52,3 +52,10 @@ def test_a_kernel_that_fails_at_load_gives_way_to_the_portable_one(llama, monkey
     monkeypatch.setattr(probe, "_candidates", lambda device: [FlexAttention, SegmentAttention])
     assert tiny.load(llama).backend is SegmentAttention
     assert "Using slower attention" in capsys.readouterr().err
+
+
+def test_it_does_not_run_uncompiled_which_would_hold_all_scores(llama, monkeypatch, capsys):
+    monkeypatch.setattr(probe, "_candidates", lambda device: [FlexAttention, SegmentAttention])
+    with torch._dynamo.config.patch(disable=True):
+        assert tiny.load(llama).backend is SegmentAttention
+    assert "compiler is turned off" in capsys.readouterr().err

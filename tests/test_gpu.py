@@ -7,6 +7,7 @@ from test_sampler import MANY_ENDS
 from torch.testing import assert_close
 
 import burnish
+from burnish.model import fusion
 from burnish.model.flex_attention import FlexAttention
 from burnish.rollout import graphs
 from burnish.rollout.builtin import TreeSampler
@@ -37,7 +38,7 @@ def test_grpo_trains_and_resumes_with_float32_weights(tmp_path, grpo, capsys, pr
     assert [line["step"] for line in outcome.metrics] == [1, 2, 3, 4, 5]
     assert all(line["logprob_gap"] < gap and line["grad_norm"] > 0 for line in outcome.metrics)
     assert {weight.dtype for weight in tiny.weights(outcome.model).values()} == {torch.float32}
-    assert "slower" not in capsys.readouterr().err
+    assert "slower" not in capsys.readouterr().err and not fusion._failed
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "window", "capped"])

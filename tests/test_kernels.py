@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from burnish.data.tree import Tree
 from burnish.model.attention import Scoring, Unsupported
+from burnish.model.kernels import attention
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.elementwise import Gate, Norm, Rotation
 
@@ -51,7 +52,8 @@ def random_tree(rng):
 def test_attention_on_random_trees_heads_and_windows(seed, threads):
     rng = np.random.default_rng(seed)
     tree, key_heads, shared = random_tree(rng), rng.integers(1, 4), rng.integers(1, 4)
-    dim, window = rng.choice([8, 16, 24, 48, 64]), [None, None, 1, 7, 100][seed % 5]
+    dim, window = [8, 16, 24, 48, 64, 128][seed % 6], [None, None, 1, 7, 100][seed % 5]
+    assert attention._library(dim)  # without it, PyTorch would stand in
     scoring, at = Scoring(dim**-0.5 * (1 + seed % 3), window), np.arange(len(tree))
     near = tree.positions[:, None] - tree.positions < (window or len(tree))
     mask = torch.from_numpy((at <= at[:, None]) & (at[:, None] < tree.ends) & near)
@@ -105,6 +107,10 @@ def test_only_norms_and_gates_of_the_kernels_own_form_go_through_them(model_of, 
     layer = tiny.load(model_of(architecture)).network.base_model.layers[0]
     assert (layer.input_layernorm(torch.ones(1, 2, 32)).grad_fn.name() == "NormBackward") == fused
     assert (layer.mlp.forward.__name__ == "_kernel_gated") == fused
+
+
+def test_the_attention_kernel_passes_its_probe_and_is_chosen(llama):
+    assert tiny.load(llama).backend is KernelAttention
 
 
 def test_attention_refuses_other_tokens_than_the_trees():

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from burnish.data.tree import Tree
-from burnish.model.attention import Scoring
+from burnish.model.attention import Scoring, Unsupported
 from burnish.model.fusion import room_for_variants
 from burnish.objectives.transfer import sent
 
@@ -57,6 +57,8 @@ class FlexAttention:
         self._masks: dict[int | None, BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if torch._dynamo.config.disable:
+            raise Unsupported("PyTorch's compiler is turned off")
         if scoring.window not in self._masks:
             self._masks[scoring.window] = block_mask(self._tree, scoring.window, self._device)
         size = len(self._tree)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _DEVICES = ("cuda",)  # on a CPU the C kernels do this, and compiling would take longer than a short run
 _OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # dropout draws as it would uncompiled, so a pass with gradients repeats one without
-    "emulate_precision_casts": True,  # bf16 rounds as it would uncompiled, so all variants give the same log-probs
+    "emulate_precision_casts": True,  # bf16 rounds where it would uncompiled, which keeps the variants close
     "triton.mix_order_reduction": False,  # it compiles again when the number of tokens crosses its thresholds
 }
 _MOST_VARIANTS = 64  # models, with and without gradients, the sampler's weights, and a single token
@@ -31,8 +31,7 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
         if tensors[0].device.type not in _DEVICES or torch._dynamo.config.disable:
             return function(*arguments)
         if function in _failed:
-            # Variants that did compile stay in use, since recomputation must save what the first pass saved.
-            return torch._dynamo.run(function)(*arguments)
+            return _built_so_far(function)(*arguments)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
@@ -48,7 +47,7 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
 
 @cache
 def room_for_variants() -> Any:
-    """A context. PyTorch never frees one that was entered, so each is made once."""
+    """A context, not to be nested. PyTorch never frees one that was entered, so each is made once."""
     return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
 
 
@@ -61,3 +60,9 @@ def _backward_settings() -> Any:
 @cache
 def _compiled(function: Callable[..., T]) -> Callable[..., T]:
     return torch.compile(function, fullgraph=True, options=_OPTIONS)
+
+
+@cache
+def _built_so_far(function: Callable[..., T]) -> Callable[..., T]:
+    """Compiles no more. Earlier variants stay in use, since recomputation must save what the first pass saved."""
+    return torch._dynamo.run(function)
