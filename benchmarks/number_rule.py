@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.rewards.base import Answer
 from burnish.rewards.mixture import Reward
 

@@ -11,7 +11,7 @@ import transformers
 
 import burnish
 from burnish.config.layout import Parallel
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.model.hardware import Hardware
 from burnish.rewards.base import Answer
 from burnish.rewards.classifiers import ClassifierScorer

@@ -12,7 +12,7 @@ import tiny
 
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.data import tasks
 from burnish.data.cache import fill_once
 from burnish.data.order import Order

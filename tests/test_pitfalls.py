@@ -32,7 +32,7 @@ from torch.testing import assert_close
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.data.groups import TokenSequence
 from burnish.model.forward import Model
 from burnish.objectives.advantages import advantages

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from burnish import InputError
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.rewards.base import Answer
 from burnish.rewards.mixture import Reward
 

@@ -13,7 +13,7 @@ from test_grpo import column
 
 import burnish
 from burnish import InputError
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.rewards.base import Answer
 from burnish.rewards.mixture import Reward
 from burnish.training.loop import Loop

@@ -20,8 +20,8 @@ _KEYS = (
 def run_chat(name: str, settings: list[str]) -> None:
     config = _chat_config(name, settings)
 
-    from burnish.data.conversation import Conversation
-    from burnish.data.layouts import RowError
+    from burnish.data.errors import RowError
+    from burnish.data.live_chat import LiveChat
     from burnish.data.template import Template
     from burnish.model.blueprint import read_blueprint
     from burnish.model.hardware import choose_hardware
@@ -35,7 +35,7 @@ def run_chat(name: str, settings: list[str]) -> None:
     )
     writer = Writer(model, template, blueprint.max_length)
     room = max(blueprint.max_length // 2, blueprint.max_length - config.rollout.max_new_tokens)
-    conversation = Conversation(template, blueprint.eos_ids, room, blueprint.max_length)
+    conversation = LiveChat(template, blueprint.eos_ids, room, blueprint.max_length)
     for turn, line in enumerate(_lines()):
         try:
             ids = conversation.ask(line)

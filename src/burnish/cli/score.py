@@ -6,7 +6,7 @@ from pathlib import Path
 from burnish.compat.adoption import adopt_rewards
 from burnish.config.fields import Section
 from burnish.config.loading import merge, parse_overrides, validate
-from burnish.config.sections import RewardPart, RewardParts
+from burnish.config.rewards import RewardPart, RewardParts
 from burnish.data import layouts
 from burnish.data.answers import reply_messages
 from burnish.data.readers import Row, read_rows

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from burnish.compat.specs import read_spec
+from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource, RewardPart
+from burnish.config.sources import DataSource
 from burnish.errors import InputError
 from burnish.observe.terminal import note
 

@@ -13,7 +13,7 @@ from burnish.compat.cpm_mixture import Entry, read_mixture
 from burnish.compat.cpm_records import files_of, read_records
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.data.readers import Row, make_row
 from burnish.errors import InputError, summarize
 from burnish.model.blueprint import read_blueprint

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from burnish.config.fields import Location, Section, keeping
-from burnish.config.sections import Optim, RewardParts, Rollout, Sources
+from burnish.config.rewards import RewardParts
+from burnish.config.sections import Optim, Rollout
+from burnish.config.sources import Sources
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -24,7 +24,9 @@ from burnish.config.methods import (
     StableAlignment,
 )
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
-from burnish.config.sections import Checkpoint, DataSource, Eval, Log, Optim, RewardParts, Rollout, Sources
+from burnish.config.rewards import RewardParts
+from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
+from burnish.config.sources import DataSource, Sources
 
 FORMAT = 1  # of the run folder
 

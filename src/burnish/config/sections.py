@@ -1,7 +1,6 @@
-"""The settings of data, rewards, the optimizer, sampling, evaluation, checkpoints and logs."""
+"""The settings of the optimizer, sampling, evaluation, checkpoints and logs."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -13,94 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from burnish.config.fields import Beta, Columns, Folder, Function, Location, Rows, Section, Text, as_list
-
-# Every layout's rows have one of these, and no source has such a setting.
-_ROW_COLUMNS = frozenset(
-    {"prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input"}
-    | {"text", "content", "chosen", "input_ids", "chosen_input_ids", "chosen_ids"}
-)
-
-
-class DataSource(Section):
-    shorthand = "path"
-
-    path: Rows
-    """A file, a folder, a hub id, `task:NAME`, or from Python a list of rows or a `datasets` object."""
-    weight: PositiveFloat | None = None
-    """The source's share of the rows drawn, given to all sources or to none. Unset: its size."""
-    proportion: PositiveFloat = 1.0
-    """How much of the source is used: whole copies, then a seeded draw of the rest."""
-    split: Text | None = None
-    """Of a folder, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
-    subset: Text | None = None
-    """A hub dataset's configuration."""
-    subfolder: Text | None = None
-    """A folder inside a hub dataset."""
-    count: PositiveInt | None = None
-    """As `proportion`, in records."""
-    layout: Function | None = None
-    """Your own function that reshapes this source's rows."""
-    unique: bool = False
-    """Keeps only the last row with each prompt."""
-    separator: str | None = None
-    """Between Alpaca's `instruction` and `input`. Unset: a blank line."""
-    columns: Columns = {}
-    """Your names for the standard columns, for this source."""
-    name: Text | None = None
-    """The source's label. Unset: the file's stem."""
-
-
-def _sources(value: Any) -> Any:
-    """A list is a list of sources, unless its items are rows."""
-    if not isinstance(value, list | tuple):
-        return [value]
-    first = value[0] if value else {}
-    return [value] if isinstance(first, Mapping) and _is_row(first) else list(value)
-
-
-def _is_row(item: Mapping[str, Any]) -> bool:
-    """A row may have a `path` column too. Any other key beside `path` is a setting, so that a typo is reported."""
-    return "path" not in item or any(str(name).strip().lower() in _ROW_COLUMNS for name in item)
-
-
-Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
-
-
-class RewardPart(Section):
-    shorthand = "source"
-
-    source: Function
-    """A rule, `model:PATH`, a server's URL or `file.py:function`."""
-    weight: float = 1.0
-    """In the sum that is trained on. At 0 the part is only logged."""
-    name: Text | None = None
-    """Its mean is logged as `reward/NAME`. Unset: the rule's or function's."""
-    timeout: PositiveFloat | None = None
-    """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function, 180 for a server."""
-    marker: Text | None = None
-    """For `number`: reads the first number after this text, such as `A:`."""
-    label: Text | None = None
-    """A classifier's label, by name or number, whose probability is the reward. Unset: the second of two."""
-    logit: bool = False
-    """Gives the label's logit instead."""
-    input: Literal["chat", "joined", "pair", "completion"] | None = None
-    """What a classifier reads. Unset: `chat` with a template, else `pair` for one output, `joined` for several."""
-    retries: NonNegativeInt | None = None
-    """Further tries while a server is unreachable or busy. Unset: 9."""
-    token_env: Text | None = None
-    """The environment variable that holds a server's token."""
-    protocol: Literal["paddlenlp", "openrlhf", "classify", "code"] | None = None
-    """What a server speaks. Unset: by the end of its URL."""
-    loose: bool = False
-    """For `boxed` and `think_answer`: also accepts text that is equal without spaces, braces and commas."""
-
-    @property
-    def is_remote(self) -> bool:
-        return isinstance(self.source, str) and self.source.lower().startswith(("http://", "https://"))
-
-
-RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]
+from burnish.config.fields import Beta, Folder, Location, Section, Text, as_list
 
 
 class LossScale(Section):

@@ -5,16 +5,9 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
-from burnish.data.layouts import (
-    PROMPT_COLUMNS,
-    Message,
-    Unusable,
-    conversation,
-    messages_in_cell,
-    prompt_value,
-    text_of,
-    to_messages,
-)
+from burnish.data.conversation import Message
+from burnish.data.errors import Unusable
+from burnish.data.layouts import PROMPT_COLUMNS, conversation, messages_in_cell, prompt_value, text_of, to_messages
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")  # of hh-rlhf's transcripts
 

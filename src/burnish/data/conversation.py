@@ -1,55 +1,22 @@
-"""A live chat. Replies stay as they were sampled, since their text may encode to other ids."""
+"""The one form that every row format is read into."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-import numpy as np
+# `role` is system, developer, user, assistant or tool, and `content` is text. Only where the row has them:
+#   reasoning_content  an assistant's reasoning, given apart from its content. Inline <think> tags stay in `content`
+#   tool_calls         [{"id": ... (optional), "type": "function", "function": {"name": ..., "arguments": ...}}]
+#   tool_call_id, name as in OpenAI's messages
+#   weight             0 on an assistant's turn that is context only
+#   prefill            the start of an assistant's `content` that the prompt gives, and that is not trained
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
-from burnish.data.groups import Ids
-from burnish.data.layouts import Message, RowError
-from burnish.data.template import Template
-from burnish.data.tree import shared_length
-from burnish.observe.terminal import note
 
-
+@dataclass(frozen=True)
 class Conversation:
-    """`ask` and `answer` alternate. Old turns are forgotten to keep a prompt within `room`."""
+    messages: list[Message]
+    tools: Tools = None
 
-    def __init__(self, template: Template, eos_ids: frozenset[int], room: int, max_length: int) -> None:
-        self._template, self._eos_ids, self._room, self._max_length = template, eos_ids, room, max_length
-        self._messages: list[Message] = []
-        self._prompt = ""  # the latest, as rendered
-        self._ids: Ids = np.zeros(0, np.int32)  # of that prompt and its reply
-
-    def ask(self, line: str) -> Ids:
-        """The ids to sample from. After a `RowError`, the conversation is as it was."""
-        messages = [*self._messages, {"role": "user", "content": line}]
-        prompt = self._template.render(messages, generation_prompt=True)
-        ids = self._extended(prompt)
-        while len(ids) > self._room and len(messages) > 1:
-            note("The conversation outgrew max_length, so its oldest turn is forgotten.")
-            messages = messages[2:]
-            prompt = self._template.render(messages, generation_prompt=True)
-            ids = self._template.encode(prompt)
-        if len(ids) >= self._max_length:
-            raise RowError(f"it is longer than the {self._max_length} tokens that the model takes")
-        self._messages, self._prompt, self._ids = messages, prompt, ids
-        return ids
-
-    def answer(self, reply: str, sampled: Sequence[int]) -> None:
-        self._messages.append({"role": "assistant", "content": reply})
-        kept = sampled[:-1] if sampled[-1] in self._eos_ids else sampled  # the template closes the turn its own way
-        self._ids = np.concatenate([self._ids, np.array(kept, np.int32)])
-
-    def _extended(self, prompt: str) -> Ids:
-        """The ids so far and what the template adds, unless it rewrote the history."""
-        whole = self._template.encode(prompt)
-        if not self._messages or not prompt.startswith(self._prompt):
-            return whole
-        gap, reply = prompt[len(self._prompt) :], self._messages[-1]["content"]
-        if (place := gap.find(reply)) < 0 or gap[:place].strip():
-            return whole
-        end = len(self._prompt) + place + len(reply)
-        # Taken from the whole where possible: some tokenizers put a space before a text of its own.
-        known = self._template.encode(prompt[:end])
-        merged = shared_length(known, whole) < len(known)
-        return np.concatenate([self._ids, self._template.encode(prompt[end:]) if merged else whole[len(known) :]])
+    def followed_by(self, turns: list[Message]) -> Self:
+        return replace(self, messages=[*self.messages, *turns])

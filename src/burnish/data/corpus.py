@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.config.text import cache_home, read_lines
 from burnish.data import layouts
 from burnish.data.cache import fill_once
 from burnish.data.dataset import Part, convert_rows, report_drops
 from burnish.data.dialogues import labelled_ids
+from burnish.data.errors import RowError, Unusable
 from burnish.data.groups import Group, TokenSequence
-from burnish.data.layouts import RowError, Unusable
 from burnish.data.readers import Row, is_text
 from burnish.data.sources import local_files, read_source, source_name
 from burnish.data.template import Template

@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource
-from burnish.data.layouts import RowError, Unusable, values_of
+from burnish.config.sources import DataSource
+from burnish.data.errors import RowError, Unusable
+from burnish.data.layouts import values_of
 from burnish.data.order import Order
 from burnish.data.readers import Row
 from burnish.data.sources import read_source, source_name

@@ -6,9 +6,10 @@ from typing import Any
 
 from burnish.data import layouts
 from burnish.data.answers import reply_messages, split_candidates
+from burnish.data.conversation import Message, Tools
+from burnish.data.errors import RowError, Unusable
 from burnish.data.groups import Group, Ids, TokenSequence
-from burnish.data.layouts import Message, RowError, Unusable
-from burnish.data.template import Template, Tools
+from burnish.data.template import Template
 from burnish.data.tree import shared_length
 
 # A worked solution comes before a bare answer.

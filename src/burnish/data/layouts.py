@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.config.fields import as_list
+from burnish.data.conversation import Message
+from burnish.data.errors import RowError, Unusable
 from burnish.data.readers import BlankCell, Row, column_key
 from burnish.errors import InputError, suggest
-
-Message = dict[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input")
 GOLD_COLUMNS = ("answer", "gt_answer", "ground_truth", "solution", "tgt", "target", "output", "response", "completion")
@@ -40,14 +40,6 @@ _ROLES = {
     **{"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"},
     **{"observation": "tool", "function": "tool", "function_response": "tool", "function_call": "assistant"},
 }
-
-
-class RowError(ValueError):
-    """Something is wrong with one row. Whoever knows where the row came from adds that."""
-
-
-class Unusable(Exception):
-    """A well-formed row that cannot be trained on. It is dropped, and counted under this reason."""
 
 
 def with_standard_names(row: Row, columns: Mapping[Any, str]) -> Row:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from burnish.data import layouts
+from burnish.data.conversation import Message
+from burnish.data.errors import Unusable
 from burnish.data.groups import Ids
-from burnish.data.layouts import Message, Unusable
 from burnish.data.readers import Row
 from burnish.data.template import Template
 

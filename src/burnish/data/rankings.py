@@ -10,8 +10,8 @@ import torch
 from burnish.data import layouts
 from burnish.data.answers import split_candidates
 from burnish.data.dialogues import Limits, reply_of_several_turns
+from burnish.data.errors import RowError, Unusable
 from burnish.data.groups import Group, TokenSequence, ordered_pairs
-from burnish.data.layouts import RowError, Unusable
 from burnish.data.template import Template
 from burnish.data.tree import shared_length
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.functions import load_function, refuse_placeholder
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.data import tasks
 from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
 from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, is_text, make_row, read_rows

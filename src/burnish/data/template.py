@@ -14,14 +14,13 @@ from jinja2 import TemplateError
 
 from burnish.config.schema import Config
 from burnish.config.text import is_unicode, read_text
+from burnish.data.conversation import Message, Tools
+from burnish.data.errors import RowError
 from burnish.data.groups import Ids, TokenSequence
-from burnish.data.layouts import Message, RowError
 from burnish.data.tools import with_calls_as_text, with_definitions_as_text
 from burnish.data.tree import shared_length
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
-
-Tools = list[dict[str, Any]] | None
 
 _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 _BUILT_IN = {

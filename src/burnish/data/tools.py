@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from burnish.data.layouts import Message
+from burnish.data.conversation import Message
 
 _INTRODUCTION = "You can call these functions, by writing a name and arguments as JSON inside <tool_call> tags:"
 

@@ -10,7 +10,8 @@ import torch
 
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource, LossScale, Optim
+from burnish.config.sections import LossScale, Optim
+from burnish.config.sources import DataSource
 from burnish.data.dataset import Dataset, Part, hold_out, load_part
 from burnish.data.groups import Group, prompt_key
 from burnish.data.order import Order
@@ -27,6 +28,7 @@ from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
 from burnish.parallel.mesh import current_mesh
 from burnish.parallel.saving import save_model
+from burnish.training.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Learner, Work
 
 R = TypeVar("R")
@@ -145,6 +147,9 @@ class Recipe(Generic[R]):
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.data.fingerprint}{self.template.tokenizer.chat_template}".encode()).hexdigest()
+
+    def has_same_data(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.manifest["data"] == self.fingerprint
 
     def held_out_indices(self) -> list[int]:
         """With a limit, evenly spread, so that every source has its share."""

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import torch
 
+from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
-from burnish.config.sections import RewardPart
 from burnish.data.dataset import Dataset
+from burnish.data.errors import Unusable
 from burnish.data.groups import Group, TokenSequence
-from burnish.data.layouts import Unusable
 from burnish.data.prompts import Prompt, read_prompt
 from burnish.data.readers import Row
 from burnish.errors import InputError

@@ -1,6 +1,6 @@
 """Pretraining: cross-entropy on every token of a corpus."""
 
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.data.corpus import Corpus, load_corpus
 from burnish.data.dataset import Dataset, Part
 from burnish.data.groups import Group

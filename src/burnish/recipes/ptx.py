@@ -2,7 +2,7 @@
 
 from burnish.config.online import Ptx
 from burnish.config.schema import Config
-from burnish.config.sections import DataSource
+from burnish.config.sources import DataSource
 from burnish.data.corpus import Corpus, load_corpus
 from burnish.data.dataset import Dataset, Part, load_part
 from burnish.data.dialogues import Limits, read_dialogue

@@ -8,7 +8,7 @@ import torch
 import transformers
 from jinja2 import TemplateError
 
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.data import layouts
 from burnish.errors import InputError, suggest, summarize
 from burnish.model.adapters import swapped

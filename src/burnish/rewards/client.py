@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note

@@ -7,7 +7,7 @@ from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.functions import load_function, refuse_placeholder
-from burnish.config.sections import RewardPart
+from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, suggest
 from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict

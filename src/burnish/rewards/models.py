@@ -7,8 +7,8 @@ import torch
 
 from burnish.config.loading import load_config
 from burnish.data import layouts
+from burnish.data.errors import RowError
 from burnish.data.groups import TokenSequence
-from burnish.data.layouts import RowError
 from burnish.data.template import Template
 from burnish.model.blueprint import model_folder, read_blueprint
 from burnish.model.forward import Model

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from burnish.data.layouts import RowError, from_json_cell, to_messages
+from burnish.data.errors import RowError
+from burnish.data.layouts import from_json_cell, to_messages
 from burnish.rewards.base import Answer, Transcript, Verdict
 from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 

@@ -32,7 +32,7 @@ class Outcome:
 
 def train(method: Method, folder: RunFolder) -> Outcome:
     config, total, once = method.config, method.total_steps, current_mesh().patient.once
-    last = once(lambda: folder.resume_point(method.fingerprint, total))
+    last = once(lambda: folder.resume_point(method.has_same_data, total))
     if last and last.step == total and (not config.evaluates or once(lambda: folder.has_evaluated(total))):
         note(f"This run finished at step {total}. Raise steps to train on.")
         once(lambda: folder.begin(config, total))  # a kill may have cut its tidying short

@@ -11,6 +11,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import Optim
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
+from burnish.training.checkpoints import Checkpoint
 from burnish.training.passes import Pass
 
 
@@ -55,6 +56,9 @@ class Method(Protocol):
     @property
     def fingerprint(self) -> str:
         """Of the training data."""
+
+    def has_same_data(self, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint was trained on these rows."""
 
     def load(self, checkpoint: Path | None) -> None:
         """Loads the models; the trained ones from `checkpoint`, if there is one."""

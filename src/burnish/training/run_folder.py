@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import yaml
 
 from burnish.config.files import read_config_file
 from burnish.config.loading import flatten, validate
+from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
-from burnish.config.sections import Eval, RewardPart
+from burnish.config.sections import Eval
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog
 from burnish.observe.report import render
@@ -143,11 +144,11 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def resume_point(self, fingerprint: str, total_steps: int) -> Checkpoint | None:
+    def resume_point(self, has_same_data: Callable[[Checkpoint], bool], total_steps: int) -> Checkpoint | None:
         for draft in files.unfinished(self.checkpoints, "step-*"):
             note(f"Warning: the run was killed while saving, so {draft} is discarded.")
         checkpoint = newest_whole(self.checkpoints)
-        if checkpoint and checkpoint.manifest["data"] != fingerprint:
+        if checkpoint and not has_same_data(checkpoint):
             raise InputError(
                 f"data: the rows or their template differ from those that {self.path} was trained on. "
                 f"Restore them to resume, or start a new run from it with model={checkpoint.path} and another output."

@@ -1,0 +1,63 @@
+"""The settings of a data source."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from burnish.config.fields import Columns, Function, Rows, Section, Text
+
+# Every layout's rows have one of these, and no source has such a setting.
+_ROW_COLUMNS = frozenset(
+    {"prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input"}
+    | {"text", "content", "chosen", "input_ids", "chosen_input_ids", "chosen_ids"}
+)
+
+
+class DataSource(Section):
+    shorthand = "path"
+
+    path: Rows
+    """A file, a folder, a hub id, `task:NAME`, or from Python a list of rows or a `datasets` object."""
+    weight: PositiveFloat | None = None
+    """The source's share of the rows drawn, given to all sources or to none. Unset: its size."""
+    proportion: PositiveFloat = 1.0
+    """How much of the source is used: whole copies, then a seeded draw of the rest."""
+    split: Text | None = None
+    """Of a folder, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
+    subset: Text | None = None
+    """A hub dataset's configuration."""
+    subfolder: Text | None = None
+    """A folder inside a hub dataset."""
+    count: PositiveInt | None = None
+    """As `proportion`, in records."""
+    layout: Function | None = None
+    """Your own function that reshapes this source's rows."""
+    unique: bool = False
+    """Keeps only the last row with each prompt."""
+    separator: str | None = None
+    """Between Alpaca's `instruction` and `input`. Unset: a blank line."""
+    columns: Columns = {}
+    """Your names for the standard columns, for this source."""
+    name: Text | None = None
+    """The source's label. Unset: the file's stem."""
+
+
+def _sources(value: Any) -> Any:
+    """A list is a list of sources, unless its items are rows."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    first = value[0] if value else {}
+    return [value] if isinstance(first, Mapping) and _is_row(first) else list(value)
+
+
+def _is_row(item: Mapping[str, Any]) -> bool:
+    """A row may have a `path` column too. Any other key beside `path` is a setting, so that a typo is reported."""
+    return "path" not in item or any(str(name).strip().lower() in _ROW_COLUMNS for name in item)
+
+
+Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
