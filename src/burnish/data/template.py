@@ -1,5 +1,6 @@
 """Conversations to token ids, the same way in every method."""
 
+import hashlib
 import json
 import re
 from contextlib import suppress
@@ -14,9 +15,9 @@ from jinja2 import TemplateError
 
 from burnish.config.schema import Config
 from burnish.config.text import is_unicode, read_text
-from burnish.data.conversation import Message, Tools
+from burnish.data.conversation import Conversation, Message, Tools
 from burnish.data.errors import RowError
-from burnish.data.groups import Ids, TokenSequence
+from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.tools import with_calls_as_text, with_definitions_as_text
 from burnish.data.tree import shared_length
 from burnish.errors import InputError, summarize
@@ -50,6 +51,9 @@ class Template:
         start = tokenizer("a")["input_ids"][:1]
         self.bos: list[int] = start if start == [tokenizer.bos_token_id] else []  # if the tokenizer adds one
         self.eos: list[int] = self._eos_ids[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.stop_ids = eos_ids | frozenset(self.eos)
+        self.notices: set[str] = set()  # about rows; whoever reads the rows shows them
+        self.source, self._settings = tokenizer.chat_template, ""
         if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
             return
         self._system = config.system_prompt
@@ -64,7 +68,16 @@ class Template:
             self._kwargs = {**self._kwargs, "chat_template": pinned}
         elif config.template_date:
             raise InputError("template_date: this chat template writes no date. Remove the key.")
+        self.source, self._settings = tokenizer.chat_template, repr((self._system, self._kwargs))
         self._trial_render()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes tokens."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
+        parts = (self.source, self._settings, vocabulary, self.tokenizer.special_tokens_map, sorted(self.stop_ids))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _choose(self, choice: str) -> str:
         if choice == "auto":
@@ -124,8 +137,26 @@ class Template:
             raise RowError("the text has half of a surrogate pair, such as \\ud83d. Repair or remove it")
         return np.array(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
 
-    def prompt_ids(self, messages: list[Message], tools: Tools = None) -> Ids:
+    def prompt_ids(self, prompt: Conversation | list[Message], tools: Tools = None) -> Ids:
+        messages, tools = (prompt.messages, prompt.tools) if isinstance(prompt, Conversation) else (prompt, tools)
+        if "prefill" in messages[-1]:
+            return self.encode(self.render(messages[:-1], tools, generation_prompt=True) + messages[-1]["prefill"])
         return self.encode(self.render(messages, tools, generation_prompt=True))
+
+    def dialogue(self, conversation: Conversation, first: int = 0, max_length: int | None = None) -> Group:
+        """Trains the assistant's turns from index `first` on. Sequences come back uncut."""
+        group: Group = []
+        messages, tools = conversation.messages, conversation.tools
+        for index, message in enumerate(messages):
+            if index >= max(first, 1) and message["role"] == "assistant" and message.get("weight") != 0:
+                sequence = self.reply_sequence(messages[:index], message, tools)
+                if message.get("prefill"):
+                    sequence.trained[: shared_length(self.prompt_ids(messages[: index + 1], tools), sequence.ids)] = 0
+                if group and shared_length(sequence.ids, group[-1].ids) == len(group[-1].ids):
+                    earlier = group.pop()
+                    sequence.trained[: len(earlier.ids)] |= earlier.trained
+                group.append(sequence)
+        return group
 
     def raw_sequence(self, text: str) -> TokenSequence:
         """A text with no template, between one BOS and one EOS, all of it trained."""
@@ -151,8 +182,12 @@ class Template:
         answer = answer[: stops[min(quoted, len(stops) - 1)] + 1] if len(stops) else np.append(answer, self.eos)
         return TokenSequence.from_parts(start, answer)
 
-    def closed_sequence(self, prompt: list[Message], replies: list[Message], tools: Tools) -> TokenSequence:
+    def closed_sequence(
+        self, prompt: Conversation | list[Message], replies: list[Message], tools: Tools = None
+    ) -> TokenSequence:
         """The ids that `apply_chat_template` gives for the whole conversation, trained after the prompt."""
+        if isinstance(prompt, Conversation):
+            prompt, tools = prompt.messages, prompt.tools
         whole = self.encode(self.render([*prompt, *replies], tools))
         start = shared_length(self.prompt_ids(prompt, tools), whole)
         return TokenSequence.from_parts(whole[:start], whole[start:])
