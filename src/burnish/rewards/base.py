@@ -36,9 +36,14 @@ class Verdict:
     value: float | None = None
     error: str | None = None
     no_answer: bool = False  # the text holds no answer, as opposed to a wrong one
+    timed_out: bool = False  # with a value, a checker gave up and the answer counts as wrong
 
 
 class Scorer:
+    # A server sets this, so that it can serve others between time-outs. `score` then returns after the first one,
+    # and each answer that has no verdict yet gets an error with `timed_out`.
+    stops_at_timeout = False
+
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         raise NotImplementedError
 
@@ -47,6 +52,10 @@ class Scorer:
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these columns cannot be scored, if it cannot. Asked before the model loads."""
+        return None
+
+    def unreadable_gold(self, columns: Mapping[str, Any]) -> str | None:
+        """Why the row's gold answer cannot be read whole, if it cannot. Rows are dropped and counted by this reason."""
         return None
 
     def spans_ranks(self) -> bool:

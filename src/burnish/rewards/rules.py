@@ -1,7 +1,7 @@
 """The built-in rules: 1 for the gold answer in the `answer` column, else 0."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,14 @@ from burnish.rewards.verifier import Verifier
 _NO_GOLD = "there is no gold answer. Put it in the column 'answer', or set columns.answer=NAME"
 # Such as 2,5 or 1 250, whose last number is not what was meant, and a spreadsheet's #DIV/0!
 _NUMBER_LIKE = re.compile(r"[-\d\s.,'$]+|#[A-Z].*")
+
+
+def default_rule(golds: Iterable[Any]) -> str | None:
+    """The rule that suits these values of the column `answer`, or None if there is no gold answer."""
+    texts = [text for gold in golds if (text := gold_text(gold))]
+    if not texts:
+        return None
+    return "number" if all(whole_number(text) is not None for text in texts) else "boxed"
 
 
 class Rule(Scorer):
