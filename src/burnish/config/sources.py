@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     PositiveFloat,
     PositiveInt,
@@ -18,11 +19,19 @@ _ROW_COLUMNS = frozenset(
 )
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' is no text encoding; the usual ones are utf-8, cp1252 and gb18030") from None
+    return name
+
+
 class DataSource(Section):
     shorthand = "path"
 
     path: Rows
-    """A file, a folder, a hub id, `task:NAME`, or from Python a list of rows or a `datasets` object."""
+    """A file, a folder, a glob, a hub id, `task:NAME`, or from Python a list of rows or a `datasets` object."""
     weight: PositiveFloat | None = None
     """The source's share of the rows drawn, given to all sources or to none. Unset: its size."""
     proportion: PositiveFloat = 1.0
@@ -33,6 +42,8 @@ class DataSource(Section):
     """A hub dataset's configuration."""
     subfolder: Text | None = None
     """A folder inside a hub dataset."""
+    encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
+    """Of the source's text files, such as `cp1252` or `gb18030`. A byte-order mark wins over it."""
     count: PositiveInt | None = None
     """As `proportion`, in records."""
     layout: Function | None = None

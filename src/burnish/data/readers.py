@@ -8,7 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from burnish.config.text import read_lines, read_text
+from burnish.config.text import read_lines, read_pieces
+from burnish.data.cells import BlankCell as BlankCell
+from burnish.data.cells import make_cell
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import note
 
@@ -19,10 +21,6 @@ MOST_ROW_CHARACTERS, _MOST_NESTING = 64_000_000, 100
 class Row(NamedTuple):
     where: str
     fields: dict[str, Any]
-
-
-class BlankCell(str):
-    """A table has no null, so its blank may mean "no value". In JSON, an empty text is meant."""
 
 
 def make_row(where: str, value: Any) -> Row:
@@ -77,11 +75,11 @@ def _read_jsonl(path: Path, _: Collection[str]) -> Iterator[Row]:
 
 
 def _read_json(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
-    start = list(islice((line.strip() for line in read_lines(path) if line.strip()), 2))
+    start = list(islice((line.strip() for line in read_pieces(path) if line.strip()), 2))
     if not start or (len(start) == 2 and start[0].startswith("{") and start[0].endswith("}")):
         yield from _read_jsonl(path, known_columns)
         return
-    value = _parse_json(read_text(path), path)
+    value = _parse_json("".join(read_pieces(path)), path)
     if isinstance(value, dict) and not any(column_key(key) in known_columns for key in value):
         lists = [key for key, item in value.items() if isinstance(item, list)]
         if len(lists) > 1:
@@ -129,7 +127,7 @@ def _read_table(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
                     f"{where}: {len(cells)} cells under {width} columns. "
                     f"Give every column a cell, and quote text that contains {delimiter!r}."
                 )
-            values = (cell if cell.strip() else BlankCell(cell) for cell in cells)
+            values = (make_cell(cell, decimal_commas=delimiter == ";") for cell in cells)
             yield Row(where, {name: value for name, value in zip(header, values, strict=False) if name})
     except csv.Error as error:
         raise InputError(f'{path}, line {line}: {error}. Close each quote, and write "" for a quote inside.') from error

@@ -1,7 +1,9 @@
 """A `data` entry to rows: a file, a folder, a hub dataset, a built-in task or a Python object."""
 
+import hashlib
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,20 @@ def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> I
             parts = (str(row.fields[name]) for name in ("instruction", "input") if row.fields.get(name))
             row = Row(row.where, {**row.fields, "prompt": source.separator.join(parts)})
         yield row
+
+
+def source_rows(source: DataSource, known_columns: Collection[str], split: str) -> Iterator[Row]:
+    """The rows as the source has them, after the user's layout function."""
+    return _reshaped(_rows(source, frozenset(map(column_key, known_columns)), split), source)
+
+
+def source_signature(source: DataSource, split: str, text: bool = False) -> str | None:
+    """Changes whenever the rows could, a layout function aside. None where only the rows themselves can tell."""
+    if not (files := local_files(source, split, text=text)):
+        return None
+    stats = [(str(file.resolve()), file.stat()) for file in files]
+    facts = [source.encoding, [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def _reshaped(rows: Iterator[Row], source: DataSource) -> Iterator[Row]:
