@@ -170,6 +170,14 @@ def timeline(
     run_timeline(run, output)
 
 
+@app.command(name="clear-cache")
+def clear_cache() -> None:
+    """Delete the cached tokens and converted models, and print how much that freed."""
+    from burnish.data.cache import clear_cache
+
+    print(f"Freed {clear_cache() / 2**20:,.1f} MiB.")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # results are often files, whatever the locale

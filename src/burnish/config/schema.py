@@ -28,7 +28,7 @@ from burnish.config.rewards import RewardParts
 from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
 from burnish.config.sources import DataSource, Sources
 
-FORMAT = 1  # of the run folder
+FORMAT = 2  # of the run folder
 
 
 class Config(Section):
@@ -78,8 +78,8 @@ class Config(Section):
     """Distinct tokens per forward pass; a longer sequence runs alone. Unset: automatic."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Tokens per sequence, prompt and answer together. Unset: the model's limit, at most 1,024 in pretraining."""
-    overlong: Literal["cut", "drop"] = "cut"
-    """Whether a longer sequence loses its end, or its row is dropped."""
+    overlong: Literal["auto", "cut", "drop"] = "auto"
+    """What becomes of a longer sequence. `auto` cuts a dialogue's end, and drops a row of ranked answers."""
     shuffle: bool = True
     """A new order each epoch."""
     seed: NonNegativeInt = 0

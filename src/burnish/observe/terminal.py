@@ -32,7 +32,22 @@ def is_muted() -> bool:
     return _muted[-1]
 
 
+_recordings: list[list[str]] = []
+
+
+@contextmanager
+def recorded_notes() -> Iterator[list[str]]:
+    """Collects what `note` is given meanwhile, also when muted."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
 def note(message: str) -> None:
+    for recording in _recordings:
+        recording.append(message)
     if is_muted():
         return
     with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run must still save

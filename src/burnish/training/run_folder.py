@@ -111,6 +111,7 @@ class RunFolder:
             config.micro_tokens = config.micro_tokens or saved.micro_tokens
             config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
         config.precision = saved.precision if config.precision == "auto" else config.precision
+        config.overlong = saved.overlong if config.overlong == "auto" else config.overlong
         config.reward = config.reward or saved.reward
         config.template_date = config.template_date or saved.template_date
         return saved
