@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from burnish.urls import with_public_urls
+
 
 class BurnishError(RuntimeError):
     """The run cannot go on, and the message says why."""
 
     exit_code = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(with_public_urls(str(message)))
 
 
 class InputError(BurnishError, ValueError):
@@ -33,4 +38,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def summarize(error: BaseException) -> str:
     """Another library's error, cut to one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    return f"{type(error).__name__}: {' '.join(with_public_urls(str(error)).split())[:400]}"

@@ -1,16 +1,42 @@
-"""Users' functions, named as `file.py:function`."""
+"""Users' functions, named as `file.py:function` or passed from Python."""
 
 import hashlib
-import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from burnish.config.digests import describe, local_sources
 from burnish.errors import InputError, suggest, summarize
+from burnish.torch_modes import TorchModes
 
 # Stands in a saved config for an object that was passed from Python.
 IN_MEMORY = "python:"
+
+
+@dataclass(frozen=True)
+class _Import:
+    source: bytes
+    module: ModuleType
+    modes: TorchModes  # as the file left them
+    neighbours: list[str]  # the modules beside it that it was the first to import
+
+
+_imports: dict[Path, _Import] = {}
+
+
+class UserFunction:
+    """Runs a function under its own PyTorch modes, or else the caller's, and undoes what it does to them."""
+
+    def __init__(self, function: Callable[..., Any], modes: TorchModes | None) -> None:
+        self.__wrapped__, self.__name__, self._modes = function, function_name(function), modes
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with (self._modes or TorchModes.current()).applied():
+            return self.__wrapped__(*arguments, **keywords)
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -23,26 +49,68 @@ def refuse_placeholder(spec: str, key: str) -> None:
         raise InputError(f"{key}: this run was given a Python object. Pass it again through burnish.train({key}=...).")
 
 
+def function_digest(spec: str | Callable[..., Any]) -> str:
+    """Changes with the function's code, its helpers' and the plain values that they read. It runs no code.
+
+    A named file counts whole, without its comments and with the files beside it that it imports. Any other name,
+    such as a rule's or a URL, has no code, and its digest is empty.
+    """
+    if callable(spec):
+        text = describe(spec.__wrapped__ if isinstance(spec, UserFunction) else spec)
+    else:
+        file, _, name = spec.rpartition(":")
+        if not file.endswith(".py") or not (path := Path(file).expanduser().resolve()).is_file():
+            return ""
+        text = repr([name, *local_sources(path).values()])
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+@contextmanager
+def fresh_start() -> Iterator[None]:
+    """Around a job, so that what ran earlier in the process, as in a notebook, plays no part in it."""
+    for own in _imports.values():
+        for name in own.neighbours:
+            sys.modules.pop(name, None)
+    _imports.clear()
+    with TorchModes().applied():
+        yield
+
+
 def load_function(spec: str | Callable[..., Any], key: str) -> Callable[..., Any]:
     if callable(spec):
-        return spec
+        return UserFunction(spec, None)
     refuse_placeholder(spec, key)
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise InputError(f"{key}: '{spec}' names no function. Write it as file.py:function.")
     path = Path(file).expanduser().resolve()
-    module_name = f"burnish_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    module_spec = importlib.util.spec_from_file_location(module_name, path)
-    if not path.is_file() or module_spec is None or module_spec.loader is None:
+    if not path.is_file():
         raise InputError(f"{key}: there is no file {file}.")
-    module = sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # the file may import its neighbours
-    try:
-        module_spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: importing {file} failed with {summarize(error)}") from error
-    functions = {label: value for label, value in vars(module).items() if callable(value)}
+    source = path.read_bytes()
+    if path not in _imports or _imports[path].source != source:  # a file's functions share its state
+        try:
+            _imports[path] = _import(path, source)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise InputError(f"{key}: importing {file} failed with {summarize(error)}") from error
+    functions = {label: value for label, value in vars(_imports[path].module).items() if callable(value)}
     if name not in functions:
         raise InputError(f"{key}: {file} has no function '{name}'. {suggest(name, functions) if functions else ''}")
-    return functions[name]
+    # An objective is part of the trainer's graph, so its file's modes do not apply to it.
+    return UserFunction(functions[name], None if key == "objective" else _imports[path].modes)
+
+
+def _import(path: Path, source: bytes) -> _Import:
+    name = f"burnish_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+    neighbours = [file.stem for file in local_sources(path) if file != path and file.stem not in sys.modules]
+    with TorchModes().applied():
+        # Not through the bytecode cache, which misses an edit that keeps the size within one second.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        modes = TorchModes.current()
+    beside = [own for own in neighbours if getattr(sys.modules.get(own), "__file__", "") == f"{path.parent / own}.py"]
+    return _Import(source, module, modes, beside)

@@ -1,15 +1,13 @@
 """The settings of a reward."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_serializer
 
 from burnish.config.fields import Function, Section, Text, as_list
+from burnish.config.functions import IN_MEMORY, function_name
+from burnish.urls import public_url
 
 
 class RewardPart(Section):
@@ -21,6 +19,8 @@ class RewardPart(Section):
     """In the sum that is trained on. At 0 the part is only logged."""
     name: Text | None = None
     """Its mean is logged as `reward/NAME`. Unset: the rule's or function's."""
+    correctness: bool = False
+    """This part says whether an answer is correct, for `pass@k`. Unset on all: the first rule."""
     timeout: PositiveFloat | None = None
     """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function, 180 for a server."""
     marker: Text | None = None
@@ -43,6 +43,19 @@ class RewardPart(Section):
     @property
     def is_remote(self) -> bool:
         return isinstance(self.source, str) and self.source.lower().startswith(("http://", "https://"))
+
+    @field_serializer("source")
+    def _without_secrets(self, source: Any) -> str:
+        """Whatever stores or shows a config goes through here."""
+        if callable(source):
+            return IN_MEMORY + function_name(source)
+        return source if source.startswith(("/", "model:")) else public_url(source)
+
+    def lasting(self) -> Self:
+        """What a resumed run must keep. A server may come back at another address, and waiting changes no score."""
+        source = f"server:{urlsplit(str(self.source)).path.rstrip('/')}" if self.is_remote else self.source
+        free = {"timeout": None, "retries": None, "token_env": None, "correctness": False}
+        return self.model_copy(update={"source": source, **free})
 
 
 RewardParts = Annotated[list[RewardPart], BeforeValidator(as_list), Field(min_length=1)]

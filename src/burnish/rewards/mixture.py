@@ -94,6 +94,11 @@ class Reward:
                 given = ", ".join(["prompts", "completions", "completion_ids", *sorted(scorer.columns)])
                 raise InputError(f"The reward {name} needs '{min(missing)}', which is no column. It can take: {given}.")
 
+    def unreadable_gold(self, columns: Mapping[str, Any]) -> str | None:
+        """Why a part that is trained on cannot read this row's gold answer, if one cannot."""
+        reasons = (self._parts[name][1].unreadable_gold(columns) for name in self._counted)
+        return next(filter(None, reasons), self._cost.unreadable_gold(columns) if self._cost else None)
+
     def memory(self) -> int:
         return sum(scorer.memory() for scorer in self._scorers())
 
