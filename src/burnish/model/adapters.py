@@ -1,9 +1,11 @@
 """LoRA, through PEFT."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,36 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.methods import Lora
 from burnish.errors import InputError, suggest
+from burnish.model.token_rows import end_names, spare_copies, unwrapped
 
 _DEFAULT_RANK = 16
+_BY_TOKEN = re.compile(  # an adapter's tensors that have a row or a column for every token
+    r".*\.(embed_tokens|embed_in|embed_out|wte|(word_|tok_)?embeddings|lm_head)"
+    r"(\.lora_embedding_A|(\.token_adapter)?(\.base_layer|\.lora_B)?\.weight)"
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: str
+    settings: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+
+    def vocabulary(self, base: int) -> int | None:
+        """The size that its tensors ask of the embedding, if they touch it. `base` is the base model's."""
+        for name, shape in self.shapes.items():
+            if _BY_TOKEN.fullmatch(name):
+                return shape[1] if name.endswith("_A") else shape[0]
+        trained = self.settings.get("trainable_token_indices") or []
+        tokens = [token for own in trained.values() for token in own] if isinstance(trained, dict) else trained
+        return max(base, max(tokens) + 1) if tokens else None
+
+
+def read_adapter(path: str, settings_file: str) -> Adapter:
+    import peft
+
+    settings, tensors = read_adapter_settings(settings_file), peft.load_peft_weights(path, device="cpu")
+    return Adapter(path, settings, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
 
 
 def read_adapter_settings(file: str) -> dict[str, Any]:
@@ -50,7 +80,7 @@ def resolve(lora: Lora, adapter: dict[str, Any] | None) -> None:
         setattr(lora, key, sorted(value) if key == "targets" else value)
 
 
-def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None) -> Any:
+def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_tokens: range = range(0)) -> Any:
     """Injects LoRA layers into `network`, shaped like the adapter `start` if given, and returns PEFT's wrapper."""
     import peft
 
@@ -69,20 +99,36 @@ def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None) -> Any:
     config.task_type = "SEQ_CLS" if network.get_output_embeddings() is None else "CAUSAL_LM"
     kept = [name for name in config.modules_to_save or () if name not in ("score", "classifier")]
     config.modules_to_save = [*kept, *(["score"] if hasattr(network, "score") else [])] or None
+    names, tied = end_names(network), is_tied(network)
+    targets = [] if start else lora.targets or []
+    free = [name for name in names if not any(_matches(name, target) for target in targets)]
+    if tied and free != names:
+        raise InputError("lora.targets: this model's embedding and output layer are one matrix. Leave them out.")
+    if new_tokens:
+        config.trainable_token_indices = {name: list(new_tokens) for name in free} or None
+    elif isinstance(config.trainable_token_indices, dict) and config.task_type == "SEQ_CLS":  # it has no output layer
+        trained = config.trainable_token_indices.items()
+        config.trainable_token_indices = {key: own for key, own in trained if _matches(names[0], key)} or None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about names and layouts that PEFT corrects itself
-        ends = (network.get_input_embeddings(), network.get_output_embeddings())
         wrapper = peft.get_peft_model(network, config)
+    for weight in network.parameters():
+        if weight.requires_grad:  # PEFT's copies of whole layers have the base's type, and would round what is loaded
+            weight.data = weight.data.float()
     for layer in () if start else network.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):  # PEFT rounds its first draw to the base's type
             layer.reset_lora_parameters("default", True)
-    tied = ends[1] is not None and ends[0].weight is ends[1].weight
-    if tied and ends != (network.get_input_embeddings(), network.get_output_embeddings()):
-        raise InputError(
-            "lora.targets: this model's embedding and output layer are one matrix, so an adapter on either "
-            "cannot be merged. Leave them out."
-        )
+    spare_copies(network)
     return wrapper
+
+
+def is_tied(network: Any) -> bool:
+    output = network.get_output_embeddings()
+    return output is not None and unwrapped(output).weight is unwrapped(network.get_input_embeddings()).weight
+
+
+def _matches(layer: str, target: str) -> bool:
+    return f".{layer}".endswith(f".{target}")
 
 
 def _check_targets(network: Any, targets: list[str]) -> None:
@@ -91,23 +137,74 @@ def _check_targets(network: Any, targets: list[str]) -> None:
         name for name, m in network.named_modules() if isinstance(m, torch.nn.Linear | Conv1D | torch.nn.Embedding)
     ]
     for target in targets if targets != ["all-linear"] else ():
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(_matches(name, target) for name in layers):
             leaves = {name.rpartition(".")[2] for name in layers}
             raise InputError(f"lora.targets: the model has no layer '{target}'. {suggest(target, leaves)}")
 
 
-def load_adapter_weights(wrapper: Any, path: str) -> bool:
-    """Returns whether a score head was among them."""
+def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) -> dict[str, torch.Tensor]:
+    """Loads every tensor, or refuses. Returns those that replace frozen weights of the base, such as its embedding."""
     import peft
 
-    saved = peft.load_peft_weights(path, device="cpu")
-    current = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-    if missing := [name for name in current if name not in saved and ".score." not in name]:
+    network, saved = wrapper.get_base_model(), peft.load_peft_weights(path, device="cpu")
+    if not hasattr(network, "score"):  # a head that this method does not use
+        saved = {name: tensor for name, tensor in saved.items() if ".score." not in name}
+    if network.get_output_embeddings() is None:
+        saved = {name: tensor for name, tensor in saved.items() if not re.search(r"\.(lm_head|embed_out)\.", name)}
+    own, whole = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False), wrapper.state_dict()
+    may_be_new = (".score.", ".trainable_tokens_delta") if adds_tokens else (".score.",)
+    if missing := [name for name in own if name not in saved and not any(part in name for part in may_be_new)]:
         raise InputError(f"The adapter {path} does not fit its base model: it lacks {missing[0]}.")
-    if extra := [name for name in saved if name not in current and ".score." not in name and "base_layer" not in name]:
-        raise InputError(f"The adapter {path} has weights that this method's model has no place for: {extra[0]}.")
-    peft.set_peft_model_state_dict(wrapper, {**current, **{name: saved[name] for name in saved if name in current}})
-    return any(".score." in name for name in saved)
+    places = {name.replace(".default", ""): tensor for name, tensor in whole.items()} | own
+    for name, tensor in saved.items():
+        if name not in places:
+            raise InputError(f"The adapter {path} has weights that its base model has no place for: {name}.")
+        if tensor.shape != places[name].shape:
+            raise InputError(
+                f"The adapter {path} does not fit its base model: {name} has the shape {list(tensor.shape)}, "
+                f"not {list(places[name].shape)}."
+            )
+    # Beside a resized embedding, PEFT stores second copies of some trained tensors. They are in neither mapping.
+    changes = {name: tensor for name, tensor in saved.items() if name in whole and name not in own}
+    peft.set_peft_model_state_dict(wrapper, {name: saved.get(name, tensor) for name, tensor in own.items()} | changes)
+    if lost := [name for name, tensor in changes.items() if not torch.equal(whole[name], tensor.to(whole[name]))]:
+        raise InputError(
+            f"The adapter {path} has its own {lost[0]} and a different output layer, but its base model ties the two. "
+            "Name the untied model that it was trained on as base_model_name_or_path, in adapter_config.json."
+        )
+    return changes
+
+
+def grown_weights(wrapper: Any) -> dict[str, torch.Tensor]:
+    """Frozen weights whose new rows no trained row replaces. Saved with the adapter, or PEFT would draw others."""
+    network, found = wrapper.get_base_model(), {}
+    for end in end_names(network):
+        for name, weight in network.get_submodule(end).named_parameters():
+            if not weight.requires_grad and name != "token_adapter.base_layer.weight":
+                found[f"base_model.model.{end}.{name}"] = weight.data.clone()
+    return found
+
+
+def merge_adapter(wrapper: Any) -> Any:
+    """The plain network. A tied matrix becomes two if the adapter changes its two uses differently."""
+    network = wrapper.get_base_model()
+    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    splits = is_tied(network) and any(end is not unwrapped(end) for end in ends)
+    if splits:
+        output = unwrapped(ends[1])
+        output.weight = torch.nn.Parameter(output.weight.data.clone())
+    with warnings.catch_warnings(action="ignore"):  # about that tied matrix
+        network = wrapper.merge_and_unload()
+    if splits:
+        embedding, output = network.get_input_embeddings(), network.get_output_embeddings()
+        same = torch.equal(embedding.weight, output.weight)
+        output.weight = embedding.weight if same else output.weight
+        declare_tying(network, same)
+    return network
+
+
+def declare_tying(network: Any, tied: bool) -> None:
+    network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = tied
 
 
 @contextmanager

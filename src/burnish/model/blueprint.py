@@ -1,9 +1,11 @@
 """What is known of a model without its weights: its config, tokenizer, adapter, limits and stop tokens."""
 
+import json
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,19 +14,18 @@ import transformers
 from burnish.config.fields import as_list
 from burnish.config.schema import Config
 from burnish.errors import InputError, summarize
-from burnish.model.adapters import read_adapter_settings
+from burnish.model.adapters import Adapter, read_adapter
 from burnish.observe.terminal import note
 
 Heads = Literal["language", "score", "both"]
 
 _NO_LIMIT = 2**31 - 1
 PRETRAINING_LENGTH = 1024
-
-
-@dataclass(frozen=True)
-class Adapter:
-    path: str
-    settings: dict[str, Any]
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
+_ANY_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pth?|ckpt|distcp|pkl|pdparams|gguf|h5|keras|msgpack|onnx|npz|nemo|weights|index\.json)"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Blueprint:
     eos_ids: frozenset[int]
     max_length: int
     trust_remote_code: bool
+    stored_vocabulary: int  # rows of the embedding in the files at `path`
+    new_tokens: range = range(0)  # those of the tokenizer that the weights have not learnt
+    processor_files: dict[str, str] = field(default_factory=dict)  # by name, to be saved with the model
 
     @property
     def text_config(self) -> Any:
@@ -80,8 +84,17 @@ def loading(path: str) -> Iterator[None]:
             raise InputError(
                 f"The model '{path}' is gated. Accept its terms on the hub, and run: hf auth login"
             ) from error
+        if "above report" in str(error):  # which `quiet` has hidden
+            raise InputError(f"The model '{path}' does not fit its config.json: {_unconverted(error)}") from error
         place = "the folder" if Path(path).exists() else "the hub (there is no such folder)"
         raise InputError(f"Cannot load the model '{path}' from {place}. {summarize(error)}") from error
+
+
+def _unconverted(error: Exception) -> str:
+    """Transformers names the weights that it could not join or split only in its log, and in the raising frame."""
+    reports = (frame.f_locals.get("loading_info") for frame, _ in traceback.walk_tb(error.__traceback__))
+    names = sorted({name for report in reports for name in getattr(report, "conversion_errors", ())})
+    return f"the tensors for {names[0] if names else 'a weight'} are incomplete or have other shapes."
 
 
 def find_file(path: str, name: str) -> str | None:
@@ -110,7 +123,7 @@ def read_blueprint(config: Config) -> Blueprint:
     named, trust = model_folder(config.model), config.trust_remote_code
     with loading(named):
         file = None if Path(named, "config.json").is_file() else find_file(named, "adapter_config.json")
-        adapter = Adapter(named, read_adapter_settings(file)) if file else None
+        adapter = read_adapter(named, file) if file else None
         path = str(adapter.settings["base_model_name_or_path"]) if adapter else named
     with loading(path):
         model_config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
@@ -118,20 +131,22 @@ def read_blueprint(config: Config) -> Blueprint:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
     text_config = model_config.get_text_config()
     own_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
-    tokenizer = read_tokenizer(model_folder(config.tokenizer) if config.tokenizer else own_tokenizer, trust)
-    from_scratch = _starts_from_scratch(config, path)
+    tokenizer_path = model_folder(config.tokenizer) if config.tokenizer else own_tokenizer
+    tokenizer, stored = read_tokenizer(tokenizer_path, trust), text_config.vocab_size
+    from_scratch, new_tokens = _starts_from_scratch(config, path), range(0)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
-    elif config.tokenizer and len(tokenizer) > text_config.vocab_size:
-        raise InputError(f"tokenizer: it has {len(tokenizer)} tokens, and the model only {text_config.vocab_size}.")
+    else:
+        new_tokens = _grow_vocabulary(config, text_config, tokenizer, adapter, own_tokenizer)
     heads: Heads = "language" if config.method != "reward" else "both" if config.lm_coef else "score"
     if heads != "language":
         model_config.num_labels = 1
-    eos_ids = _eos_ids(path, text_config, tokenizer, config.rollout.eos_ids)
+    eos_ids = _eos_ids({path, named, tokenizer_path}, text_config, tokenizer, config.rollout.eos_ids)
     max_length = _max_length(text_config, config.max_length)
     if config.method == "pretrain" and not config.max_length:
         max_length = min(max_length, PRETRAINING_LENGTH)
-    return Blueprint(path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
+    described = (path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
+    return Blueprint(*described, stored, new_tokens, _processor_files(path))
 
 
 def read_tokenizer(path: str, trust: bool) -> Any:
@@ -147,15 +162,53 @@ def read_tokenizer(path: str, trust: bool) -> Any:
 
 
 def _starts_from_scratch(config: Config, path: str) -> bool:
-    weightless = Path(path).exists() and not any(
-        f for kind in ("*.safetensors", "*.bin") for f in Path(path).glob(kind)
-    )
+    folder = Path(path)
+    weightless = folder.exists() and not any(_WEIGHTS.fullmatch(file.name) for file in folder.glob("*"))
+    if weightless and not config.from_scratch:
+        files = sorted([*folder.glob("*"), *folder.glob("*/*")])
+        if other := next((file for file in files if _ANY_WEIGHTS.fullmatch(file.name)), None):
+            raise InputError(
+                f"The model '{path}' has {other.relative_to(folder)}, but Burnish reads weights only from "
+                "model.safetensors, pytorch_model.bin or their shards. Save them with save_pretrained, "
+                "or set from_scratch=true to start from random ones."
+            )
     if config.method == "pretrain" and weightless and not config.from_scratch:
         note(f"{path} has no weights, so the model starts from random ones.")
     from_scratch = config.from_scratch or (config.method == "pretrain" and weightless)
     if from_scratch and config.lora:
         raise InputError("lora adapts trained weights, and this model starts from random ones. Remove lora.")
     return from_scratch
+
+
+def _grow_vocabulary(config: Config, text_config: Any, tokenizer: Any, adapter: Adapter | None, own: str) -> range:
+    """Gives every token a row in the embedding, and returns the new tokens. `own` has the model's own tokenizer."""
+    adapted = adapter.vocabulary(text_config.vocab_size) if adapter else None
+    rows, needed = adapted or text_config.vocab_size, len(tokenizer)
+    if needed == rows + 1 and getattr(tokenizer, "image_token_id", None) == rows:
+        needed = rows  # a model for text alone shares its family's tokenizer, as Gemma 3's small ones do
+    if needed > rows:
+        note(f"The model's vocabulary grows from {rows} to the tokenizer's {needed} tokens.")
+        if adapter and adapted and config.lora:
+            raise InputError(
+                f"The tokenizer has {needed} tokens, and the adapter {adapter.path} has rows for {rows}. "
+                "Merge it first with: burnish export --merge"
+            )
+    text_config.vocab_size = max(rows, needed)
+    if config.lora and config.tokenizer and not adapted:  # many embeddings have spare rows, which nothing has trained
+        with suppress(InputError):
+            rows = min(rows, len(read_tokenizer(own, config.trust_remote_code)))
+    return range(rows, needed)
+
+
+def _processor_files(path: str) -> dict[str, str]:
+    texts = {}
+    for name in _PROCESSOR_FILES:
+        if file := find_file(path, name):
+            with loading(path):
+                settings = json.loads(Path(file).read_text(encoding="utf-8-sig"))
+                settings.pop("chat_template", None)  # it would hide the one that is saved with the tokenizer
+            texts[name] = json.dumps(settings, indent=2)
+    return texts
 
 
 def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
@@ -168,13 +221,14 @@ def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
     text_config.pad_token_id = None if is_real else tokenizer.pad_token_id
 
 
-def _eos_ids(path: str, text_config: Any, tokenizer: Any, extra: list[int]) -> frozenset[int]:
+def _eos_ids(paths: set[str], text_config: Any, tokenizer: Any, extra: list[int]) -> frozenset[int]:
     if outside := [token for token in extra if token >= text_config.vocab_size]:
         raise InputError(f"rollout.eos_ids: {outside[0]} is not among the model's {text_config.vocab_size} tokens.")
     ids = [*as_list(getattr(text_config, "eos_token_id", None)), tokenizer.eos_token_id, *extra]
-    if find_file(path, "generation_config.json"):  # the stop tokens are all that we take from it
-        with loading(path):
-            ids += as_list(transformers.GenerationConfig.from_pretrained(path).eos_token_id)
+    for path in paths:
+        if find_file(path, "generation_config.json"):  # the stop tokens are all that we take from it
+            with loading(path):
+                ids += as_list(transformers.GenerationConfig.from_pretrained(path).eos_token_id)
     return frozenset(token for token in ids if token is not None and token < text_config.vocab_size)
 
 

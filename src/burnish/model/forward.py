@@ -17,6 +17,7 @@ from burnish.model.attention import Attention
 from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
 from burnish.model.output_layer import OutputLayer
+from burnish.model.token_rows import WrappedLinear
 from burnish.objectives.terms import TokenResults, Wants
 from burnish.objectives.transfer import sent
 
@@ -42,6 +43,7 @@ class Model:
     backend: Backend | None = None  # None takes the plain path
     adapter: Any = None  # PEFT's wrapper of `network`, if an adapter is trained
     starting_adapter: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)
+    base_changes: dict[str, Tensor] = field(default_factory=dict)  # frozen weights that are saved with the adapter
     stand_ins: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)  # values to run with instead
     value_head: torch.nn.Module | None = None  # outside the network, so that the saved policy stays a plain one
     rests_on_host: bool = False  # a frozen model that visits the device only to run
@@ -53,7 +55,9 @@ class Model:
 
     @property
     def output_layer(self) -> OutputLayer:
-        return OutputLayer.of(self.network, self.hardware.dtype)
+        layer = OutputLayer.of(self.network, self.hardware.dtype)
+        wrapped: Any = WrappedLinear(layer.linear)
+        return replace(layer, linear=wrapped) if hasattr(layer.linear, "original_module") else layer
 
     @property
     def has_balancing_loss(self) -> bool:

@@ -1,4 +1,4 @@
-"""Weights in and out of Hugging Face folders."""
+"""From a Hugging Face folder to a model that is ready to run."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from burnish.config.methods import Lora
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.model.adapters import add_adapter, load_adapter_weights
+from burnish.model.adapters import add_adapter, grown_weights, load_adapter_weights, merge_adapter, read_adapter
 from burnish.model.allocator import settle_heap
-from burnish.model.blueprint import Blueprint, loading, quiet
+from burnish.model.blueprint import Blueprint, loading
 from burnish.model.cheap_steps import slim_cheap_steps
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.kernels.library import has_kernels
 from burnish.model.layers import restate_layers
-from burnish.model.networks import pretrained_network, random_network
+from burnish.model.networks import pretrained_network, random_network, resize_vocabulary
+from burnish.model.plan import layers_of
 from burnish.model.probe import choose_path
 from burnish.model.recompute import recompute_layers
 
@@ -30,18 +32,25 @@ def load_model(
     longest: int,
     *,
     frozen: bool = False,
+    reference: bool = False,
     resume: Path | None = None,
 ) -> Model:
-    """`longest` is the most tokens that a sequence may have. `resume` is a folder that `save_model` wrote."""
-    model = open_model(blueprint, config, hardware, frozen=frozen, resume=resume)
-    settle_weights(model, config, frozen=frozen)
+    """`longest` is the most tokens that a sequence may have. `resume` is a folder that `save_model` wrote.
+
+    A `reference` is a frozen model that computes just what a trained one does before its first step.
+    """
+    model = open_model(
+        blueprint, config, hardware, frozen=frozen, resume=resume, dtype=torch.float32 if reference else None
+    )
+    narrow = rounded_by_autocast(model.network) if reference else None
+    settle_weights(model, config, frozen=frozen, narrow=narrow)
     if config.forward == "auto":
         choose_path(model, longest)
         restate_layers(model)
     choose_recomputation(model, config, frozen=frozen)
     if frozen and "idle" in config.parallel.offload:
         model.rests_on_host = True
-        settle_weights(model, config, frozen=frozen, on_host=True)
+        settle_weights(model, config, frozen=frozen, on_host=True, narrow=narrow)
     model.starting_adapter = {weight: value.to(weight.device) for weight, value in model.starting_adapter.items()}
     settle_memory(hardware)
     return model
@@ -54,17 +63,16 @@ def open_model(
     *,
     frozen: bool,
     resume: Path | None,
-    as_stored: bool = False,
+    dtype: torch.dtype | str | None = None,
 ) -> Model:
-    """On the host. `as_stored` leaves the weights in their files' type, and so mapped from them, where it can."""
+    """On the host. "auto" leaves the weights in their files' type, and so mapped from them, where it can."""
     lora = None if frozen else config.lora
-    if resume and not lora:
-        blueprint = replace(blueprint, path=str(resume), adapter=None, from_scratch=False)
+    source = _resumed(blueprint, resume, adapts=bool(lora)) if resume else blueprint
     # A checkpoint is in float32, whatever the base model's config says, and so is a merged adapter.
     exact = (resume or blueprint.adapter) and not lora
-    dtype = torch.float32 if exact else "auto" if as_stored else _frozen_dtype(config, hardware, frozen=frozen)
-    network, wrapper = assemble(blueprint, lora, dtype, needs_head=frozen)
-    model = Model(network.eval(), blueprint, hardware, adapter=wrapper)  # eval(): no dropout
+    dtype = torch.float32 if exact else dtype or _frozen_dtype(config, hardware, frozen=frozen)
+    network, wrapper, changes = assemble(source, lora, dtype, needs_head=frozen)
+    model = Model(network.eval(), blueprint, hardware, adapter=wrapper, base_changes=changes)  # eval(): no dropout
     if not lora:
         set_trainable(network, config, frozen=frozen)
         return model
@@ -74,18 +82,45 @@ def open_model(
     return model
 
 
+def _resumed(blueprint: Blueprint, folder: Path, *, adapts: bool) -> Blueprint:
+    """What to assemble. `blueprint` takes the checkpoint's vocabulary, which format 1 did not grow."""
+    text = blueprint.text_config
+    with loading(str(folder)):
+        if adapts:
+            size = read_adapter(str(folder), str(folder / "adapter_config.json")).vocabulary(
+                blueprint.stored_vocabulary
+            )
+            text.vocab_size = size or blueprint.stored_vocabulary
+            return blueprint if size and size >= blueprint.new_tokens.stop else replace(blueprint, new_tokens=range(0))
+        saved = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=blueprint.trust_remote_code)
+    text.vocab_size = saved.get_text_config().vocab_size
+    return replace(blueprint, path=str(folder), adapter=None, from_scratch=False, stored_vocabulary=text.vocab_size)
+
+
 def _frozen_dtype(config: Config, hardware: Hardware, *, frozen: bool) -> torch.dtype:
     """Weights that are neither trained nor saved need no float32 copy."""
     return hardware.dtype if frozen or config.lora else torch.float32
 
 
-def settle_weights(model: Model, config: Config, *, frozen: bool, on_host: bool = False) -> None:
-    """Gives each weight its type, and memory of its own on the device."""
+def rounded_by_autocast(network: Any) -> set[Any]:
+    """The weights that a trained model only ever uses in 16 bits: not its embedding, norms or routers."""
+    return {
+        module.weight
+        for layer in layers_of(network)
+        for name, module in layer.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and {"gate", "router"}.isdisjoint(name.split("."))
+    }
+
+
+def settle_weights(
+    model: Model, config: Config, *, frozen: bool, on_host: bool = False, narrow: set[Any] | None = None
+) -> None:
+    """Gives each weight its type, and memory of its own on the device. If given, only `narrow` may be in 16 bits."""
     network, device = model.network, model.hardware.device
     heads = set(network.score.parameters()) if model.blueprint.heads != "language" else set()
     merged = frozen and model.blueprint.adapter  # rounding the sum would lose much of the adapter
     for weight in network.parameters():
-        exact = weight.requires_grad or weight in heads or merged
+        exact = weight.requires_grad or weight in heads or (merged if narrow is None else weight not in narrow)
         dtype = torch.float32 if exact else _frozen_dtype(config, model.hardware, frozen=frozen)
         # A weight that is mapped from its file may be unaligned, which changes how products round.
         mapped = not weight.untyped_storage().resizable()
@@ -109,23 +144,36 @@ def settle_memory(hardware: Hardware) -> None:
         settle_heap()
 
 
-def assemble(blueprint: Blueprint, lora: Lora | None, dtype: torch.dtype | str, *, needs_head: bool) -> tuple[Any, Any]:
-    """The network, and PEFT's wrapper if `lora` is to be trained. Otherwise a starting adapter is merged in."""
-    network, has_head = (
-        (random_network(blueprint), False) if blueprint.from_scratch else pretrained_network(blueprint, dtype)
-    )
-    wrapper, adapter = None, blueprint.adapter
+def assemble(
+    blueprint: Blueprint, lora: Lora | None, dtype: torch.dtype | str, *, needs_head: bool
+) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+    """The network and, if `lora` is to be trained, PEFT's wrapper and the base's weights to save with it.
+
+    Without `lora`, a starting adapter is merged in.
+    """
+    adapter, wrapper, changes = blueprint.adapter, None, {}
+    adapted = adapter.vocabulary(blueprint.stored_vocabulary) if adapter else None
+    if blueprint.from_scratch:
+        network, has_head = random_network(blueprint), False
+    else:
+        network, has_head = pretrained_network(blueprint, dtype, adapted)
     if lora or adapter:
+        new_tokens = blueprint.new_tokens if lora else range(0)
         with loading(adapter.path if adapter else blueprint.path):
-            wrapper = add_adapter(network, lora or Lora(), adapter.settings if adapter else None)
-            has_head |= bool(adapter and load_adapter_weights(wrapper, adapter.path))
+            wrapper = add_adapter(network, lora or Lora(), adapter.settings if adapter else None, new_tokens)
+            if adapter:
+                changes = load_adapter_weights(wrapper, adapter.path, adds_tokens=bool(new_tokens))
+                has_head |= any(".score." in name for name in adapter.shapes)
         if not lora:
-            network, wrapper = wrapper.merge_and_unload(), None
+            network, wrapper, changes = merge_adapter(wrapper), None, {}
+            resize_vocabulary(network, blueprint.vocabulary)
+        elif new_tokens.stop > blueprint.stored_vocabulary and new_tokens:
+            changes |= grown_weights(wrapper)
     if needs_head and blueprint.heads != "language" and not has_head:
         raise InputError(
             f"'{adapter.path if adapter else blueprint.path}' has no score head. Train one with method=reward."
         )
-    return network, wrapper
+    return network, wrapper, changes
 
 
 def set_trainable(network: Any, config: Config, *, frozen: bool = False) -> None:
@@ -134,32 +182,3 @@ def set_trainable(network: Any, config: Config, *, frozen: bool = False) -> None
         network.base_model.requires_grad_(False)
         if config.lm_coef and not frozen and not network.get_output_embeddings().weight.requires_grad:
             raise InputError("lm_coef would train nothing: the language head is the frozen embedding. Set it to 0.")
-
-
-def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
-    if model.adapter:
-        with quiet():
-            model.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=adapter_weights)
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
-    else:
-        save_network(model.network, folder)
-    model.blueprint.tokenizer.save_pretrained(folder)
-
-
-def save_network(network: Any, folder: Path) -> None:
-    # Transformers loads generation settings that it then refuses to save. They are the user's, so they are kept.
-    settings = network.generation_config if network.can_generate() else None
-    try:
-        if settings:
-            network.generation_config = transformers.GenerationConfig()
-        with quiet():
-            network.save_pretrained(folder)
-    finally:
-        if settings:
-            network.generation_config = settings
-    save_generation_config(network, folder)
-
-
-def save_generation_config(network: Any, folder: Path) -> None:
-    if network.can_generate():
-        network.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)

@@ -1,6 +1,7 @@
 """Building the Transformers network that a blueprint describes, with a score head where it asks for one."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,20 @@ import transformers
 from safetensors import safe_open
 
 from burnish.errors import InputError
-from burnish.model.blueprint import Blueprint, find_file, loading
+from burnish.model.adapters import declare_tying, is_tied
+from burnish.model.blueprint import Blueprint, find_file, loading, quiet
+from burnish.model.token_rows import end_names
+from burnish.observe.terminal import note
 
 _HEAD = {"score.weight": "weight", "score.bias": "bias"}
+# Tensors with no place in the network that do not change what it computes: the head of another method, and the
+# constant masks and tables that older versions of Transformers stored.
+_IDLE = re.compile(
+    r"(lm_head|embed_out|score)\.(weight|bias)|.*\.(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq)"
+)
+_OTHER_PARTS = re.compile(
+    r"(^|\.)(v_head|value_head|mtp|visual|(vision|audio|multi_modal|embed_vision|embed_audio)\w*)\."
+)
 
 
 def _auto_class(blueprint: Blueprint) -> Any:
@@ -34,20 +46,34 @@ def random_network(blueprint: Blueprint) -> Any:
     return network
 
 
-def pretrained_network(blueprint: Blueprint, dtype: torch.dtype | str) -> tuple[Any, bool]:
-    """The network, and whether a score head came with the weights."""
+def pretrained_network(
+    blueprint: Blueprint, dtype: torch.dtype | str, vocabulary: int | None = None
+) -> tuple[Any, bool]:
+    """The network, and whether a score head came with the weights. Its vocabulary is the blueprint's, if not given."""
     if getattr(blueprint.config, "quantization_config", None):
         raise InputError(f"The model '{blueprint.path}' is quantised. Use its unquantised release.")
+    config = copy.deepcopy(blueprint.config)
+    text, pad = config.get_text_config(), getattr(blueprint.text_config, "pad_token_id", None)
+    text.vocab_size = blueprint.stored_vocabulary
+    if pad_is_new := pad is not None and pad >= text.vocab_size:
+        text.pad_token_id = 0  # until the embedding has a row for it
     with loading(blueprint.path):
         network, report = _auto_class(blueprint).from_pretrained(
             blueprint.path,
-            config=copy.deepcopy(blueprint.config),
+            config=config,
             dtype=dtype,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
             **_options(blueprint),
         )
-    if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
-        raise InputError(f"The model '{blueprint.path}' lacks weights, such as {missing[0]}. Is it a language model?")
+    _check_loaded(blueprint, report)
+    if network.get_output_embeddings() is not None and getattr(text, "tie_word_embeddings", False):
+        declare_tying(network, is_tied(network))  # the files may hold two matrices, whatever the config says
+    resize_vocabulary(network, vocabulary or blueprint.vocabulary)
+    if pad_is_new:
+        network.config.get_text_config().pad_token_id = pad
+        if (embedding := network.get_input_embeddings()).padding_idx is not None:
+            embedding.padding_idx = pad if pad < embedding.num_embeddings else None
     if blueprint.heads == "language":
         return network, False
     _new_score_head(network, blueprint)
@@ -55,6 +81,44 @@ def pretrained_network(blueprint: Blueprint, dtype: torch.dtype | str) -> tuple[
     for name, value in saved.items():  # a head that another tool trained may have a bias
         setattr(network.score, name, torch.nn.Parameter(value.to(torch.float32, copy=True)))
     return network, "weight" in saved
+
+
+def _check_loaded(blueprint: Blueprint, report: dict[str, Any]) -> None:
+    """Every weight must come from the files, and every tensor of the files must have its place."""
+    misfit = f"The model '{blueprint.path}' does not fit its config.json:"
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        if name == "score.weight":
+            raise InputError(f"The model '{blueprint.path}' has a head with {stored[0]} outputs, not one score.")
+        raise InputError(f"{misfit} {name} has the shape {list(stored)}, not {list(wanted)}.")
+    extra = sorted(name for name in report["unexpected_keys"] if not _IDLE.fullmatch(name))
+    if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
+        instead = f", and has others, such as {extra[0]}" if extra else ""
+        raise InputError(
+            f"The model '{blueprint.path}' lacks weights, such as {missing[0]}{instead}. "
+            f"It must be a whole {blueprint.config.model_type} language model, with Transformers' names."
+        )
+    if unknown := [name for name in extra if not _OTHER_PARTS.search(name)]:
+        raise InputError(
+            f"{misfit} it has {len(unknown)} tensors that a {blueprint.config.model_type} of that shape has no place "
+            f"for, such as {unknown[0]}. Correct the config, or remove them from the files."
+        )
+    if extra:
+        note(f"{len(extra)} tensors of {blueprint.path} are no part of its text model and are left out: {extra[0]}.")
+
+
+@torch.no_grad()
+def resize_vocabulary(network: Any, size: int) -> None:
+    """A new row is the mean of the others, so that a new token is unlikely and every copy of the model is the same."""
+    rows = network.config.get_text_config().vocab_size
+    if size == rows:
+        return
+    with quiet(), torch.random.fork_rng([]):
+        network.resize_token_embeddings(size, mean_resizing=False)
+    for name in end_names(network) if size > rows else ():
+        for weight in network.get_submodule(name).parameters():
+            total = sum(part.double().sum(0) for part in weight[:rows].split(1024))
+            weight[rows:] = (total / rows).to(torch.bfloat16)  # so it is the same whatever type the model is loaded in
 
 
 def _new_score_head(network: Any, blueprint: Blueprint) -> None:

@@ -9,12 +9,14 @@ import torch
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model import loading
+from burnish.model.adapters import is_tied
 from burnish.model.attention import IMPLEMENTATION
 from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.networks import random_network
-from burnish.model.plan import check_layout, split_dims
+from burnish.model.plan import check_layout, layers_of, split_dims
+from burnish.model.token_rows import is_linear, unwrapped
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import Mesh, current_mesh
 from burnish.parallel.model import MeshModel
@@ -30,17 +32,19 @@ def load_model(
     longest: int,
     *,
     frozen: bool = False,
+    reference: bool = False,
     resume: Path | None = None,
     findings: Findings | None = None,
 ) -> Model:
     """As `model.loading.load_model`, laid out as `config.parallel` says. `findings` save probing again."""
     mesh, settings = current_mesh(), config.parallel
-    if frozen and settings.shard != "full":  # it has no gradients or optimizer to shard
+    if frozen and not reference and settings.shard != "full":  # it has no gradients or optimizer to shard
         config = config.model_copy(update={"parallel": (settings := settings.model_copy(update={"shard": "none"}))})
+    options: dict[str, Any] = {"frozen": frozen, "reference": reference, "resume": resume}
     if mesh.running and settings.divides_weights:
         findings = findings or Findings.of(blueprint, config, hardware, longest)
-        return _load_part(blueprint, config, hardware, findings, mesh, frozen=frozen, resume=resume)
-    model = loading.load_model(blueprint, config, hardware, longest, frozen=frozen, resume=resume)
+        return _load_part(blueprint, config, hardware, findings, mesh, **options)
+    model = loading.load_model(blueprint, config, hardware, longest, **options)
     return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
 
 
@@ -68,13 +72,19 @@ def _load_part(
     mesh: Mesh,
     *,
     frozen: bool,
+    reference: bool,
     resume: Path | None,
 ) -> MeshModel:
     settings = config.parallel
-    opened = loading.open_model(blueprint, config, hardware, frozen=frozen, resume=resume, as_stored=True)
+    opened = loading.open_model(blueprint, config, hardware, frozen=frozen, resume=resume, dtype="auto")
     model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
-    if blueprint.heads != "score" and type(network.get_output_embeddings()) is not torch.nn.Linear:
+    if blueprint.heads != "score" and not is_linear(network.get_output_embeddings()):
         raise InputError("parallel: an adapter on the output layer needs the plain path. Leave it out of lora.targets.")
+    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    if settings.tensor > 1 and is_tied(network) and sum(end is unwrapped(end) for end in ends) == 1:
+        raise InputError(
+            "parallel.tensor: the adapter changes only one use of the model's tied embedding. Use shard instead."
+        )
     model.backend, network.config._attn_implementation = findings.backend, IMPLEMENTATION
     for name, buffer in network.named_buffers():
         if name in findings.buffers:
@@ -92,9 +102,10 @@ def _load_part(
         else:
             weight.requires_grad_(False).data = weight.new_empty(0)
     offload = "parameters" in settings.offload or (frozen and "idle" in settings.offload)
-    sharded = settings.shard in ("gradients", "full")
+    sharded = settings.shard == "full" or (settings.shard == "gradients" and not frozen)
+    narrow = _rounded_in_training(model, config) if reference else None
     # FSDP moves each layer to the device as it shards it.
-    loading.settle_weights(model, config, frozen=frozen, on_host=sharded or offload)
+    loading.settle_weights(model, config, frozen=frozen, on_host=sharded or offload, narrow=narrow)
     loading.choose_recomputation(model, config, frozen=frozen, layers=stage.layers)
     partial = _split_tensors(model, stage, settings.sequence) if settings.tensor > 1 else set()
     for name, weight in network.named_parameters():
@@ -109,6 +120,15 @@ def _load_part(
     model.starting_adapter = {w: model.places[name].cut(starts[name], mesh).clone() for name, w in trained}
     loading.settle_memory(hardware)
     return model
+
+
+def _rounded_in_training(model: Model, config: Config) -> set[Any]:
+    if config.parallel.shard not in ("gradients", "full"):
+        return loading.rounded_by_autocast(model.network)
+    from burnish.parallel.sharding import travels_narrow
+
+    layers = layers_of(model.network) if travels_narrow(model.network, model.hardware) else []
+    return {weight for layer in layers for weight in layer.parameters()}
 
 
 def _split_tensors(model: MeshModel, stage: Stage, sequence: bool) -> set[Any]:

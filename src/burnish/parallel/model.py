@@ -15,6 +15,7 @@ from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
 from burnish.model.forward import Job, Model, inputs_of, outputs_of, tokens_read
 from burnish.model.output_layer import OutputLayer
+from burnish.model.token_rows import unwrapped
 from burnish.objectives.terms import TokenResults, Wants
 from burnish.objectives.transfer import moved
 from burnish.parallel.mesh import Mesh
@@ -41,11 +42,9 @@ class MeshModel(Model):
     @property
     def output_layer(self) -> OutputLayer:
         axis, layer = self.mesh.tensor, super().output_layer
-        return (
-            replace(layer, ranks=axis, first_token=axis.span(self.blueprint.vocabulary).start)
-            if axis.size > 1
-            else layer
-        )
+        if axis.size == 1 or not isinstance(layer.linear, torch.nn.Linear):  # one that PEFT has wrapped stays whole
+            return layer
+        return replace(layer, ranks=axis, first_token=axis.span(self.blueprint.vocabulary).start)
 
     def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, wants: Wants) -> list[list[int]]:
         if self.backend is None:
@@ -112,7 +111,7 @@ class MeshModel(Model):
         return self._relay(partial(self._own_layers, ids, positions, attention, read), len(ids))
 
     def _state_like(self) -> Tensor:
-        dtype = self.network.get_input_embeddings().weight.dtype
+        dtype = unwrapped(self.network.get_input_embeddings()).weight.dtype
         return torch.empty(self.blueprint.text_config.hidden_size, dtype=dtype, device=self.hardware.device)
 
     def _relay(self, forward: Callable[[Tensor | None], Tensor], length: int) -> Tensor:
@@ -151,7 +150,8 @@ class MeshModel(Model):
         return self.sharding.gathered(compute) if self.sharding else super().gathered(compute)
 
     def project(self, states: Tensor) -> Tensor:
-        return self.mesh.tensor.join(super().project(states), 1, self.blueprint.vocabulary)
+        logits = super().project(states)
+        return self.mesh.tensor.join(logits, 1, self.blueprint.vocabulary) if self.output_layer.ranks else logits
 
 
 def mesh_of(model: Model) -> Mesh:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from burnish.model.plan import WAVE_PER_STAGE, layers_of, stage_layers
+from burnish.model.token_rows import unwrapped
 from burnish.parallel.mesh import Axis
 
 
@@ -31,8 +32,8 @@ class Stage:
             for weight in module.parameters():
                 self.holders.setdefault(weight, set()).add(stage)
             if stage != axis.rank:
-                width = getattr(getattr(module, "base_layer", module), "embedding_dim", None)
-                module.forward = partial(_no_embedding, module, width) if width else _skip
+                width = getattr(unwrapped(module), "embedding_dim", None)
+                module.forward = partial(_no_embedding, unwrapped(module), width) if width else _skip
 
     def run(self, forward: Callable[[], Tensor], incoming: Tensor | None) -> Tensor:
         """`forward` runs the whole backbone. Returns this stage's hidden states, one row per token."""

@@ -5,12 +5,13 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.model import loading
+from burnish.model import saving
 from burnish.model.forward import Model
 from burnish.parallel.model import MeshModel, mesh_of, place_of
 from burnish.parallel.places import local
@@ -25,15 +26,25 @@ def whole_weights(model: Model, *, trained_only: bool) -> Iterator[tuple[str, Te
             yield name, place.join(local(weight), mesh)
 
 
+def stored_buffers(network: Any) -> dict[str, Tensor]:
+    """Those that a checkpoint holds, such as a router's bias. Every rank has them all."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in network.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 def save_model(model: Model, folder: Path) -> None:
     mesh = mesh_of(model)
     if not isinstance(model, MeshModel) or not model.places:
-        return mesh.world.once(lambda: loading.save_model(model, folder))
+        return mesh.world.once(lambda: saving.save_model(model, folder))
     if not model.adapter:
         return _save_in_parts(model, folder)
     own = {f"base_model.model.{name}": weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
     stages = mesh.pipeline.gather(own)
-    mesh.world.once(lambda: loading.save_model(model, folder, {k: v for stage in stages for k, v in stage.items()}))
+    mesh.world.once(lambda: saving.save_model(model, folder, {k: v for stage in stages for k, v in stage.items()}))
 
 
 def _save_in_parts(model: MeshModel, folder: Path) -> None:
@@ -46,9 +57,7 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         layer = re.search(r"\.(\d+)\.", name)  # a layer stays together, as converting its names may need
         if (int(layer[1]) if layer else zlib.crc32(name.encode())) % writers == mesh.world.rank % writers:
             kept[name] = weight.to("cpu", memory_format=torch.contiguous_format)
-    if mesh.leads:
-        persistent = {name for name, _ in network.named_buffers()} & network.state_dict().keys()
-        kept |= {name: network.get_buffer(name).cpu() for name in persistent}
+    kept |= {name: buffer.cpu() for name, buffer in stored_buffers(network).items() if mesh.leads}
 
     def write() -> dict[str, tuple[str, int]]:
         file = f"model-{mesh.world.rank + 1:05}-of-{mesh.world.size:05}.safetensors"
@@ -66,8 +75,7 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         if network.is_remote_code():
             custom_object_save(network, folder, config=network.config)
         network.config.save_pretrained(folder)
-        loading.save_generation_config(network, folder)
-        model.blueprint.tokenizer.save_pretrained(folder)
+        saving.save_beside_weights(network, model.blueprint, folder)
 
     written = {name: entry for own in mesh.world.each(write) for name, entry in own.items()}
     mesh.world.once(describe)

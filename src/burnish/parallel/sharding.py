@@ -24,6 +24,11 @@ class _Root(nn.Module):
         return compute()
 
 
+def travels_narrow(network: Any, hardware: Hardware) -> bool:
+    """Layers travel in 16 bits, except that a CPU's LayerNorm refuses such weights beside float32 states."""
+    return hardware.device.type != "cpu" or not any(isinstance(module, nn.LayerNorm) for module in network.modules())
+
+
 class Sharding:
     def __init__(
         self, network: Any, layers: list[Any], mesh: Mesh, hardware: Hardware, *, full: bool, offload: bool
@@ -34,9 +39,8 @@ class Sharding:
             "offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda") if offload else OffloadPolicy(),
             "ignored_params": {weight for weight in network.parameters() if not weight.numel()},  # other stages'
         }
-        # Layers travel in 16 bits, except that a CPU's LayerNorm refuses such weights beside float32 states.
-        exact = device == "cpu" and any(isinstance(module, nn.LayerNorm) for module in network.modules())
-        precision = MixedPrecisionPolicy(None if exact else hardware.dtype, torch.float32, cast_forward_inputs=False)
+        dtype = hardware.dtype if travels_narrow(network, hardware) else None
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._layers: list[Any] = [fully_shard(layer, mp_policy=precision, **options) for layer in layers]
         self.root: Any = fully_shard(_Root(network), reshard_after_forward=False, **options)
         self._full = full

@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from burnish.errors import InputError
+from burnish.model.portable import make_portable, write_json
 from burnish.observe.terminal import note
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
-from burnish.training.files import new_folder
+from burnish.training.files import new_folder, unfinished
 from burnish.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from burnish.model.blueprint import Blueprint
 
 
-def export(source: Path, target: Path, *, merge: bool = False, precision: str = "fp32") -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+def export(
+    source: Path, target: Path, *, merge: bool = False, precision: str = "fp32", trust_remote_code: bool = False
+) -> None:
+    if target.exists() and (not target.is_dir() or set(target.iterdir()) - set(unfinished(target, "*"))):
         raise InputError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     model = _model_in(source)
     if target.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{target} is inside the model. Choose a folder outside it.")
     if merge and (model / "adapter_config.json").exists():
-        return _merge(model, target.resolve(), precision)
+        return _merge(model, target.resolve(), precision, trust_remote_code)
     if merge:
         note("The model has no adapter, so there is nothing to merge.")
     copy_model(model, target.resolve(), precision)
@@ -31,8 +34,16 @@ def export(source: Path, target: Path, *, merge: bool = False, precision: str = 
 
 def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
     with new_folder(target) as draft:
-        shutil.copytree(source, draft, dirs_exist_ok=True)
+        _copy_contents(source, draft)
         narrow_weights(draft, precision)
+        make_portable(draft)
+
+
+def _copy_contents(source: Path, target: Path) -> None:
+    """Unlike `copytree`, it takes no modes along, and stops at the first error, such as a full disk."""
+    target.mkdir(exist_ok=True)
+    for entry in source.iterdir():
+        (_copy_contents if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
 
 
 def narrow_weights(folder: Path, precision: str) -> None:
@@ -51,35 +62,36 @@ def narrow_weights(folder: Path, precision: str) -> None:
             raise InputError(f"{large[0]} has values too large for {precision}. Save it in bf16 or fp32.")
         save_file(tensors, file, {"format": "pt"})
         size += sum(value.nbytes for value in tensors.values())
-    changes = {
-        "config.json": {"dtype": str(dtype).removeprefix("torch.")},
-        "model.safetensors.index.json": {"metadata": {"total_size": size}},
-    }
-    for name, change in changes.items():
-        if (folder / name).exists():
-            (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change, indent=2))
+    if (file := folder / "config.json").exists():
+        config, name = json.loads(file.read_text(encoding="utf-8-sig")), str(dtype).removeprefix("torch.")
+        for part in (config, *(own for own in config.values() if isinstance(own, dict))):
+            part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
+        write_json(file, config | {"dtype": name})
+    if (file := folder / "model.safetensors.index.json").exists():
+        write_json(file, json.loads(file.read_text(encoding="utf-8")) | {"metadata": {"total_size": size}})
 
 
-def _merge(adapter: Path, target: Path, precision: str) -> None:
+def _merge(adapter: Path, target: Path, precision: str, trust: bool) -> None:
     import torch
 
     from burnish.config.loading import load_config
     from burnish.model.adapters import read_adapter_settings
     from burnish.model.blueprint import read_blueprint
-    from burnish.model.loading import assemble, save_network
+    from burnish.model.loading import assemble
+    from burnish.model.saving import save_network
     from burnish.model.score_card import ScoreCard
 
     card = ScoreCard.read(str(adapter))
     scores = card or read_adapter_settings(str(adapter / "adapter_config.json")).get("task_type") == "SEQ_CLS"
     head = {"method": "reward", "lm_coef": float(bool(card and card.language_head))} if scores else {}
-    blueprint = read_blueprint(load_config({"model": adapter, "data": "none", **head}))
+    blueprint = read_blueprint(load_config({"model": adapter, "data": "none", "trust_remote_code": trust, **head}))
     if card:  # an adapter has no config of its own to keep the pad token in
         blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = blueprint.tokenizer.pad_token_id
-    network, _ = assemble(blueprint, None, torch.float32, needs_head=True)
+    network, _, _ = assemble(blueprint, None, torch.float32, needs_head=True)
     with new_folder(target) as draft:
-        save_network(network, draft)
-        blueprint.tokenizer.save_pretrained(draft)
+        save_network(network, blueprint, draft)
         narrow_weights(draft, precision)
+        make_portable(draft)
         if card:
             card.write(draft)
 
@@ -104,11 +116,10 @@ def save_base(blueprint: "Blueprint", target: Path) -> None:
     """The model under an adapter, so that the run folder holds all that the adapter needs."""
     import torch
 
-    from burnish.model.loading import save_network
     from burnish.model.networks import pretrained_network
+    from burnish.model.saving import save_network
 
-    if target.exists():
+    if (target / "config.json").exists():
         return
     with new_folder(target) as draft:
-        save_network(pretrained_network(replace(blueprint, heads="language"), torch.float32)[0], draft)
-        blueprint.tokenizer.save_pretrained(draft)
+        save_network(pretrained_network(replace(blueprint, heads="language"), torch.float32)[0], blueprint, draft)

@@ -1,0 +1,53 @@
+"""Writes a model as a Hugging Face folder that behaves in plain Transformers as the model did here."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors.torch import load_file, save_file
+
+from burnish.config.fields import as_list
+from burnish.model.blueprint import Blueprint, quiet
+from burnish.model.forward import Model
+from burnish.model.portable import make_portable
+
+
+def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
+    if not model.adapter:
+        return save_network(model.network, model.blueprint, folder)
+    with quiet():
+        model.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=adapter_weights)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+    if model.base_changes:
+        file = folder / "adapter_model.safetensors"
+        save_file(load_file(file) | model.base_changes, file, {"format": "pt"})
+    save_beside_weights(model.network, model.blueprint, folder)
+
+
+def save_network(network: Any, blueprint: Blueprint, folder: Path) -> None:
+    # Transformers loads generation settings that it then refuses to save. They are the user's, so they are kept.
+    settings = network.generation_config if network.can_generate() else None
+    try:
+        if settings:
+            network.generation_config = transformers.GenerationConfig()
+        with quiet():
+            network.save_pretrained(folder)
+    finally:
+        if settings:
+            network.generation_config = settings
+    save_beside_weights(network, blueprint, folder)
+
+
+def save_beside_weights(network: Any, blueprint: Blueprint, folder: Path) -> None:
+    """The last step of every save: the tokenizer, the stop tokens and the processor's files."""
+    blueprint.tokenizer.save_pretrained(folder)
+    for name, text in blueprint.processor_files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    if network.can_generate():
+        settings = copy.deepcopy(network.generation_config)
+        own = [token for token in as_list(settings.eos_token_id) if token in blueprint.eos_ids]
+        if added := sorted(blueprint.eos_ids - set(own)):
+            settings.eos_token_id, settings._from_model_config = own + added, False
+        settings.to_json_file(folder / "generation_config.json", use_diff=True)
+    make_portable(folder)
