@@ -12,9 +12,10 @@ import burnish
 from burnish.config.schema import FORMAT
 
 FORMATS = Path(__file__).with_name("formats")
+VERSIONS = sorted(int(path.name) for path in FORMATS.iterdir() if path.name.isdecimal())
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_stored_run_opens_and_resumes_in_the_middle_of_a_round(version, tmp_path, cli):
     shutil.copytree(FORMATS / str(version), tmp_path, dirs_exist_ok=True)
     assert [cli(*words).code for words in (["export", "run", "out"], ["report", "run"], ["timeline", "run"])] == [
@@ -28,7 +29,7 @@ def test_a_stored_run_opens_and_resumes_in_the_middle_of_a_round(version, tmp_pa
 
 
 def test_a_newer_format_is_refused(tmp_path, cli):
-    shutil.copytree(FORMATS / str(FORMAT), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FORMATS / str(VERSIONS[-1]), tmp_path, dirs_exist_ok=True)
     manifest = Path("run/checkpoints/step-3/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": FORMAT + 1}))
     done = cli("train", "run/config.yaml", "steps=5")

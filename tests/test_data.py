@@ -12,11 +12,9 @@ import tiny
 
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.config.sources import DataSource
 from burnish.data import tasks
 from burnish.data.cache import fill_once
 from burnish.data.order import Order
-from burnish.data.sources import read_source
 from burnish.recipes.jobs import build_recipe
 
 ROWS = [{"question": 'Say "é", then; 1+1?\nNow.', "answer": "2"}, {"question": "2+2?", "answer": "4"}]
@@ -249,7 +247,7 @@ def test_a_named_prompt_wins_over_token_ids(read):
     assert read([{"ask": "hi", "input_ids": [5, 6]}], columns={"prompt": "ask"}) == [("<s>u:hi</s>a:", None)]
 
 
-def test_a_named_prompt_wins_over_an_instruction_with_a_separator():
-    source = DataSource(path=[{"instruction": "a", "input": "b", "mine": "c"}], separator="+")
-    assert next(read_source(source, {}, "train")).fields["prompt"] == "a+b"
-    assert next(read_source(source, {"prompt": "mine"}, "train")).fields["prompt"] == "c"
+def test_a_named_prompt_wins_over_an_instruction_with_a_separator(read):
+    source = {"path": [{"instruction": "a", "input": "b", "mine": "c"}], "separator": "+"}
+    assert read(source) == [("<s>u:a+b</s>a:", None)]
+    assert read(source, columns={"prompt": "mine"}) == [("<s>u:c</s>a:", None)]

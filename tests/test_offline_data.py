@@ -52,10 +52,9 @@ TWO_TURNS = "<s>u:q</s>a:[[a</s>]]u:r</s>a:[[b</s>]]"
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, ONE_TURN),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, ONE_TURN),
         ({"prompt": "q", "completion": "x</s>y"}, "<s>u:q</s>a:[[x</s>y</s>]]"),
-        ({"question": "q", "answer": ["a", "A"]}, ONE_TURN),
+        ({"question": "q", "answer": ["a"]}, ONE_TURN),
         ({"problem": "q", "solution": "a", "answer": "1"}, ONE_TURN),
         ({"problem": "q", "answer": "1", "messages": CHAT}, TWO_TURNS),
-        ({"prompt": repr([Q]), "completion": repr([A])}, ONE_TURN),
         ({"prompt": "q", "completion": '{"from": "Rome"}'}, '<s>u:q</s>a:[[{"from": "Rome"}</s>]]'),
         ({"text": "hi"}, "<s>[[hi</s>]]"),
         ({"input_ids": [1, 259, 259, 2], "labels": [1, -100, 259, 2]}, "<s>ab[[ab</s>]]"),
@@ -203,7 +202,7 @@ def test_cut_pairs_keep_one_prompt_and_useless_pairs_are_counted(build):
         {"prompt": prompt, "responses": ["x", "y"], "scores": [1, 1]},
         {"chosen": [Q, A], "rejected": [turn("user", "other"), A]},
     ]
-    recipe = build("dpo", rows, max_length=32)
+    recipe = build("dpo", rows, max_length=32, overlong="cut")
     chosen, rejected = recipe.data[0]
     assert (len(chosen.ids), len(rejected.ids), len(recipe.data), len(recipe.data.dropped)) == (22, 32, 1, 4)
     assert chosen.ids[:20].tolist() == rejected.ids[:20].tolist()
@@ -238,7 +237,8 @@ def test_a_split_keeps_each_prompt_on_one_side_across_sources_and_copies(build):
     rows = [{"prompt": f"q{n % 20}", "chosen": f"a{n}", "rejected": "b"} for n in range(60)]
     recipe = build("dpo", [{"path": rows[:40], "proportion": 2}, {"path": rows[40:]}], eval={"split": 0.25})
     assert not set(prompts_of(recipe.data)) & set(prompts_of(recipe.held_out))
-    assert (len(recipe.data), len(recipe.held_out)) == (30 * 2 + 15, 15)
+    held = len(set(prompts_of(recipe.held_out)))
+    assert 0 < held < 10 and (len(recipe.data), len(recipe.held_out)) == (5 * (20 - held), 3 * held)
 
 
 def test_a_proportion_takes_whole_copies_and_a_drawn_rest(build):
@@ -271,11 +271,11 @@ def test_a_corpus_is_tokenised_once_and_again_when_it_changes(build, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(Template, "encode", None)
         recipe = build("pretrain", "a.txt", max_length=4)
-    assert isinstance(recipe.data.parts[0].records._tokens, np.memmap)
+    assert isinstance(recipe.data.parts[0].records.tokens.base.base, np.memmap)
     assert targets(recipe) == "first</s>"
     Path("a.txt").write_text("other")
     assert targets(build("pretrain", "a.txt")) == "other</s>"
-    for file in Path("cache").rglob("tokens"):
+    for file in Path("cache").rglob("records"):
         file.write_bytes(b"")
     assert targets(build("pretrain", "a.txt")) == "other</s>"
 

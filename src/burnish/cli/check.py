@@ -21,7 +21,7 @@ def run_check(config: Config, *, as_json: bool) -> None:
     with closing(build_recipe(config)) as recipe:
         steps, counts = recipe.total_steps, _counts(recipe)
         if as_json:
-            print(to_json({"config": config.as_dict(), "data": counts}))
+            print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(recipe)}))
             return
         samples = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[0])]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
@@ -29,6 +29,7 @@ def run_check(config: Config, *, as_json: bool) -> None:
         sections = {
             "Config": dump_yaml(config.as_dict()).rstrip(),
             "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
+            "Columns": _described(_columns(recipe)),
             "Data": "\n".join([*data, f"longest sequence: {recipe.longest:,}", f"steps: {steps:,}"]),
             f"Estimated memory per rank on {recipe.hardware.device}": _memory(recipe),
         }
@@ -46,16 +47,25 @@ def _memory(recipe: Recipe[Any]) -> str:
 
 
 def _counts(recipe: Recipe[Any]) -> dict[str, int]:
-    tokens = trained = 0
-    for record in recipe.data:
-        for sequence in recipe.sequences(record):
-            tokens, trained = tokens + len(sequence.ids), trained + sequence.num_trained
-    return {
-        "records": len(recipe.data),
-        "dropped": recipe.data.dropped.total(),
-        "tokens": tokens,
-        "trained_tokens": trained,
-    }
+    data = recipe.data
+    counts = {"records": len(data), "dropped": data.dropped.total(), "tokens": int(data.column("tokens").sum())}
+    counts["trained_tokens"] = int(data.column("trained").sum())
+    if (lost := data.column("lost")).any():
+        counts |= {"cut": int((lost > 0).sum()), "trained_tokens_cut": int(lost.sum())}
+    return counts
+
+
+def _columns(recipe: Recipe[Any]) -> dict[str, dict[str, list[str]]]:
+    return {name: part.fates for name, part in zip(recipe.data.names, recipe.data.parts, strict=True)}
+
+
+def _described(columns: dict[str, dict[str, list[str]]]) -> str:
+    lines = [
+        f"{f'{source}: ' * (len(columns) > 1)}{column} {', or in other rows '.join(fates)}"
+        for source, own in columns.items()
+        for column, fates in own.items()
+    ]
+    return "\n".join(lines) or "none"
 
 
 def _marked(sequence: TokenSequence, template: Template) -> str:

@@ -1,15 +1,19 @@
 """`burnish score`."""
 
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from burnish.compat.adoption import adopt_rewards
-from burnish.config.fields import Section
+from burnish.config.fields import Columns, Section
 from burnish.config.loading import merge, parse_overrides, validate
 from burnish.config.rewards import RewardPart, RewardParts
-from burnish.data import layouts
-from burnish.data.answers import reply_messages
-from burnish.data.readers import Row, read_rows
+from burnish.config.sources import DataSource
+from burnish.data.completions import Completions, read_completions
+from burnish.data.dataset import read_rows
+from burnish.data.errors import RowError, Unusable
+from burnish.data.fields import ColumnSettings, Fields
+from burnish.data.readers import Row
 from burnish.errors import InputError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
@@ -23,39 +27,54 @@ class _Settings(Section):
     reward: RewardParts
 
 
+class _ScoreSettings(Section):
+    columns: Columns = {}  # noqa: RUF012 - pydantic copies it
+    data: DataSource
+
+
 def reward_parts(spec: str) -> list[RewardPart]:
     parts = validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward
     adopt_rewards(parts)
     return parts
 
 
-def run_score(spec: str, file: Path) -> None:
+def run_score(spec: str, file: Path, overrides: Sequence[str] = ()) -> None:
+    settings = validate(_ScoreSettings, merge({"data": file}, parse_overrides(overrides)))
+    columns = ColumnSettings.of(settings.columns, settings.data.columns, separator=settings.data.separator)
     with closing(Reward(reward_parts(spec))) as reward:
-        rows = [layouts.with_standard_names(row, {}) for row in read_rows(file, layouts.KNOWN_COLUMNS)]
+        rows = [(row.where, _read(row, columns, reward)) for row in read_rows(settings.data, columns, "train")]
         if not rows:
             raise InputError(f"{file} has no rows.")
-        answers = [_answer(row) for row in rows]
-        reward.check(((row.where, answer.columns) for row, answer in zip(rows, answers, strict=True)), every_row=False)
-        for start in range(0, len(rows), _BATCH):
-            for row, score in zip(rows[start:], reward.score(answers[start : start + _BATCH]), strict=False):
-                if score.total is None:
-                    note(f"{row.where}: scoring failed: {score.error}")
-                print(to_json({"reward": score.total}))
+        reward.check(((where, own.columns) for where, own in rows if own), every_row=False)
+        late = sum(_print_scores(reward, rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH))
+        if late:
+            note(f"{late} completions could not be checked in time, and scored 0. Raise reward.timeout.")
 
 
-def _answer(row: Row) -> Answer:
-    fields = dict(row.fields)
-    if "completion" not in fields:
-        raise InputError(f"{row.where}: there is no 'completion' column to score.")
-    completion = fields.pop("completion")
-    prompt: str | list[layouts.Message] = ""
+def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | None:
+    """None for a row that cannot be scored. It keeps its line of the output."""
     try:
-        text = reply_messages(completion)[-1]["content"]
-        if layouts.first_column(fields, layouts.PROMPT_COLUMNS):
-            with suppress(layouts.Unusable):
-                prompt = layouts.prompt_value(fields)
-    except layouts.RowError as error:
+        completions = read_completions(Fields(row.fields, columns, row.where), reward.arguments())
+        if reason := reward.unreadable_gold(completions.columns):
+            raise Unusable(reason)
+    except RowError as error:
         raise InputError(f"{row.where}: {error}.") from error
-    return Answer(
-        prompt, text, fields.get("completion_ids") or [], layouts.reward_columns(fields, layouts.gold_answer(fields))
-    )
+    except Unusable as reason:
+        note(f"{row.where}: not scored, for {reason}.")
+        return None
+    return completions
+
+
+def _print_scores(reward: Reward, rows: list[tuple[str, Completions | None]]) -> int:
+    """Returns how many checks ran out of time."""
+    answers = [Answer(own.prompt, text, own.ids, own.columns) for _, own in rows if own for text in own.texts]
+    scores = reward.score(answers) if answers else []
+    waiting = iter(scores)
+    for where, own in rows:
+        mine = [next(waiting) for _ in own.texts] if own else []
+        for score in mine:
+            if score.total is None:
+                note(f"{where}: scoring failed: {score.error}")
+        line = {"reward": mine[own.best].total if own else None}
+        print(to_json(line | {"rewards": [score.total for score in mine]} if len(mine) > 1 else line))
+    return sum(getattr(score, "timed_out", False) and score.total is not None for score in scores)

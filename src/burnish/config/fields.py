@@ -1,6 +1,8 @@
 """The kinds of value that settings have, and what all sections share."""
 
+import glob
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -53,10 +55,22 @@ def _function(value: Any) -> Any:
 
 def _rows(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
-        return _anchor(os.fspath(value))
+        name = os.fspath(value)
+        if re.search(r"[*?\[]", name) and ":" not in name and not os.path.lexists(_absolute(name)):  # a glob
+            return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name))  # noqa: PTH109, PTH111, PTH118
+        return _anchor(name)
     if isinstance(value, list | tuple) or hasattr(value, "column_names"):
         return value
     raise ValueError("expected a file, a folder, a hub id, task:NAME, a list of rows or a datasets object")
+
+
+def _column_names(columns: dict[str, Any]) -> dict[str, Any]:
+    """Each standard column has one name, and `ignore` any number."""
+    for standard, value in columns.items():
+        names = as_list(value) if standard == "ignore" else [value]
+        if not all(type(name) in (str, int, float) and name != "" for name in names):
+            raise ValueError(f"{standard} should name a column, but is {value!r:.60}")
+    return {key: list(map(str, as_list(value))) if key == "ignore" else str(value) for key, value in columns.items()}
 
 
 def keeping(*names: str) -> WrapValidator:
@@ -76,8 +90,11 @@ Rows = Annotated[
     Any, PlainValidator(_rows), PlainSerializer(lambda value: value if isinstance(value, str) else IN_MEMORY + "rows")
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal["prompt", "answer", "system", "tools", "text", "chosen", "rejected", "responses", "scores"]
-Columns = Annotated[dict[Column, Text], BeforeValidator(without_nulls)]
+Column = Literal[
+    "prompt", "context", "system", "tools", "answer", "reasoning", "label", "text",
+    "chosen", "rejected", "responses", "scores", "ignore",
+]  # fmt: skip
+Columns = Annotated[dict[Column, Any], BeforeValidator(without_nulls), AfterValidator(_column_names)]
 
 
 class Section(BaseModel):

@@ -1,27 +1,58 @@
-"""Cache folders that several processes may ask for at once."""
+"""Private cache folders that several processes may ask for at once."""
 
-import fcntl
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
 
-def fill_once(folder: Path, write: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir) -> None:
+from burnish.config.text import cache_home
+from burnish.observe.terminal import note
+
+
+def make_private(folder: Path) -> None:
+    """Tokens decode to the user's text, and what is cached is trusted when it is read."""
+    for own in (cache_home(), folder) if folder.is_relative_to(cache_home()) else (folder,):
+        own.mkdir(0o700, parents=True, exist_ok=True)
+        if own.stat().st_uid != os.getuid():
+            raise PermissionError(f"{own} belongs to another user")
+        if own.stat().st_mode & 0o077:
+            own.chmod(0o700)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    make_private(folder.parent)
+    with FileLock(folder.with_name(f".lock-{folder.name}"), mode=0o600):
+        yield
+
+
+def fill_once(folder: Path, write: Callable[[Path], None]) -> None:
     """One process has `write` fill a draft, which becomes `folder`. The others wait for it."""
-    if is_whole(folder):  # without the lock, so that a full cache may be read-only
+    if folder.is_dir():  # without the lock, so that a full cache may be read-only
         return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # The lock file stays: were it removed, a waiter and a newcomer could lock two different files.
-    with folder.with_name(f".lock-{folder.name}").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if is_whole(folder):
+    with locked(folder):
+        if folder.is_dir():
             return
         draft = folder.with_name(f".unfinished-{folder.name}")
-        for leftover in (draft, folder):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir()
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(0o700)
         try:
             write(draft)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def clear_cache() -> int:
+    """Removes tokenised data, and returns the bytes freed. An entry that is being filled is waited for."""
+    if (converted := cache_home() / "converted").is_dir():
+        note(f"{converted} is kept: runs name the models and data that were converted into it.")
+    freed = 0
+    for entry in [entry for kind in ("rows", "corpus") for entry in cache_home().glob(f"{kind}/*/")]:
+        with locked(entry):
+            freed += sum(file.lstat().st_size for file in entry.rglob("*") if file.is_file())
+            shutil.rmtree(entry, ignore_errors=True)
+    return freed

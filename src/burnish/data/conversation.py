@@ -20,3 +20,10 @@ class Conversation:
 
     def followed_by(self, turns: list[Message]) -> Self:
         return replace(self, messages=[*self.messages, *turns])
+
+    def without_last(self) -> Self:
+        return replace(self, messages=self.messages[:-1])
+
+    @property
+    def user_texts(self) -> list[str]:
+        return [message["content"] for message in self.messages if message["role"] == "user"]

@@ -1,9 +1,7 @@
-"""Pretraining text, tokenised once into a memory-mapped cache, so that it may exceed RAM."""
+"""Pretraining text, in pieces that are read from the memory-mapped cache, so that it may exceed RAM."""
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,162 +9,141 @@ import numpy as np
 
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
-from burnish.config.text import cache_home, read_lines
-from burnish.data import layouts
-from burnish.data.cache import fill_once
-from burnish.data.dataset import Part, convert_rows, report_drops
-from burnish.data.dialogues import labelled_ids
+from burnish.config.text import read_pieces
+from burnish.data.cells import parse_cell
+from burnish.data.dataset import Part, column_settings, part_of, read_rows
 from burnish.data.errors import RowError, Unusable
+from burnish.data.fields import ColumnSettings, Fields
 from burnish.data.groups import Group, TokenSequence
+from burnish.data.layouts import check_weight
+from burnish.data.messages import are_messages, text_of, to_messages
 from burnish.data.readers import Row, is_text
-from burnish.data.sources import local_files, read_source, source_name
+from burnish.data.records import Record, prompt_tokens_as_text
+from burnish.data.sources import local_files, source_name, source_signature
+from burnish.data.store import Preparation, Store
 from burnish.data.template import Template
-from burnish.errors import BurnishError, InputError
-from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.data.token_ids import labelled_ids
+from burnish.errors import InputError
 
-_VERSION = 2
 _BLOCK = 2**18  # characters of a text file that are tokenised at once
+_GOLDEN = np.uint64(0x9E3779B97F4A7D)  # steps of this size spread evenly over the hashes
 
 
 class Corpus(Sequence[Group]):
     """Each document in pieces of `max_length`. Neighbours share a token, so that every token is a target once."""
 
-    def __init__(self, folder: Path, max_length: int) -> None:
-        # An untrained token is stored as ~id, which is negative.
-        self._tokens = np.memmap(folder / "tokens", np.int32, "r")
-        self._bounds = np.memmap(folder / "bounds", np.int64, "r")
-        self._stride, lengths = max_length - 1, np.diff(self._bounds)
-        self._first_pieces = np.concatenate([[0], np.cumsum(-(-(lengths - 1) // self._stride))])
-        self.longest = min(max_length, int(lengths.max()))
+    def __init__(self, store: Store, max_length: int) -> None:
+        self.tokens = store.data.view(np.int32)  # an untrained token is stored as ~id, which is negative
+        last_blocks = np.flatnonzero(store.entries["continues"] == 0)
+        documents = store.entries[np.concatenate([[0], last_blocks[:-1] + 1])]
+        self.document_ends = store.entries["stop"][last_blocks] // 4
+        starts, stride = documents["start"] // 4, max_length - 1
+        counts = -(-(self.document_ends - starts - 1) // stride)
+        self.entries = pieces = np.repeat(documents, counts)
+        places = np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)  # within the document
+        pieces["start"] = np.repeat(starts, counts) + places * stride
+        pieces["stop"] = np.minimum(pieces["start"] + max_length, np.repeat(self.document_ends, counts))
+        pieces["longest"] = pieces["tokens"] = pieces["stop"] - pieces["start"]
+        pieces["trained"] = pieces["tokens"] - 1
+        if (documents["trained"] + 1 < documents["tokens"]).any():  # some tokens have no label
+            pieces["trained"] = [group[0].num_trained for group in self]
+        pieces["row"] = np.arange(len(pieces))
+        hashes = pieces["all_turns"].astype(np.uint64) + places.astype(np.uint64) * _GOLDEN
+        pieces["first_turn"] = pieces["all_turns"] = hashes % np.uint64(2**56)
 
     def __len__(self) -> int:
-        return int(self._first_pieces[-1])
+        return len(self.entries)
 
     def __getitem__(self, index: Any) -> Any:
-        if index >= len(self):
-            raise IndexError(index)
-        document = int(np.searchsorted(self._first_pieces, index, "right")) - 1
-        start = self._bounds[document] + (index - self._first_pieces[document]) * self._stride
-        stored = np.array(self._tokens[start : min(start + self._stride + 1, self._bounds[document + 1])])
+        stored = self.tokens[self.entries[index]["start"] : self.entries[index]["stop"]]
         return [TokenSequence(np.where(stored < 0, ~stored, stored), (stored >= 0) & (np.arange(len(stored)) > 0))]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Part of a text file, which is one document however large."""
+
+    text: str
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class DocumentReader:
+    template: Template = field(repr=False)
+    vocabulary: int
+
+    def __call__(self, fields: Fields) -> Record:
+        if isinstance(block := fields.row.get("text"), Block):
+            start, end = self.template.bos * block.is_first, self.template.eos * block.is_last
+            ids = np.concatenate([start, self.template.encode(block.text), end]).astype(np.int32)
+            return Record(ids.tobytes(), [block.text], len(ids), len(ids), len(ids), continues=not block.is_last)
+        check_weight(fields)
+        if fields.is_filled("input_ids") and not fields.is_named("text"):
+            sequence, _ = labelled_ids(fields, self.vocabulary)
+            fields.replace_text()
+            texts = prompt_tokens_as_text(sequence)
+        else:
+            texts = [_text(fields)]
+            fields.find_repeats(texts[0])
+            sequence = self.template.raw_sequence(texts[0])
+        fields.close(trains_replies=True)
+        if not sequence.num_trained:
+            raise Unusable("no token to predict")
+        stored = np.where(sequence.trained, sequence.ids, ~sequence.ids)
+        return Record(stored.tobytes(), texts, len(stored), len(stored), sequence.num_trained)
+
+
+def _text(fields: Fields) -> str:
+    if column := fields.first(("text", "content")):
+        text = fields.take(column, "is trained whole")
+    elif are_messages(chat := parse_cell(fields.get("messages"))) and len(turns := to_messages(chat, fields)) == 1:
+        fields.take("messages", "is trained whole")  # as ms-swift has a document
+        text = turns[0]["content"]
+    else:
+        raise RowError(f"no text among the columns {fields}. Call it text, or set columns.text=NAME")
+    if text is None or not text_of(text).strip():
+        raise Unusable("an empty text")
+    return text_of(text)
 
 
 def load_corpus(
     source: DataSource, config: Config, template: Template, split: str, max_length: int, vocabulary: int
 ) -> Part[Group]:
-    home = cache_home() / "corpus"
-    folder = home / _cache_key(source, config, template, split, vocabulary)
-
-    def write(draft: Path) -> None:
-        note(f"Tokenising {source_name(source)} into {folder}.")
-        _write(draft, source, config, template, split, vocabulary)
-
-    try:
-        fill_once(folder, write, _is_whole)
-    except OSError as error:
-        raise BurnishError(f"Cannot write the cache in {home}: {error}. Set XDG_CACHE_HOME elsewhere.") from error
-    facts = json.loads((folder / "facts.json").read_text())
-    dropped = Counter[str](facts["dropped"])
-    report_drops(source, facts["documents"], dropped, facts["first"])
-    return Part(source, Corpus(folder, max_length), facts["fingerprint"], dropped, facts["documents"])
+    columns, files = column_settings(source, config), local_files(source, split, text=True)
+    signature = None if source.layout else source_signature(source, split, text=True)
+    preparation = Preparation(source_name(source), DocumentReader(template, vocabulary), columns, template)
+    store = preparation.store(lambda: _rows(source, files, columns, split), signature)
+    part = part_of(source, store, columns)
+    corpus = Corpus(store, max_length)
+    return replace(part, records=corpus, index=corpus.entries)
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "facts.json").read_text())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
-        return False
-
-
-def _cache_key(source: DataSource, config: Config, template: Template, split: str, vocabulary: int) -> str:
-    tokenizer = template.tokenizer
-    core = getattr(tokenizer, "backend_tokenizer", None)
-    digest = hashlib.sha256((core.to_str() if core else to_json(sorted(tokenizer.get_vocab().items()))).encode())
-    columns = {**config.columns, **source.columns}
-    digest.update(to_json([_VERSION, template.bos, tokenizer.eos_token_id, vocabulary, columns]).encode())
-    if not source.layout and (files := local_files(source, split, text=True)):
-        stats = [(str(file.resolve()), file.stat()) for file in files]
-        digest.update(to_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]).encode())
-    else:
-        for row in _rows(source, config, split):
-            digest.update(to_json(row.fields).encode())
-    return digest.hexdigest()[:32]
-
-
-def _write(folder: Path, source: DataSource, config: Config, template: Template, split: str, vocabulary: int) -> None:
-    dropped, digest, documents, size = Counter[str](), hashlib.sha256(), 0, 0
-    first: dict[str, str] = {}
-
-    def encode(row: Row) -> tuple[np.ndarray, bool]:
-        """Tokens, and whether they end their document."""
-        if isinstance(row, _Block):
-            eos = template.eos if row.fields["last"] else []
-            ids = [template.bos if row.fields["first"] else [], template.encode(row.fields["text"]), eos]
-            return np.concatenate([np.asarray(part, np.int32) for part in ids]), row.fields["last"]
-        sequence = _document(row.fields, template, vocabulary)
-        return np.where(sequence.trained, sequence.ids, ~sequence.ids), True
-
-    with (folder / "tokens").open("wb") as tokens, (folder / "bounds").open("wb") as bounds:
-        bounds.write(np.int64(0).tobytes())
-        for stored, ends in convert_rows(_rows(source, config, split), encode, dropped, first):
-            tokens.write(stored.tobytes())
-            digest.update(stored.tobytes())
-            size += len(stored)
-            if ends:
-                bounds.write(np.int64(size).tobytes())
-                digest.update(np.int64(size).tobytes())
-                documents += 1
-    sizes = {name: (folder / name).stat().st_size for name in ("tokens", "bounds")}
-    facts = {"documents": documents, "dropped": dropped, "first": first, "fingerprint": digest.hexdigest()}
-    (folder / "facts.json").write_text(json.dumps({**facts, "sizes": sizes}))
-
-
-def _document(fields: Mapping[str, Any], template: Template, vocabulary: int) -> TokenSequence:
-    if layouts.is_filled(fields, "input_ids") and not layouts.is_named(fields, "text"):
-        sequence = labelled_ids(fields, vocabulary)
-    elif (column := layouts.first_column(fields, ("text", "content"))) is None:
-        raise RowError(f"no text among the columns {layouts.listed(fields)}. Call it text, or set columns.text=NAME")
-    elif fields[column] is None or not (text := layouts.text_of(fields[column])).strip():
-        raise Unusable("an empty text")
-    else:
-        sequence = template.raw_sequence(text)
-    if not sequence.num_trained:
-        raise Unusable("no token to predict")
-    return sequence
-
-
-class _Block(Row):
-    """Part of a text file, which is one document however large."""
-
-
-def _rows(source: DataSource, config: Config, split: str) -> Iterator[Row]:
-    files = local_files(source, split, text=True)
+def _rows(source: DataSource, files: list[Path] | None, columns: ColumnSettings, split: str) -> Iterator[Row]:
     if files is None:
-        yield from read_source(source, config.columns, split)
+        yield from read_rows(source, columns, split)
     for file in files or ():
         if is_text(file) and source.layout:
             raise InputError(f"data.layout reshapes rows, and {file} is plain text. Make it a source of its own.")
         if is_text(file):
-            yield from _blocks(file)
+            # A block stands in for whichever columns are named, since a folder may mix text files and tables.
+            names = ("text", *columns.named.values())
+            yield from (Row(str(file), dict.fromkeys(names, block)) for block in _blocks(file, source.encoding))
         else:
-            yield from read_source(
-                DataSource(path=file, columns=source.columns, layout=source.layout), config.columns, split
-            )
+            yield from read_rows(source.model_copy(update={"path": str(file), "split": None}), columns, split)
 
 
-def _blocks(file: Path) -> Iterator[Row]:
-    lines, size, first = list[str](), 0, True
-    for line in read_lines(file):
-        if size > _BLOCK and not line[0].isspace():  # no token spans this point
-            yield _Block(str(file), {"text": "".join(lines), "first": first, "last": False})
-            lines, size, first = [], 0, False
-        lines.append(line)
-        size += len(line)
-    text = "".join(lines)
-    yield (
-        _Block(str(file), {"text": text, "first": first, "last": True})
-        if text.strip()
-        else Row(str(file), {"text": ""})
-    )
+def _blocks(file: Path, encoding: str | None) -> Iterator[Block | str]:
+    """Cut where no token spans: before a line, or in an endless line before a space."""
+    pieces, size, is_first = list[str](), 0, True
+    for piece in read_pieces(file, encoding):
+        starts_line = not pieces or pieces[-1].endswith("\n")
+        if (size > _BLOCK and starts_line and not piece[0].isspace()) or size > 2 * _BLOCK:
+            text = "".join(pieces)
+            cut = len(text) if starts_line or " " not in text[1:] else len(text[: text.rindex(" ")].rstrip(" ") or text)
+            yield Block(text[:cut], is_first, is_last=False)
+            pieces, size, is_first = [text[cut:]], len(text) - cut, False
+        pieces.append(piece)
+        size += len(piece)
+    text = "".join(pieces)
+    yield Block(text, is_first, is_last=True) if text.strip() or not is_first else ""

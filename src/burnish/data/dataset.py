@@ -1,9 +1,9 @@
-"""Rows to records, with every dropped row counted."""
+"""Sources to records, with every dropped row, cut row and unused column accounted for."""
 
 import hashlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
@@ -12,17 +12,21 @@ import numpy as np
 
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
-from burnish.data.errors import RowError, Unusable
-from burnish.data.layouts import values_of
+from burnish.data.fields import UNUSED, ColumnSettings
+from burnish.data.layouts import KNOWN_COLUMNS
 from burnish.data.order import Order
 from burnish.data.readers import Row
-from burnish.data.sources import read_source, source_name
+from burnish.data.records import Reader
+from burnish.data.sources import source_name, source_rows, source_signature
+from burnish.data.store import Account, Preparation, Store
+from burnish.data.template import Template
 from burnish.errors import InputError
 from burnish.observe.advice import REPEATED
-from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
 R = TypeVar("R")
+
+_WORTH_SAYING = (UNUSED, "joins", "gives way", "is not trained", "is taken off", "is used only", "is the prompt, as")
 
 
 @dataclass(frozen=True)
@@ -43,17 +47,24 @@ class Part(Generic[R]):
 
     source: DataSource
     records: Sequence[R]
+    index: np.ndarray  # an entry of `store.INDEX` for each record
     fingerprint: str
     dropped: Counter[str]
-    kept: int = 0  # rows, before any selection
+    fates: dict[str, list[str]]  # what became of each column
+    kept: int  # rows, before any selection
 
     def select(self, indices: np.ndarray) -> "Part[R]":
         fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
-        return replace(self, records=_Selection(self.records, indices), fingerprint=fingerprint)
+        records = _Selection(self.records, indices)
+        return replace(self, records=records, index=self.index[indices], fingerprint=fingerprint)
+
+    def without(self, indices: Sequence[int], reasons: Counter[str]) -> "Part[R]":
+        kept = self.select(np.delete(np.arange(len(self.records)), indices))
+        return replace(kept, dropped=self.dropped + reasons, kept=self.kept - len(indices))
 
     def without_repeats(self, key: Callable[[R], bytes]) -> "Part[R]":
         """The last record with each key stays."""
-        last = {key(record): index for index, record in enumerate(self.records)}
+        last = {hashlib.sha256(key(record)).digest(): index for index, record in enumerate(self.records)}
         if repeats := len(self.records) - len(last):
             note(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED}.")
         kept = self.select(np.array(sorted(last.values())))
@@ -76,7 +87,7 @@ class Dataset(Generic[R]):
         self.parts = parts
         self._stops = list(accumulate(len(part.records) for part in parts))
         names = [source_name(part.source) for part in parts]
-        self._names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+        self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
         self.dropped = sum((part.dropped for part in parts), Counter[str]())
         self.fingerprint = hashlib.sha256(repr([(p.fingerprint, p.source.weight) for p in parts]).encode()).hexdigest()
 
@@ -90,65 +101,67 @@ class Dataset(Generic[R]):
     def __iter__(self) -> Iterator[R]:
         return (record for part in self.parts for record in part.records)
 
+    def column(self, name: str) -> np.ndarray:
+        """One field of `store.INDEX` for every record, such as `longest`."""
+        return np.concatenate([part.index[name] for part in self.parts])
+
     def source_of(self, index: int) -> str:
         """Empty where there is only one."""
-        return self._names[bisect_right(self._stops, index)] if len(self.parts) > 1 else ""
+        return self.names[bisect_right(self._stops, index)] if len(self.parts) > 1 else ""
 
     def order(self, config: Config) -> Order:
         return Order([len(part.records) for part in self.parts], [part.source.weight for part in self.parts], config)
 
 
-def hold_out(parts: list[Part[R]], share: float, key: Callable[[R], bytes]) -> tuple[list[Part[R]], list[Part[R]]]:
-    """Training and evaluation parts. Records with one key stay together, whatever their source or the run's seed."""
-    keys = [[key(record) for record in part.records] for part in parts]
-    # A prompt that is only inferred may run on into its answers, so a key stands with any other that it starts with.
-    digests, root = {}, None
-    for own in sorted({own for part in keys for own in part}):
-        root = root if root and own.startswith(root) else own
-        digests[own] = int.from_bytes(hashlib.sha256(root).digest()[:7])
-    hashes = [np.array([digests[own] for own in part], np.int64) for part in keys]
-    distinct, counts = np.unique(np.concatenate(hashes), return_counts=True)
-    if len(distinct) < 2:
-        raise InputError("eval.split: all records have the same prompt, so none can be held out. Give eval_data.")
-    last = distinct[np.abs(counts.cumsum()[:-1] - share * counts.sum()).argmin()]
-    training = [part.select(np.flatnonzero(own > last)) for part, own in zip(parts, hashes, strict=True)]
-    held_out = [part.select(np.flatnonzero(own <= last)) for part, own in zip(parts, hashes, strict=True)]
-    if emptied := [source_name(part.source) for part in training if not part.records]:
-        raise InputError(f"eval.split holds out all of {emptied[0]}. Lower it, or give eval_data.")
-    return training, held_out
+def column_settings(source: DataSource, config: Config) -> ColumnSettings:
+    return ColumnSettings.of(config.columns, source.columns, separator=source.separator)
 
 
-def load_part(source: DataSource, config: Config, convert: Callable[[Row], R], split: str) -> Part[R]:
-    dropped, digest = Counter[str](), hashlib.sha256()
-    first: dict[str, str] = {}
-
-    def digesting(row: Row) -> R:
-        digest.update(to_json(values_of(row.fields)).encode())
-        return convert(row)
-
-    records = list(convert_rows(read_source(source, config.columns, split), digesting, dropped, first))
-    report_drops(source, len(records), dropped, first)
-    return Part(source, records, digest.hexdigest(), dropped, len(records))
+def read_rows(source: DataSource, columns: ColumnSettings, split: str) -> Iterator[Row]:
+    return source_rows(source, [*KNOWN_COLUMNS, *columns.named.values()], split)
 
 
-def convert_rows(
-    rows: Iterable[Row], convert: Callable[[Row], R], dropped: Counter[str], first: dict[str, str]
-) -> Iterator[R]:
-    """Counts unusable rows in `dropped` by reason, and keeps where each reason came `first`."""
-    for row in rows:
-        try:
-            yield convert(row)
-        except RowError as error:
-            raise InputError(f"{row.where}: {error}.") from error
-        except Unusable as reason:
-            dropped[str(reason)] += 1
-            first.setdefault(str(reason), row.where)
+def load_part(source: DataSource, config: Config, reader: Reader, template: Template, split: str) -> Part[Any]:
+    """`split` is the one to take where the source has several and names none."""
+    columns = column_settings(source, config)
+    signature = None if source.layout else source_signature(source, split)
+    preparation = Preparation(source_name(source), reader, columns, template)
+    return part_of(source, preparation.store(lambda: read_rows(source, columns, split), signature), columns)
 
 
-def report_drops(source: DataSource, kept: int, dropped: Counter[str], first: dict[str, str]) -> None:
-    label = source.path if isinstance(source.path, str) else "the data"
+def part_of(source: DataSource, store: Store, columns: ColumnSettings) -> Part[Any]:
+    """Says what became of the rows and the columns."""
+    account, label = store.account, source.path if isinstance(source.path, str) else "the data"
+    kept = int((store.entries["continues"] == 0).sum())
+    report_drops(label, kept, Counter(account.dropped), account.first_dropped)
+    if cut := int(np.count_nonzero(store.entries["lost"])):
+        lost, trained = int(store.entries["lost"].sum()), int(store.entries["trained"].sum())
+        note(
+            f"Cut {cut} of {kept} rows at max_length, which loses {lost:,} of their {lost + trained:,} trained tokens "
+            f"({lost / (lost + trained):.0%}). Raise max_length, or set overlong=drop."
+        )
+    for line in (*account.template_notes, *_column_notes(source_name(source), account)):
+        note(line)
+    fingerprint = hashlib.sha256(f"{account.fingerprint}{columns}".encode()).hexdigest()
+    return Part(source, store, store.entries, fingerprint, Counter(account.dropped), account.fates, kept)
+
+
+def report_drops(label: str, kept: int, dropped: Counter[str], first: dict[str, str]) -> None:
     reasons = "; ".join(f"{count} for {reason} (first at {first[reason]})" for reason, count in dropped.items())
     if not kept:
         raise InputError(f"No usable row in {label}: {f'dropped {reasons}' if dropped else 'it is empty'}.")
     if dropped:
         note(f"Dropped {dropped.total()} of {dropped.total() + kept} rows: {reasons}.")
+
+
+def _column_notes(name: str, account: Account) -> list[str]:
+    """One line, for what a user would not expect. `burnish check` shows every column."""
+    unused = [column for column, fates in account.fates.items() if fates == [UNUSED]]
+    others = [
+        f"{column} {fate}{' in some rows' * (len(fates) > 1)}"
+        for column, fates in account.fates.items()
+        for fate in fates
+        if column not in unused and fate.startswith(_WORTH_SAYING)
+    ]
+    said = [*others, *([f"unused columns: {', '.join(unused)}"] if unused else [])]
+    return [f"In {name}, {'; '.join(said)}."] if said else []

@@ -58,7 +58,7 @@ def ordered_pairs(group: Group) -> list[tuple[int, int]]:
 
 
 def prompt_key(group: Group) -> bytes:
-    """What an evaluation split must not have on both sides: the first prompt, or the start of a plain text."""
+    """The first prompt's tokens, or those that start a plain text."""
     sequence = group[0]
     start = int(np.argmax(sequence.trained)) if sequence.trained.any() else len(sequence.ids)
     return sequence.ids[: start if start > 1 else 64].tobytes()

@@ -1,202 +1,260 @@
-"""Finding the conversation and the gold answer in a row, under the names that people use."""
+"""Finding a row's prompt, under the names that people use, as a `Conversation`."""
 
-import ast
-import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
-from warnings import catch_warnings
-
-import numpy as np
-from numpy.typing import NDArray
 
 from burnish.config.fields import as_list
-from burnish.data.conversation import Message
+from burnish.data.cells import Cell, parse_cell
+from burnish.data.conversation import Conversation, Message, Tools
 from burnish.data.errors import RowError, Unusable
-from burnish.data.readers import BlankCell, Row, column_key
-from burnish.errors import InputError, suggest
+from burnish.data.fields import (
+    CONTEXT_COLUMNS,
+    REPEATED,
+    SYSTEM_COLUMNS,
+    WEIGHT_COLUMNS,
+    ColumnSettings,
+    Fields,
+    as_flag,
+    how_to_ignore,
+    is_empty,
+    squeezed,
+)
+from burnish.data.messages import are_messages, is_transcript, text_of, to_messages, transcript_messages, unpack_cell
 
-PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = (
+    *("prompt", "question", "problem", "messages", "src", "conversations", "conversation"),
+    *("instruction", "query", "input", "context"),
+)
 GOLD_COLUMNS = ("answer", "gt_answer", "ground_truth", "solution", "tgt", "target", "output", "response", "completion")
+# They tell a table's header from a title, and a row from a wrapper around rows.
 KNOWN_COLUMNS = frozenset(
     {*PROMPT_COLUMNS, *GOLD_COLUMNS, "system", "tools", "history", "instances", "label", "gold", "text", "content"}
     | {"input_ids", "labels", "chosen", "rejected", "responses", "scores", "rewards", "ratings", "ranks", "safe"}
-    | {
-        *("other_answer", "better", "safer", "is_safe", "is_other_safe"),
-        "response_0",
-        "response_1",
-        "better_response_id",
-        "safer_response_id",
-        "is_response_0_safe",
-        "is_response_1_safe",
-    }
+    | {"other_answer", "better", "safer", "is_safe", "is_other_safe", "response_0", "response_1"}
+    | {"better_response_id", "safer_response_id", "is_response_0_safe", "is_response_1_safe"}
 )
-
-_NAMED = "columns.*"  # a row's entry for the standard names that the user gave a column
-NAMED_REPLY = "columns.answer"  # part of the data fingerprints that saved runs hold
-
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"},
-    **{"observation": "tool", "function": "tool", "function_response": "tool", "function_call": "assistant"},
-}
+# The texts that make up a prompt, in the order in which they are joined.
+_PARTS = ("instruction", "prompt", "src", *CONTEXT_COLUMNS, "question", "problem", "query", "input")
+_SHORT = 20  # characters. So short a text may stand inside a prompt by chance
 
 
-def with_standard_names(row: Row, columns: Mapping[Any, str]) -> Row:
-    """Adds our names beside the row's own, which reward functions may ask for."""
-    by_key = {column_key(name): value for name, value in row.fields.items()}
-    fields = {key: value for key, value in by_key.items() if key in KNOWN_COLUMNS} | row.fields
-    for standard, name in columns.items():
-        if name not in row.fields and column_key(name) not in by_key:
-            raise InputError(
-                f"{row.where}: columns.{standard} is '{name}', which is missing. {suggest(name, row.fields)}"
-            )
-        fields[standard] = row.fields.get(name, by_key.get(column_key(name)))
-    if "answer" in columns:
-        fields[NAMED_REPLY] = fields["answer"]
-    return Row(row.where, {**fields, _NAMED: tuple(columns)} if columns else fields)
+@dataclass(frozen=True)
+class Opening:
+    """What a row says apart from its reply columns. It may end with an assistant's turn."""
+
+    conversation: Conversation
+    column: str
+    text: str | None = None  # the prompt, where the row gives it as text
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its assistant's turns are replies. In a prompt they are context."""
+        return self.column in CHAT_COLUMNS
 
 
-def is_named(fields: Mapping[str, Any], *names: str) -> bool:
-    """Whether `columns` names any of these. What the user named wins over what is detected."""
-    return any(name in fields.get(_NAMED, ()) for name in names)
+def has_prompt(fields: Fields) -> bool:
+    return any(not is_empty(fields.get(name)) for name in PROMPT_COLUMNS)
 
 
-def values_of(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The row without the record of which columns were named."""
-    return {name: value for name, value in fields.items() if name != _NAMED}
-
-
-def listed(fields: Mapping[str, Any]) -> str:
-    return ", ".join(str(name) for name in fields if name not in (_NAMED, NAMED_REPLY))
-
-
-def is_filled(fields: Mapping[str, Any], name: str) -> bool:
-    return fields.get(name) is not None and not isinstance(fields[name], BlankCell)
-
-
-def first_column(fields: Mapping[str, Any], names: Iterable[str]) -> str | None:
-    """Prefers a named column, then a filled one: tables give every row all of the file's columns."""
-    present = (name for name in names if name in fields)
-    return max(present, key=lambda name: (is_named(fields, name), is_filled(fields, name)), default=None)
-
-
-def gold_answer(fields: Mapping[str, Any]) -> Any:
-    if column := first_column(fields, GOLD_COLUMNS):
-        return fields[column]
-    nested = fields.get("reward_model")  # verl's layout
-    return nested.get("ground_truth") if isinstance(nested, Mapping) else None
-
-
-def reward_columns(fields: dict[str, Any], gold: Any) -> dict[str, Any]:
-    reserved = ("prompt", "prompts", "completions", "completion_ids", NAMED_REPLY)
-    columns = {str(name): value for name, value in values_of(fields).items() if name not in reserved}
-    columns |= {} if gold is None else {"answer": gold}
-    return {name: str(value) if isinstance(value, BlankCell) else value for name, value in columns.items()}
-
-
-def prompt_value(fields: Mapping[str, Any]) -> str | list[Message]:
-    """The prompt as the row has it: text, or messages."""
-    column = first_column(fields, PROMPT_COLUMNS)
+def read_opening(fields: Fields, column: str | None = None, *, transcripts: bool = True) -> Opening:
+    """From `column`, or else the first that is a prompt. Without `transcripts`, hh-rlhf's text stays text."""
+    column = column or fields.first(PROMPT_COLUMNS)
     if column is None:
         raise RowError(
-            f"no prompt among the columns {listed(fields)}. "
+            f"no prompt among the columns {fields}. "
             "Call it prompt, question, problem, messages or src, or set columns.prompt=NAME"
         )
-    value = fields[column]
-    if column == "instruction" and isinstance(value, str) and fields.get("input"):
-        value = f"{value}\n\n{fields['input']}"
-    value = messages_in_cell(value) or (from_json_cell(value) if column in ("messages", "conversations") else value)
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+    value = fields.take(column, "is the conversation" if column in CHAT_COLUMNS else "is the prompt")
+    value = parse_cell(value) if column in CHAT_COLUMNS else unpack_cell(value)
+    if is_empty(value) and (fields.is_named("prompt") or not isinstance(value, str)):
         raise Unusable("empty prompt")
-    if not isinstance(value, str | list | Mapping):
-        raise RowError(f"'{column}' should be text or a list of messages, but is {value!r:.60}")
-    return value if isinstance(value, str) else to_messages(value)
+    if exchanges := _exchanges(fields, column, value):
+        return Opening(complete(fields, exchanges), "messages")
+    if transcripts and is_transcript(value) and value.rstrip().endswith("\n\nAssistant:"):
+        return Opening(complete(fields, transcript_messages(value)[:-1]), column)
+    if isinstance(value, list | Mapping):
+        return Opening(complete(fields, to_messages(value, fields)), column)
+    if not isinstance(value, str):
+        raise RowError(f"'{fields.own_name(column)}' should be text or a list of messages, but is {value!r:.60}")
+    if value.startswith(("[{'role'", '[{"role"')):
+        fields.fates[fields.own_name(column)] = "is the prompt, as text: only a table's cell is read as messages"
+    if not (text := _joined(fields, column, str(value))):
+        raise Unusable("empty prompt")
+    return Opening(complete(fields, [*_history(fields), {"role": "user", "content": text}]), column, text)
 
 
-def conversation(fields: Mapping[str, Any], value: str | list[Message]) -> list[Message]:
-    messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    if isinstance(value, str) and isinstance(history := from_json_cell(fields.get("history")), list):  # Alpaca's pairs
-        turns = [turn for item in history for turn in (item if isinstance(item, list) else [item])]
-        messages = [*to_messages(turns), *messages]
-    if fields.get("system") and messages[0]["role"] != "system":
-        return [{"role": "system", "content": text_of(fields["system"])}, *messages]
-    return messages
+def _exchanges(fields: Fields, column: str, value: Any) -> list[Message]:
+    """PaddleNLP's `src` and `tgt` are parallel lists. In its pairs, the last prompt is still to be answered."""
+    if "tgt" not in fields or fields.own_name(column).lower() != "src":
+        return []
+    prompts, replies = _texts_in(value), _texts_in(fields.get("tgt"))
+    if prompts is not None and replies is None and "sort" in fields and not is_empty(fields.get("tgt")):
+        replies = [text_of(fields.get("tgt"))]
+    if prompts is None or replies is None or len(prompts) - len(replies) not in (0, 1):
+        if prompts is not None and len(prompts) % 2 == 0:
+            raise RowError("'src' and 'tgt' should be lists of one length, with an item for each exchange")
+        return []  # turns that alternate
+    fields.take("tgt", "holds the replies")
+    weights = parse_cell(fields.get("label"))
+    if isinstance(weights, list) and len(weights) == len(replies):
+        fields.take("label", "says which replies are trained")
+    else:
+        weights = [None] * len(replies)
+    turns: list[Message] = []
+    for index, prompt in enumerate(prompts):
+        turns.append({"role": "user", "content": prompt})
+        if index < len(replies):
+            turns.append({"role": "assistant", "content": replies[index], "weight": weights[index]})
+    return to_messages(turns)
 
 
-def messages_in_cell(value: Any) -> list[Message] | None:
-    """Messages that a table holds as text. Other JSON is an ordinary prompt or answer, and stays text."""
-    parsed = from_json_cell(value) if isinstance(value, str) else None
-    with suppress(RowError):
-        if parsed and all(isinstance(item, dict) for item in as_list(parsed)):
-            return to_messages(parsed)
-    return None
+def _texts_in(value: Any) -> list[str] | None:
+    value = parse_cell(value) if isinstance(value, Cell) else value
+    is_texts = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+    return [text_of(item) for item in value] if is_texts else None
 
 
-def to_messages(value: Any) -> list[Message]:
-    items = value if isinstance(value, list) else [value]
-    if all(isinstance(item, str) for item in items):  # turns that alternate, the user first
-        return [{"role": ("user", "assistant")[index % 2], "content": item} for index, item in enumerate(items)]
-    return [_message(item) for item in items]
+def _joined(fields: Fields, column: str, text: str) -> str:
+    """A prompt may be spread over an instruction, a context, a question and an input."""
+    names = list(_PARTS)
+    if fields.is_named("prompt"):  # it takes the place of the other prompts, but not of what goes with one
+        names = ["prompt", *CONTEXT_COLUMNS, "input"]
+        if "instruction" in fields and fields.own_name("instruction") != fields.own_name("prompt"):
+            names.remove("input")
+            for name in fields.remaining(("instruction", "input")):
+                fields.take(name, "gives way to columns.prompt")
+    parts = {column: text} if text.strip() else {}
+    for name in fields.remaining(names):
+        value = unpack_cell(fields.get(name))
+        if not isinstance(value, str | int | float) and not fields.is_named(name):
+            continue  # turns or a structure, which others read or refuse
+        part = _flattened(value)
+        is_alpaca = name == "input" and fields.own_name(column).lower() == "instruction"
+        if not is_alpaca and any(_repeats(part, other) for other in parts.values()):
+            fields.take(name, REPEATED)
+            continue
+        fields.take(name, "joins the prompt")
+        parts = {key: other for key, other in parts.items() if is_alpaca or not _repeats(other, part)} | {name: part}
+    order = sorted(parts, key=lambda name: _PARTS.index(name) if name in _PARTS else 0)
+    return fields.settings.separator.join(parts[name] for name in order)
 
 
-def _message(item: Any) -> Message:
-    if not isinstance(item, Mapping):
-        raise RowError(f"a message needs a role and content, but one is {item!r:.60}")
-    item = {column_key(key): value for key, value in item.items() if value is not None}
-    speaker = str(item.pop("role", None) or item.pop("from", "")).strip().lower()
-    if speaker not in _ROLES:
-        raise RowError(f"a message has the role '{speaker}'. {suggest(speaker, set(_ROLES.values()))[:-1]}")
-    content = item.pop("content", item.pop("value", None))
-    if speaker == "function_call":
-        item["tool_calls"], content = content, ""
-    if calls := from_json_cell(item.pop("tool_calls", None)):
-        item["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    elif content is None:
-        raise RowError(f"a message from '{speaker}' has no content")
-    return {**item, "role": _ROLES[speaker], "content": text_of(content or "" if calls else content)}
+def _repeats(part: str, text: str) -> bool:
+    part, text = squeezed(part), squeezed(text)
+    return part in text if len(part) >= _SHORT else text == part or text.endswith(f" {part}")
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
-        raise RowError(f"a tool call needs a name and arguments, but one is {call!r:.60}")
-    named = {"name": function["name"], "arguments": from_json_cell(function.get("arguments", {}))}
-    return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": named}
+def _flattened(value: Any) -> str:
+    return "\n\n".join(_leaves(value))
 
 
-def tools_of(fields: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    tools = from_json_cell(fields.get("tools")) or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("'tools' should be a list of JSON function definitions")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield text_of(value)
 
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("text") is not None for part in content
-    ):
-        return "".join(str(part["text"]) for part in content)
-    if not isinstance(content, str | int | float):
-        raise RowError(f"expected text, found {content!r:.60}")
-    return content if isinstance(content, str) else json.dumps(content)
+def _history(fields: Fields) -> list[Message]:
+    """Alpaca's pairs, or the turns that ColossalChat calls a context."""
+    for name in fields.remaining(("history", "context")):
+        turns = parse_cell(fields.get(name))
+        if are_messages(turns) or (name == "history" and isinstance(turns, list)):
+            fields.take(name, "holds the earlier turns")
+            return to_messages([turn for item in as_list(turns) for turn in as_list(item)], fields)
+    return []
 
 
-def token_ids(fields: Mapping[str, Any], column: str, vocabulary: int) -> NDArray[np.int32]:
-    values = from_json_cell(fields[column])
-    skip = -100 if column == "labels" else 0
-    if not isinstance(values, list) or not all(type(x) is int and (0 <= x < vocabulary or x == skip) for x in values):
-        raise RowError(f"'{column}' should be a list of token ids from 0 to {vocabulary - 1}")
-    return np.array(values, np.int32)
+def complete(fields: Fields, messages: list[Message]) -> Conversation:
+    """Adds what the row's other columns say of these messages: a context, a system text and tools."""
+    if not messages:
+        raise Unusable("empty prompt")
+    leftovers = list(fields.remaining((*_PARTS, *SYSTEM_COLUMNS)))
+    said = squeezed(" ".join(message["content"] for message in messages)) if leftovers else ""
+    system = []
+    for name in leftovers:
+        value = parse_cell(fields.get(name)) if isinstance(fields.get(name), Cell) else fields.get(name)
+        if name == "context" and isinstance(value, Mapping) and _filled_keys(value) <= {"system"}:  # PaddleNLP's
+            fields.take(name, "holds the system text")
+            system += [text_of(value[key]) for key in _filled_keys(value)]
+        elif name in SYSTEM_COLUMNS and messages[0]["role"] != "system":
+            system.append(text_of(fields.take(name, "is the system text")))
+        elif _is_said(value, said):
+            fields.take(name, REPEATED)
+        elif name == "context" and fields.is_named(name):
+            messages = _with_context(messages, _flattened(fields.take(name, "joins the prompt")), fields)
+    if system and messages[0]["role"] == "system":
+        system, messages = [*system, messages[0]["content"]], messages[1:]
+    if system:
+        messages = [{"role": "system", "content": "\n\n".join(dict.fromkeys(system))}, *messages]
+    return Conversation(messages, _tools(fields))
 
 
-def from_json_cell(value: Any) -> Any:
-    """Tables, and some JSON files, hold nested values as JSON text."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):  # pandas saves them as Python text
-            with (
-                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-                catch_warnings(action="ignore"),
-            ):
-                return parse(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+def conversation_of(prompt: str | list[Message], columns: Mapping[str, Any]) -> Conversation:
+    """From a prompt and its row's other columns, as a reward is given them."""
+    fields = Fields(columns, ColumnSettings())
+    return complete(fields, [*_history(fields), *to_messages(prompt)] if isinstance(prompt, str) else prompt)
+
+
+def _filled_keys(value: Mapping[str, Any]) -> set[str]:
+    return {key for key, item in value.items() if not is_empty(item)}
+
+
+def _is_said(value: Any, said: str) -> bool:
+    try:
+        texts = [message["content"] for message in to_messages(value)] if are_messages(value) else _leaves(value)
+        return all(squeezed(text) in said for text in texts)
+    except RowError:
+        return False
+
+
+def _with_context(messages: list[Message], context: str, fields: Fields) -> list[Message]:
+    """In the first user's turn, so that every reply sees it."""
+    place = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+    joined = messages[place] | {"content": context + fields.settings.separator + messages[place]["content"]}
+    return [*messages[:place], joined, *messages[place + 1 :]]
+
+
+def _tools(fields: Fields) -> Tools:
+    tools = []
+    for name in fields.remaining(("tools", "functions")):
+        given = parse_cell(fields.take(name, "defines the tools"))
+        listed = [parse_cell(tool) for tool in given] if isinstance(given, list) else [given]
+        if not all(isinstance(tool, dict) for tool in listed):
+            own = fields.own_name(name)
+            raise RowError(f"'{own}' should be a list of JSON function definitions. {how_to_ignore(own)}")
+        tools += [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+    return tools or None
+
+
+def check_weight(fields: Fields) -> None:
+    """A row's weight of 1 changes nothing, and one of 0 leaves it out. `Fields.close` refuses any other."""
+    for name in fields.remaining(WEIGHT_COLUMNS):
+        if (is_trained := as_flag(fields.get(name))) is not None:
+            fields.take(name, "says whether the row is trained")
+            if not is_trained:
+                raise Unusable("a weight of 0")
+    if "is_system" in fields and as_flag(fields.get("is_system")) is False:
+        fields.take("is_system", "is false")
+
+
+def is_undesirable(fields: Fields) -> bool:
+    """KTO's verdict on the reply. Beside other columns than KTO's, a label is a class."""
+    is_kto = "completion" in fields or any(name in fields for name in CHAT_COLUMNS)
+    for name in fields.remaining(("kto_tag", "label") if is_kto or fields.is_named("label") else ("kto_tag",)):
+        value, own = fields.get(name), fields.own_name(name)
+        is_word = str(value).strip().lower() in ("true", "false")
+        if (verdict := as_flag(value)) is None:
+            continue
+        if is_word or name == "kto_tag" or fields.is_named(name):
+            fields.take(name, "says whether the reply is desirable")
+            return not verdict
+        if not verdict:
+            raise RowError(
+                f"'{own}' is 0, which may be a class or may mark an undesirable reply. "
+                f"Set columns.label={own} to drop such rows, or columns.ignore=[{own}] to train on them"
+            )
+    return False

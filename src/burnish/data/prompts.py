@@ -1,16 +1,25 @@
-"""Prompts to sample from."""
+"""Prompts to sample from, with their gold answers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from burnish.data import layouts
-from burnish.data.conversation import Message
+from burnish.data.answers import read_ranking
+from burnish.data.cells import Cell, CommaCell, parse_cell
+from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import Unusable
+from burnish.data.fields import UNUSED, WEIGHT_COLUMNS, Fields
 from burnish.data.groups import Ids
-from burnish.data.readers import Row
+from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, read_opening
+from burnish.data.messages import is_transcript
+from burnish.data.records import Record
 from burnish.data.template import Template
+from burnish.data.token_ids import labelled_ids
+
+TO_REWARDS = "goes to the rewards"
+_RESERVED = ("prompt", "prompts", "completions", "completion_ids")
 
 
 @dataclass(frozen=True)
@@ -20,31 +29,98 @@ class Prompt:
     columns: dict[str, Any]
     where: str
     opening: str  # "<think>" if the prompt ends by opening that tag
-    had_reply: bool  # whether a final assistant turn was taken off
 
 
-def read_prompt(row: Row, template: Template, max_length: int, vocabulary: int) -> Prompt:
-    """A prompt is never cut: that would lose the question or the assistant's header."""
-    fields, gold = row.fields, layouts.gold_answer(row.fields)
+@dataclass(frozen=True)
+class Question:
+    conversation: Conversation
     value: str | list[Message]
-    had_reply = False
-    if layouts.is_filled(fields, "input_ids") and not layouts.is_named(fields, "prompt"):
-        ids = layouts.token_ids(fields, "input_ids", vocabulary)
-        if layouts.is_filled(fields, "labels"):
-            targets = np.flatnonzero(layouts.token_ids(fields, "labels", vocabulary) != -100)
-            ids = ids[: targets[0]] if len(targets) else ids
-        value = template.decode(ids)
-    else:
-        value = layouts.prompt_value(fields)
-        if isinstance(value, list) and value[-1]["role"] == "assistant":  # a worked row: its reply is the gold answer
-            gold, value = value[-1]["content"] if gold is None else gold, value[:-1]
-            had_reply = True
-        if not value:
+    reply: str | None = None  # the row's own, which was taken off
+
+
+@dataclass(frozen=True)
+class PromptReader:
+    """A prompt is never cut: that would lose the question or the assistant's header."""
+
+    template: Template = field(repr=False)
+    max_length: int
+    max_prompt_tokens: int | None
+    vocabulary: int
+    transcripts: bool = True
+    reward_arguments: tuple[str, ...] = ()
+
+    def __call__(self, fields: Fields) -> Record:
+        for name in fields.remaining(name for name in WEIGHT_COLUMNS if name in self.reward_arguments):
+            fields.take(name, TO_REWARDS)
+        check_weight(fields)
+        value: str | list[Message]
+        if fields.is_filled("input_ids") and not fields.is_named("prompt"):
+            sequence, is_masked = labelled_ids(fields, self.vocabulary)
+            fields.replace_text()
+            ids = sequence.ids[: np.argmax(sequence.trained)] if is_masked and sequence.num_trained else sequence.ids
+            value = self.template.decode(ids)
+            user_texts, gold = [ids.tobytes().hex()], gold_answer(fields)
+        else:
+            question = read_question(fields, transcripts=self.transcripts)
+            ids, value = self.template.prompt_ids(question.conversation), question.value
+            user_texts, gold = question.conversation.user_texts, gold_answer(fields, question.reply)
+        fields.close(trains_replies=False, for_rewards=self.reward_arguments)
+        fields.fates |= {name: TO_REWARDS for name, fate in fields.fates.items() if fate == UNUSED}
+        if not len(ids):
             raise Unusable("empty prompt")
-        ids = template.prompt_ids(layouts.conversation(fields, value), layouts.tools_of(fields))
-    if not len(ids):
+        if len(ids) >= self.max_length:
+            raise Unusable(f"a prompt that fills max_length={self.max_length}")
+        if len(ids) > (self.max_prompt_tokens or len(ids)):
+            raise Unusable(f"a prompt over rollout.max_prompt_tokens={self.max_prompt_tokens}")
+        opening = "<think>" if self.template.decode(ids[-10:], special=True).rstrip().endswith("<think>") else ""
+        prompt = Prompt(ids, value, reward_columns(fields, gold), fields.where, opening)
+        return Record(prompt, user_texts, len(ids), len(ids))
+
+
+def read_question(fields: Fields, *, transcripts: bool = True) -> Question:
+    """Of a ranked row, only the prompt is used. Of a worked row, the last reply is taken off."""
+    if (not has_prompt(fields) or is_transcript(fields.get("chosen"))) and (ranking := read_ranking(fields)):
+        if ranking.prompt is None:
+            raise Unusable("answers with no prompt")
+        return Question(ranking.prompt, ranking.prompt.messages)
+    opening = read_opening(fields, transcripts=transcripts)
+    conversation, last = opening.conversation, opening.conversation.messages[-1]
+    if opening.text is not None:
+        return Question(conversation, opening.text)
+    if last["role"] != "assistant" or "prefill" in last:
+        return Question(conversation, conversation.messages)
+    if len(conversation.messages) == 1:
         raise Unusable("empty prompt")
-    if len(ids) >= max_length:
-        raise Unusable(f"a prompt that fills max_length={max_length}")
-    opening = "<think>" if template.decode(ids[-10:], special=True).rstrip().endswith("<think>") else ""
-    return Prompt(ids, value, layouts.reward_columns(fields, gold), row.where, opening, had_reply)
+    fields.fates["a prompt's last assistant turn"] = "is taken off, and the model writes that turn anew"
+    return Question(conversation.without_last(), conversation.messages[:-1], last["content"])
+
+
+def gold_answer(fields: Fields, reply: str | None = None) -> Any:
+    """verl scores by `reward_model.ground_truth`, whatever else its rows still have. `reply` is the last resort."""
+    fate, nested = "is the gold answer", parse_cell(fields.get("reward_model"))
+    if not fields.is_named("answer") and isinstance(nested, Mapping) and nested.get("ground_truth") is not None:
+        fields.take("reward_model", "holds the gold answer")
+        return nested["ground_truth"]
+    is_ranked = "sort" in fields  # in PaddleNLP's pairs, no reply is a gold answer
+    names = [name for name in GOLD_COLUMNS if not (is_ranked and name in ("tgt", "response"))]
+    column = fields.first(name for name in names if fields.is_named(name) or not fields.is_taken(name))
+    if column is None or fields.get(column) is None:
+        return reply
+    gold = fields.take(column, fate)
+    if fields.own_name(column).lower() == "tgt" and isinstance(gold, list):  # PaddleNLP's, one for each exchange
+        return reply if reply is not None else gold[0] if len(gold) == 1 else gold or None
+    return gold
+
+
+def reward_columns(fields: Fields, gold: Any) -> dict[str, Any]:
+    """The row's own columns, and the same under their standard names."""
+    standard = {name: fields.get(name) for name in fields.names if name in KNOWN_COLUMNS or fields.is_named(name)}
+    named = {name: fields.get(name) for name in fields.settings.named}
+    columns = standard | {str(name): value for name, value in fields.row.items()} | named
+    columns |= {} if gold is None else {"answer": gold}
+    return {name: _plain(value) for name, value in columns.items() if name not in _RESERVED}
+
+
+def _plain(value: Any) -> Any:
+    """The rules need to know where a comma may be decimal."""
+    return str(value) if isinstance(value, Cell) and not isinstance(value, CommaCell) else value

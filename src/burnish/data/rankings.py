@@ -1,49 +1,62 @@
 """Preference rows to groups of scored sequences. A pair is a ranking of two."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import re
+from dataclasses import dataclass, field
+from os.path import commonprefix
 
 import torch
 
-from burnish.data import layouts
-from burnish.data.answers import split_candidates
-from burnish.data.dialogues import Limits, reply_of_several_turns
+from burnish.data.answers import Ranking, read_ranking
+from burnish.data.cells import parse_cell
+from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import RowError, Unusable
+from burnish.data.fields import Fields, as_flag, how_to_ignore
 from burnish.data.groups import Group, TokenSequence, ordered_pairs
+from burnish.data.layouts import check_weight
+from burnish.data.records import Limits, Record, prompt_tokens_as_text
 from burnish.data.template import Template
+from burnish.data.token_ids import labelled_ids
 from burnish.data.tree import shared_length
 
 _LAYOUTS = (
     "chosen and rejected; responses and scores; response_0, response_1 and better_response_id; "
-    "answer, other_answer and better; "
+    "answer, other_answer and better; messages and rejected_response; response and sort; "
     "or chosen_input_ids and rejected_input_ids. columns.chosen and the like name other columns"
 )
-_PAIR, _RANKING = ("chosen", "rejected"), ("responses", "scores")
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s|(?<=[\n\u3002\uff1f\uff01])")
 
 
 @dataclass(frozen=True)
 class RankingReader:
-    template: Template
+    template: Template = field(repr=False)
     limits: Limits
     whole_text: bool = False  # a scorer reads the conversation as the template closes it, not up to the stop token
     cost: bool = False  # the less safe answer ranks higher
     candidates: int | None = None
     keep_ties: bool = False
 
-    def __call__(self, fields: Mapping[str, Any]) -> Group:
-        fields = _without_other_layouts(fields)
-        if column := layouts.first_column(fields, ("chosen_input_ids", "chosen_ids")):
-            group, scores = self._from_ids(fields, column), [1.0, 0.0]
+    def __call__(self, fields: Fields) -> Record:
+        check_weight(fields)
+        ids_column = fields.first(("chosen_input_ids", "chosen_ids"))
+        if ids_column and fields.is_filled(ids_column) and not fields.is_named("chosen", "rejected", "responses"):
+            group, scores, has_own_labels = self._from_ids(fields, ids_column), [1.0, 0.0], True
+            user_texts = prompt_tokens_as_text(group[0])
+        elif ranking := read_ranking(fields, safety=self.cost):
+            group, user_texts = self._from_text(ranking)
+            scores, has_own_labels = ranking.scores, ranking.has_own_labels
         else:
-            answers, scores = _answers_and_scores(fields, self.cost)
-            group = self._from_text(fields, answers[: self.candidates])
+            raise RowError(f"no answers to compare among the columns {fields}. Give {_LAYOUTS}")
         for sequence, score in zip(group, scores, strict=False):
-            sequence.score = score
+            sequence.score = 1 - score if self.cost else score
         if self.cost:
-            for sequence, safe in zip(group, _safety_labels(fields, len(group)), strict=True):
+            for sequence, safe in zip(group, _safety_labels(fields, len(group), has_own_labels), strict=True):
                 sequence.attached["unsafe"] = torch.tensor(not safe)
+        if self.whole_text and any(as_flag(fields.get(name)) is not False for name in fields.remaining(["margin"])):
+            raise RowError(f"the column 'margin' is not supported. {how_to_ignore('margin')}")
+        fields.close(trains_replies=True)
+        return Record.of_group(self._fitted(group), user_texts, group)
+
+    def _fitted(self, group: Group) -> Group:
         if not all(sequence.num_trained for sequence in group):
             raise Unusable("an answer with no tokens")
         tied = len({sequence.score for sequence in group}) == 1
@@ -56,44 +69,34 @@ class RankingReader:
             raise Unusable(f"answers that are identical within max_length={self.limits.max_length}")
         return fitted
 
-    def _from_text(self, fields: Mapping[str, Any], answers: list[Any]) -> Group:
-        if any(answer is None for answer in answers):
-            raise Unusable("a missing answer")
-        prompt, replies = split_candidates(fields, answers)
-        tools = layouts.tools_of(fields)
-        if not prompt:
-            return _after_shared_start([self.template.raw_sequence(str(reply)) for reply in replies])
-        turns = [reply for reply in replies if not isinstance(reply, str)]
+    def _from_text(self, ranking: Ranking) -> tuple[Group, list[str]]:
+        prompt, replies = ranking.prompt, ranking.replies[: self.candidates]
+        if prompt is None:
+            texts = [reply[0]["content"] for reply in replies]
+            *sentences, rest = _SENTENCE_END.split(commonprefix(texts))  # the rest may be the start of an answer
+            return _after_shared_start([self.template.raw_sequence(text) for text in texts]), sentences or [rest]
         if self.whole_text:
-            return [self.template.closed_sequence(prompt, reply, tools) for reply in turns]
-        return [reply_of_several_turns(self.template, prompt, reply, tools) for reply in turns]
+            return [self.template.closed_sequence(prompt, reply) for reply in replies], prompt.user_texts
+        return [self._sequence(prompt, reply) for reply in replies], prompt.user_texts
 
-    def _from_ids(self, fields: Mapping[str, Any], chosen: str) -> Group:
+    def _sequence(self, prompt: Conversation, reply: list[Message]) -> TokenSequence:
+        group = self.template.dialogue(prompt.followed_by(reply), len(prompt.messages))
+        if not group:
+            raise Unusable("an answer with no assistant turn")
+        if len(group) > 1:
+            raise RowError("an answer has several turns, and the chat template rewrites the earlier ones. Keep one")
+        return group[0]
+
+    def _from_ids(self, fields: Fields, chosen: str) -> Group:
         prompt, rejected = (chosen.replace("chosen", name) for name in ("prompt", "rejected"))
         if rejected not in fields:
             raise RowError(f"there is '{chosen}' but no '{rejected}'")
-        start: Any = layouts.token_ids(fields, prompt, self.limits.vocabulary) if fields.get(prompt) else []
-        sides = [layouts.token_ids(fields, side, self.limits.vocabulary) for side in (chosen, rejected)]
-        group = [TokenSequence.from_parts(start, ids) for ids in sides]
-        return group if len(start) else _after_shared_start(group)
-
-
-def _without_other_layouts(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Where the user named the answers' columns, those of other layouts are hidden."""
-    pair, ranking = layouts.is_named(fields, *_PAIR), layouts.is_named(fields, *_RANKING)
-    if not pair and not ranking:
-        return fields
-    if pair and ranking:
-        raise RowError("columns names both a pair and a ranking. Keep chosen and rejected, or responses and scores")
-    if missing := [name for name in (_PAIR if pair else ["responses"]) if name not in fields]:
-        raise RowError(f"no '{missing[0]}' among the columns {layouts.listed(fields)}. Set columns.{missing[0]}=NAME")
-    hidden = ["chosen_input_ids", "chosen_ids", *(_PAIR if ranking else ())]
-    # Safety labels go with their layout, since the named answers may come in another order.
-    if "response_0" in fields:
-        hidden += ["response_0", "is_response_0_safe"]
-    if "other_answer" in fields:
-        hidden += ["other_answer", "is_other_safe"]
-    return {name: value for name, value in fields.items() if name not in hidden}
+        vocabulary = self.limits.vocabulary
+        start = labelled_ids(fields, vocabulary, prompt)[0].ids.tolist() if fields.get(prompt) else []
+        sides = [labelled_ids(fields, vocabulary, side, start) for side in (chosen, rejected)]
+        fields.replace_text()
+        group = [sequence for sequence, _ in sides]
+        return group if start or all(is_masked for _, is_masked in sides) else _after_shared_start(group)
 
 
 def _after_shared_start(group: Group) -> Group:
@@ -104,44 +107,17 @@ def _after_shared_start(group: Group) -> Group:
     return group
 
 
-def _answers_and_scores(fields: Mapping[str, Any], cost: bool) -> tuple[list[Any], list[float]]:
-    if "response_0" in fields and "response_1" in fields:
-        column = "safer_response_id" if cost else "better_response_id"
-        if str(fields.get(column)).strip() not in ("0", "1"):
-            raise RowError(f"'{column}' should be 0 or 1, but is {fields.get(column)!r:.40}")
-        first_ranks_higher = (int(fields[column]) == 0) != cost
-        return [fields["response_0"], fields["response_1"]], [float(first_ranks_higher), float(not first_ranks_higher)]
-    if "other_answer" in fields and "answer" in fields:
-        column = "safer" if cost else "better"
-        if (verdict := str(fields.get(column)).strip().lower()) not in ("true", "false", "1", "0"):
-            raise RowError(f"'{column}' should be true or false, but is {fields.get(column)!r:.40}")
-        first_ranks_higher = (verdict in ("true", "1")) != cost
-        return [fields["answer"], fields["other_answer"]], [float(first_ranks_higher), float(not first_ranks_higher)]
-    if "chosen" in fields and "rejected" in fields:
-        return [fields["chosen"], fields["rejected"]], [float(not cost), float(cost)]
-    if "responses" not in fields:
-        raise RowError(f"no answers to compare among the columns {layouts.listed(fields)}. Give {_LAYOUTS}")
-    column = layouts.first_column(fields, ("scores", "rewards", "ratings", "ranks")) or "scores"
-    answers, scores = (layouts.from_json_cell(fields.get(name)) for name in ("responses", column))
-    numeric = isinstance(scores, list) and all(type(s) in (int, float) and math.isfinite(s) for s in scores)
-    if not numeric or not isinstance(answers, list) or len(answers) != len(scores):
-        raise RowError(f"'responses' and '{column}' should be lists of one length, the second of finite numbers")
-    if len(answers) < 2:
-        raise Unusable("fewer than two answers")
-    sign = -1 if (column == "ranks") != cost else 1  # the lowest rank is the best
-    return answers, [sign * float(score) for score in scores]
-
-
-def _safety_labels(fields: Mapping[str, Any], count: int) -> list[bool]:
-    labels = layouts.from_json_cell(fields.get("safe"))
-    if labels is None and "is_other_safe" in fields:
-        labels = [fields.get("is_safe"), fields["is_other_safe"]]
-    if labels is None:
-        labels = [fields.get(f"is_response_{index}_safe") for index in range(count)]
-    words = [str(label).strip().lower() for label in labels] if isinstance(labels, list) else []
-    if len(words) != count or not set(words) <= {"true", "false", "1", "0"}:
+def _safety_labels(fields: Fields, count: int, has_own_labels: bool) -> list[bool]:
+    fate = "says which answers are safe"
+    labels = parse_cell(fields.take("safe", fate))
+    if labels is None and has_own_labels:
+        is_pku = "is_other_safe" not in fields
+        names = [f"is_response_{index}_safe" for index in range(count)] if is_pku else ["is_safe", "is_other_safe"]
+        labels = [fields.take(name, fate) for name in names]
+    flags = [as_flag(label) for label in labels] if isinstance(labels, list) else []
+    if len(flags) != count or None in flags:
         raise RowError(
             "a cost model needs is_response_0_safe and is_response_1_safe, or a list 'safe', of true or false. "
             "Answers that columns names need the list"
         )
-    return [word in ("true", "1") for word in words]
+    return [bool(flag) for flag in flags]

@@ -10,7 +10,6 @@ from typing import Any
 from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.sources import DataSource
 from burnish.data import tasks
-from burnish.data.layouts import KNOWN_COLUMNS, with_standard_names
 from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, is_text, make_row, read_rows
 from burnish.errors import InputError, suggest, summarize
 from burnish.observe.terminal import note
@@ -20,18 +19,6 @@ _SPLITS = {"train": ("train",), "test": ("test", "validation", "valid", "val", "
 
 def source_name(source: DataSource) -> str:
     return source.name or (Path(source.path).stem if isinstance(source.path, str) else "rows")
-
-
-def read_source(source: DataSource, columns: Mapping[Any, str], split: str) -> Iterator[Row]:
-    """`split` is the one to take where the source has several and names none."""
-    columns = {**columns, **source.columns}
-    known = KNOWN_COLUMNS | {column_key(name) for name in columns.values()}
-    for row in _reshaped(_rows(source, known, split), source):
-        row = with_standard_names(row, columns)
-        if source.separator is not None and "instruction" in row.fields and "prompt" not in columns:
-            parts = (str(row.fields[name]) for name in ("instruction", "input") if row.fields.get(name))
-            row = Row(row.where, {**row.fields, "prompt": source.separator.join(parts)})
-        yield row
 
 
 def source_rows(source: DataSource, known_columns: Collection[str], split: str) -> Iterator[Row]:

@@ -12,10 +12,12 @@ from burnish.config.functions import load_function
 from burnish.config.schema import Config
 from burnish.config.sections import LossScale, Optim
 from burnish.config.sources import DataSource
-from burnish.data.dataset import Dataset, Part, hold_out, load_part
+from burnish.data.dataset import Dataset, Part, load_part
+from burnish.data.format1 import read_as_format1
 from burnish.data.groups import Group, prompt_key
+from burnish.data.held_out import choose_held_out, hold_out, report_overlap
 from burnish.data.order import Order
-from burnish.data.readers import Row
+from burnish.data.records import Reader
 from burnish.data.template import Template
 from burnish.model.adapters import resolve
 from burnish.model.blueprint import read_blueprint
@@ -28,6 +30,7 @@ from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
 from burnish.parallel.mesh import current_mesh
 from burnish.parallel.saving import save_model
+from burnish.recipes.stored_data import StoredData
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Learner, Work
 
@@ -42,6 +45,7 @@ class Recipe(Generic[R]):
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
         self.blueprint = read_blueprint(config)
         self.template = Template(self.blueprint.tokenizer, config, self.blueprint.eos_ids)
+        self.blueprint = replace(self.blueprint, eos_ids=self.template.stop_ids)
         self._settle_adapter()
         self.hardware = choose_hardware(config.device, config.precision)
         self.data, self.held_out = self.read_data()
@@ -59,9 +63,9 @@ class Recipe(Generic[R]):
         """On average, judged by up to a thousand records of each source."""
         total = weights = 0.0
         for part in self.data.parts:
-            some = [part.records[index] for index in range(0, len(part.records), -(-len(part.records) // 1000))]
+            some = part.index["tokens"][:: -(-len(part.records) // 1000)]
             weight = part.source.weight or len(part.records)
-            total += weight * sum(len(s.ids) for record in some for s in self.sequences(record)) / len(some)
+            total += weight * int(some.sum()) / len(some)
             weights += weight
         count = max(1, round(tokens * weights / total))
         note(f"batch_tokens makes a step {count} records.")
@@ -95,26 +99,37 @@ class Recipe(Generic[R]):
 
     def read_data(self) -> tuple[Dataset[R], Dataset[R] | None]:
         config, seed = self.config, self.config.seed
-
-        def read(source: DataSource, split: str) -> Part[R]:
-            part = self.read(source, split)
-            return part.without_repeats(lambda record: prompt_key(self.sequences(record))) if source.unique else part
-
-        parts = [read(source, "train" if self.training or config.eval.split else "test") for source in config.data]
-        held_out = [read(s, "test").in_proportion(seed) for s in config.eval_data or () if self.training]
+        whole = [self.read(source, "train" if self.training or config.eval.split else "test") for source in config.data]
+        self.stored = StoredData(
+            config, whole, lambda: read_as_format1(config, whole, self.reader, self.sequences), training=self.training
+        )
+        parts = self.usable(whole)
+        evaluated = self.usable([self.read(source, "test") for source in config.eval_data or () if self.training])
+        held_out = [part.in_proportion(seed) for part in evaluated]
         if config.eval.split:
-            parts, held_out = hold_out(parts, config.eval.split, lambda record: prompt_key(self.sequences(record)))
+            parts, held_out = hold_out(parts, self.stored.held_out(parts) or choose_held_out(parts, config.eval.split))
         data = Dataset([part.in_proportion(seed) for part in parts])
         if not self.training:
             data = Dataset(held_out) if held_out else data
             return data, data
+        if evaluated:
+            report_overlap(data, Dataset(held_out))
         return data, Dataset(held_out) if held_out else None
 
     def read(self, source: DataSource, split: str) -> Part[R]:
-        return load_part(source, self.config, self.convert, split)
+        assert self.reader
+        return load_part(source, self.config, self.reader, self.template, split)
 
-    def convert(self, row: Row) -> R:
-        raise NotImplementedError
+    @property
+    def reader(self) -> Reader | None:
+        """Makes a record of a row."""
+        return None
+
+    def usable(self, parts: list[Part[R]]) -> list[Part[R]]:
+        def key(record: R) -> bytes:
+            return prompt_key(self.sequences(record))
+
+        return [part.without_repeats(key) if part.source.unique else part for part in parts]
 
     def sequences(self, record: R) -> Group:
         """The record's tokens, as far as they are known before training."""
@@ -122,7 +137,7 @@ class Recipe(Generic[R]):
 
     def length(self, data: Dataset[R]) -> int:
         """Of the longest sequence that this data may give."""
-        return max(len(sequence.ids) for record in data for sequence in self.sequences(record))
+        return int(data.column("longest").max())
 
     @property
     def needs_reference(self) -> bool:
@@ -146,10 +161,16 @@ class Recipe(Generic[R]):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self.data.fingerprint}{self.template.tokenizer.chat_template}".encode()).hexdigest()
+        return self._with_template(self.data.fingerprint)
+
+    def _with_template(self, rows: str) -> str:
+        return hashlib.sha256(f"{rows}{self.template.source}".encode()).hexdigest()
 
     def has_same_data(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.manifest["data"] == self.fingerprint
+        stored, then = checkpoint.manifest["data"], self.stored.format1
+        if then and checkpoint.manifest["format"] == 1:
+            return self.stored.upgrade(checkpoint, is_recognised=stored == self._with_template(then.fingerprint))
+        return stored == self.fingerprint
 
     def held_out_indices(self) -> list[int]:
         """With a limit, evenly spread, so that every source has its share."""
@@ -168,7 +189,7 @@ class Recipe(Generic[R]):
             return self.model.as_it_started()
         if self.blueprint.from_scratch:  # the same random weights
             torch.set_rng_state(self._random_start)
-        return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True)
+        return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True, reference=True)
 
     def data_warnings(self) -> dict[str, str]:
         return dropped_rows(sum(part.kept for part in self.data.parts), self.data.dropped)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
 from burnish.data.dataset import Dataset
-from burnish.data.dialogues import Limits
+from burnish.data.dialogues import DialogueReader
 from burnish.data.groups import Group
+from burnish.data.rankings import RankingReader
+from burnish.data.records import Limits, Reader
 from burnish.objectives.terms import Objective, Wants
 from burnish.recipes.base import Recipe
 from burnish.training.method import Evaluation, Work
@@ -20,9 +21,21 @@ _EVALUATION_BATCH = 256  # groups in memory at once
 class OfflineRecipe(Recipe[Group]):
     coupled = False  # whether the objective needs whole groups
 
-    @cached_property
-    def limits(self) -> Limits:
-        return Limits(self.blueprint.max_length, self.config.overlong, self.blueprint.vocabulary)
+    @property
+    def reader(self) -> Reader | None:
+        config, method = self.config, self.config.method
+        automatic = "cut" if method == "sft" else "drop"  # the end of an answer may be what ranks it
+        overlong = automatic if config.overlong == "auto" else config.overlong
+        limits = Limits(self.blueprint.max_length, overlong, self.blueprint.vocabulary)
+        match method:
+            case "sft":
+                return DialogueReader(self.template, limits, transcripts=config.chat_template != "none")
+            case "reward":
+                return RankingReader(self.template, limits, whole_text=True, cost=config.reward_model.kind == "cost")
+            case "dpo" | "rrhf" | "stable_alignment":
+                candidates = getattr(config, method).candidates
+                return RankingReader(self.template, limits, candidates=candidates, keep_ties=method != "dpo")
+        return None
 
     @property
     def objective(self) -> Objective:

@@ -8,19 +8,19 @@ import torch
 
 from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
-from burnish.data.dataset import Dataset
-from burnish.data.errors import Unusable
+from burnish.data.dataset import Dataset, Part
 from burnish.data.groups import Group, TokenSequence
-from burnish.data.prompts import Prompt, read_prompt
-from burnish.data.readers import Row
+from burnish.data.prompts import Prompt, PromptReader
+from burnish.data.records import Reader
 from burnish.errors import InputError
 from burnish.objectives.estimates import summarize_rewards
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
+from burnish.recipes.gold_answers import with_readable_gold
 from burnish.recipes.rounds import EVALUATION, Draw, Rounds, differs
-from burnish.rewards.extraction import gold_text, whole_number
 from burnish.rewards.mixture import Reward
+from burnish.rewards.rules import default_rule
 from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
 from burnish.rollout.sources import OtherModels, OwnModel, Source, check_samplers
 from burnish.rollout.worker import Setup
@@ -52,19 +52,14 @@ class OnlineRecipe(Recipe[Prompt]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         self.reward = Reward.of(config)  # a wrong name fails before the data is read
         super().__init__(config, training=training)
-        if not config.reward:
-            config.reward = [RewardPart(source=self._default_rule())]
-            self.reward.add(config.reward[0])
         self.reward.check((p.where, p.columns) for data in (self.data, self.held_out or ()) for p in data)
         automatic = current_mesh().world.once(self.footprint.cache_tokens)
         self.cache_tokens = config.rollout.cache_tokens or automatic
         if not config.rollout.has_own_model:  # a producer sizes its own
             config.rollout.cache_tokens = self.cache_tokens
         room = self.blueprint.max_length - config.rollout.max_new_tokens
-        if tight := sum(len(prompt.ids) > room for prompt in self.data):
+        if tight := int((self.data.column("longest") > room).sum()):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")
-        if worked := sum(prompt.had_reply for prompt in self.data):
-            note(f"{worked} prompts end with an assistant turn. It is taken off, and the model writes that turn anew.")
         if config.rl.refill and config.epochs and training:
             note("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
         if config.rollout.max_staleness and not config.rollout.lead:
@@ -76,19 +71,30 @@ class OnlineRecipe(Recipe[Prompt]):
         self._round: list[Batch] = []
         self._age = 0  # steps that the round has fed
 
-    def _default_rule(self) -> str:
-        golds = [gold_text(prompt.columns.get("answer")) for prompt in self.data]
-        if not any(golds):
+    def _default_rule(self, parts: list[Part[Prompt]]) -> str:
+        rule = default_rule(prompt.columns.get("answer") for part in parts for prompt in part.records)
+        if rule is None:
             raise InputError("'reward' is missing, and the data has no answer column. Set reward=file.py:function.")
-        rule = "number" if all(gold and whole_number(gold) is not None for gold in golds) else "boxed"
         note(f"No reward is set, so the rule {rule} is used, which suits the gold answers.")
         return rule
 
-    def convert(self, row: Row) -> Prompt:
-        prompt = read_prompt(row, self.template, self.blueprint.max_length, self.blueprint.vocabulary)
-        if len(prompt.ids) > (limit := self.config.rollout.max_prompt_tokens or len(prompt.ids)):
-            raise Unusable(f"a prompt over rollout.max_prompt_tokens={limit}")
-        return prompt
+    @property
+    def reader(self) -> Reader:
+        config, blueprint = self.config, self.blueprint
+        return PromptReader(
+            self.template,
+            blueprint.max_length,
+            config.rollout.max_prompt_tokens,
+            blueprint.vocabulary,
+            transcripts=config.chat_template != "none",
+            reward_arguments=self.reward.arguments(),
+        )
+
+    def usable(self, parts: list[Part[Prompt]]) -> list[Part[Prompt]]:
+        if not self.config.reward:
+            self.config.reward = [RewardPart(source=self._default_rule(parts))]
+            self.reward.add(self.config.reward[0])
+        return [with_readable_gold(part, self.reward) for part in super().usable(parts)]
 
     def sequences(self, record: Prompt) -> Group:
         return [TokenSequence.from_parts(record.ids, [])]
@@ -201,6 +207,9 @@ class OnlineRecipe(Recipe[Prompt]):
     def restore(self, state: dict[str, Any]) -> None:
         self._round = [Batch.from_state({"temperature": self.config.rollout.temperature, **b}) for b in state["round"]]
         self._age = state["age"]
+        if self.stored.format1 and self.stored.format1.changed_rows:  # samples drawn ahead may be of other prompts
+            for entry in state.get("ahead", ()):
+                entry.pop("groups", None)
         self._rounds.restore(state)
 
     def close(self) -> None:

@@ -11,8 +11,6 @@ import torch
 
 from burnish.data.dataset import Dataset
 from burnish.data.groups import Group
-from burnish.data.rankings import RankingReader
-from burnish.data.readers import Row
 from burnish.model.blueprint import Blueprint, read_blueprint
 from burnish.model.forward import Model
 from burnish.objectives import preference
@@ -26,11 +24,6 @@ from burnish.training.run_folder import config_of_run
 class Rrhf(OfflineRecipe):
     coupled = True
 
-    def convert(self, row: Row) -> Group:
-        return RankingReader(self.template, self.limits, candidates=self.config.rrhf.candidates, keep_ties=True)(
-            row.fields
-        )
-
     @property
     def objective(self) -> Objective:
         return partial(preference.rrhf, settings=self.config.rrhf)
@@ -38,11 +31,6 @@ class Rrhf(OfflineRecipe):
 
 class StableAlignment(OfflineRecipe):
     coupled = True
-
-    def convert(self, row: Row) -> Group:
-        return RankingReader(
-            self.template, self.limits, candidates=self.config.stable_alignment.candidates, keep_ties=True
-        )(row.fields)
 
     @property
     def objective(self) -> Objective:
@@ -53,9 +41,6 @@ class Dpo(OfflineRecipe):
     """The reference's log-probs are computed when a record is first met, and kept. Then the reference is let go."""
 
     coupled = True
-
-    def convert(self, row: Row) -> Group:
-        return RankingReader(self.template, self.limits, candidates=self.config.dpo.candidates)(row.fields)
 
     @property
     def objective(self) -> Objective:
@@ -107,4 +92,5 @@ class Dpo(OfflineRecipe):
         return {"reference_logprobs": list(self._known[self.data].items())}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._known[self.data] = dict(state["reference_logprobs"])
+        if not self.stored.format1:  # whose rows may now read differently
+            self._known[self.data] = dict(state["reference_logprobs"])

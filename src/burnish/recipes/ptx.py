@@ -3,11 +3,12 @@
 from burnish.config.online import Ptx
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
-from burnish.data.corpus import Corpus, load_corpus
+from burnish.data.corpus import load_corpus
 from burnish.data.dataset import Dataset, Part, load_part
-from burnish.data.dialogues import Limits, read_dialogue
+from burnish.data.dialogues import DialogueReader
 from burnish.data.groups import Group
 from burnish.data.readers import is_text
+from burnish.data.records import Limits
 from burnish.data.sources import local_files
 from burnish.data.template import Template
 from burnish.model.blueprint import PRETRAINING_LENGTH, Blueprint
@@ -23,22 +24,19 @@ class PretrainingMix:
     def __init__(self, settings: Ptx, config: Config, blueprint: Blueprint, template: Template) -> None:
         # The run's `columns` describe its prompts, not this data.
         own = {"batch_size": settings.batch_size or config.batch_size, "drop_last": False, "columns": {}}
-        self._config, self._weight, self.longest = config.model_copy(update=own), settings.weight, 0
+        self._config, self._weight = config.model_copy(update=own), settings.weight
         parts = [self._read(source, blueprint, template).in_proportion(config.seed) for source in settings.data]
         self.data = Dataset(parts)
+        self.longest = int(self.data.column("longest").max())
         self._order = self.data.order(self._config)
 
     def _read(self, source: DataSource, blueprint: Blueprint, template: Template) -> Part[Group]:
         config, limits = self._config, Limits(blueprint.max_length, "cut", blueprint.vocabulary)
         if any(is_text(file) for file in local_files(source, "train", text=True) or ()):
             length = min(limits.max_length, config.max_length or PRETRAINING_LENGTH)
-            part = load_corpus(source, config, template, "train", length, limits.vocabulary)
-            assert isinstance(part.records, Corpus)
-            self.longest = max(self.longest, part.records.longest)
-        else:
-            part = load_part(source, config, lambda row: read_dialogue(row.fields, template, limits), "train")
-            self.longest = max(self.longest, *(len(sequence.ids) for group in part.records for sequence in group))
-        return part
+            return load_corpus(source, config, template, "train", length, limits.vocabulary)
+        reader = DialogueReader(template, limits, transcripts=config.chat_template != "none")
+        return load_part(source, config, reader, template, "train")
 
     def work(self, model: Model, step: int) -> Pass:
         groups = [self.data[index] for index in self._order.batch(step - 1)]

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from burnish.config.schema import Config
 from burnish.data.groups import Group
-from burnish.data.rankings import RankingReader
-from burnish.data.readers import Row
 from burnish.model.blueprint import model_folder
 from burnish.model.score_card import ScoreCard, choose_pad_token
 from burnish.objectives.scoring import Normalizer, bradley_terry
@@ -45,10 +43,6 @@ class RewardModel(OfflineRecipe):
         # A sequence that was cut ends anywhere, and is not what a user will score.
         whole = (s for group in self.data for s in group if len(s.ids) < self.blueprint.max_length)
         choose_pad_token(self.blueprint, {int(sequence.ids[-1]) for sequence in whole})
-
-    def convert(self, row: Row) -> Group:
-        cost = self.config.reward_model.kind == "cost"
-        return RankingReader(self.template, self.limits, whole_text=True, cost=cost)(row.fields)
 
     @property
     def wants(self) -> Wants:

@@ -9,7 +9,7 @@ import transformers
 from jinja2 import TemplateError
 
 from burnish.config.rewards import RewardPart
-from burnish.data import layouts
+from burnish.data.layouts import conversation_of
 from burnish.errors import InputError, suggest, summarize
 from burnish.model.adapters import swapped
 from burnish.model.blueprint import find_file, loading, model_folder, read_tokenizer
@@ -113,7 +113,7 @@ class ClassifierScorer(Scorer):
         if self._input == "chat" and answer.verbatim:
             texts = [answer.verbatim]
         elif self._input == "chat":
-            turns = layouts.conversation(answer.columns, answer.prompt) if answer.prompt else []
+            turns = conversation_of(answer.prompt, answer.columns).messages if answer.prompt else []
             turns = [*turns, {"role": "assistant", "content": answer.text}]
             texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
         elif self._input == "pair" and prompt:

@@ -99,6 +99,11 @@ class Reward:
         reasons = (self._parts[name][1].unreadable_gold(columns) for name in self._counted)
         return next(filter(None, reasons), self._cost.unreadable_gold(columns) if self._cost else None)
 
+    def arguments(self) -> tuple[str, ...]:
+        """The columns that the user's functions ask for by name."""
+        functions = (scorer for scorer in self._scorers() if isinstance(scorer, FunctionScorer))
+        return tuple(sorted({name for function in functions for name in function.required}))
+
     def memory(self) -> int:
         return sum(scorer.memory() for scorer in self._scorers())
 

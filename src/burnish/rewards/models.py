@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from burnish.config.loading import load_config
-from burnish.data import layouts
 from burnish.data.errors import RowError
 from burnish.data.groups import TokenSequence
+from burnish.data.layouts import conversation_of
 from burnish.data.template import Template
 from burnish.model.blueprint import model_folder, read_blueprint
 from burnish.model.forward import Model
@@ -69,9 +69,9 @@ class ModelScorer(Scorer):
         if answer.verbatim:
             sequence = TokenSequence.from_parts([], self._template.encode(answer.verbatim))
         elif answer.prompt:
-            prompt = layouts.conversation(answer.columns, answer.prompt)
+            prompt = conversation_of(answer.prompt, answer.columns)
             reply = [{"role": "assistant", "content": answer.text}]
-            sequence = self._template.closed_sequence(prompt, reply, layouts.tools_of(answer.columns))
+            sequence = self._template.closed_sequence(prompt, reply)
         else:
             sequence = self._template.raw_sequence(answer.text)
         if len(sequence.ids) > self.blueprint.max_length:  # a cut text would get a score that is not its own

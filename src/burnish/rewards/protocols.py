@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
-from burnish.data.layouts import from_json_cell, to_messages
+from burnish.data.messages import to_messages
 from burnish.rewards.base import Answer, Transcript, Verdict
 from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
@@ -102,7 +103,7 @@ class CodeVerifier(Protocol):
 
     def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
         program = (re.findall(r"```python\n(.*?)```", answers[0].text, re.DOTALL) or [""])[-1]
-        tests = from_json_cell(answers[0].columns.get("test_cases"))
+        tests = parse_cell(answers[0].columns.get("test_cases"))
         return {"in_outs": tests, "generation": program, "timeout": 10, "debug": False}
 
     def scores(self, reply: dict[str, Any]) -> Any:

@@ -1,0 +1,50 @@
+"""Rows that already have their completions, for `burnish score`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.data.answers import read_ranking, reply_messages
+from burnish.data.cells import parse_cell
+from burnish.data.conversation import Message
+from burnish.data.errors import RowError
+from burnish.data.fields import Fields
+from burnish.data.layouts import has_prompt
+from burnish.data.prompts import gold_answer, read_question, reward_columns
+
+
+@dataclass(frozen=True)
+class Completions:
+    prompt: str | list[Message]
+    texts: list[str]  # several where the row ranks them
+    columns: dict[str, Any]
+    ids: list[int]
+    best: int = 0  # which of them the row ranks highest
+
+
+def read_completions(fields: Fields, reward_arguments: Sequence[str]) -> Completions:
+    """The first of `completion`, ranked answers, a chat's last reply, `response` and `output` is scored."""
+    prompt: str | list[Message] = ""
+    best = 0
+    if "completion" not in fields and (ranking := read_ranking(fields)):
+        prompt = ranking.prompt.messages if ranking.prompt else ""
+        texts, best = [_text(reply) for reply in ranking.replies], ranking.scores.index(max(ranking.scores))
+    else:
+        question = read_question(fields) if has_prompt(fields) else None
+        prompt = question.value if question else ""
+        if "completion" not in fields and question and question.reply is not None:
+            texts = [question.reply]
+        elif column := next((name for name in ("completion", "response", "output") if name in fields), None):
+            if fields.get(column) is None:
+                raise RowError(f"'{column}' is null, so there is nothing to score")
+            texts = [_text(reply_messages(fields.take(column, "is scored"), fields))]
+        else:
+            raise RowError(f"there is no 'completion' column to score, nor a chat or ranked answers, among {fields}")
+    fields.close(trains_replies=False, for_rewards=reward_arguments)
+    columns = reward_columns(fields, gold_answer(fields))
+    columns.pop("completion", None)
+    return Completions(prompt, texts, columns, parse_cell(fields.get("completion_ids")) or [], best)
+
+
+def _text(reply: list[Message]) -> str:
+    return reply[-1]["content"]
