@@ -143,6 +143,12 @@ def test_a_named_context_joins_a_chat(build):
     assert shown(recipe) == ["u:It is so.\n\nq|a:[[a|]]"]
 
 
+def test_named_passages_join_a_question(build):
+    row = {"question": "q", "passages": [["Title", "It is so."], ["Other"]], "gold": "a"}
+    recipe = build("sft", [row], columns={"context": "passages"})
+    assert shown(recipe) == ["u:Title\n\nIt is so.\n\nOther\n\nq|a:[[a|]]"]
+
+
 def test_a_list_of_different_replies_is_refused(build):
     with pytest.raises(InputError, match="only one can be trained"):
         build("sft", [{"prompt": "q", "completion": ["Rome", "Oslo"]}])

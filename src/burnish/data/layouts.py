@@ -60,7 +60,7 @@ def has_prompt(fields: Fields) -> bool:
 
 def read_opening(fields: Fields, column: str | None = None, *, transcripts: bool = True) -> Opening:
     """From `column`, or else the first that is a prompt. Without `transcripts`, hh-rlhf's text stays text."""
-    column = column or fields.first(PROMPT_COLUMNS)
+    column = column or _prompt_column(fields)
     if column is None:
         raise RowError(
             f"no prompt among the columns {fields}. "
@@ -83,6 +83,13 @@ def read_opening(fields: Fields, column: str | None = None, *, transcripts: bool
     if not (text := _joined(fields, column, str(value))):
         raise Unusable("empty prompt")
     return Opening(complete(fields, [*_history(fields), {"role": "user", "content": text}]), column, text)
+
+
+def _prompt_column(fields: Fields) -> str | None:
+    """A context is the prompt only where the row has no other, even if `columns` names it."""
+    column = fields.first(name for name in PROMPT_COLUMNS if name != "context")
+    has_other = column is not None and (fields.is_named(column) or fields.is_filled(column))
+    return column if has_other or "context" not in fields else "context"
 
 
 def _exchanges(fields: Fields, column: str, value: Any) -> list[Message]:
@@ -135,7 +142,7 @@ def _joined(fields: Fields, column: str, text: str) -> str:
         if not is_alpaca and any(_repeats(part, other) for other in parts.values()):
             fields.take(name, REPEATED)
             continue
-        fields.take(name, "joins the prompt")
+        fields.take(name, "follows the instruction" if is_alpaca else "joins the prompt")
         parts = {key: other for key, other in parts.items() if is_alpaca or not _repeats(other, part)} | {name: part}
     order = sorted(parts, key=lambda name: _PARTS.index(name) if name in _PARTS else 0)
     return fields.settings.separator.join(parts[name] for name in order)
