@@ -6,7 +6,7 @@ import pytest
 import tiny
 from pytest import approx
 
-from burnish.objectives.estimates import interval, pass_at, summarize_rewards
+from burnish.objectives.estimates import interval, pass_at, pass_rates
 
 
 @pytest.mark.parametrize(("k", "right"), [(1, 2), (2, 1), (3, 2), (4, 0), (5, 1)])
@@ -19,8 +19,8 @@ def test_intervals():
     assert interval([1.0, 2.0, 3.0, 6.0]) == approx(
         (3 - 1.96 * (14 / 3) ** 0.5 / 2, 3 + 1.96 * (14 / 3) ** 0.5 / 2), abs=1e-3
     )
-    summary = summarize_rewards([[1, 0, 0], [0, 0, 0.5], [], [1, 1]], 1)
-    assert [summary[f"pass@{k}"] for k in (1, 2, 3)] == approx([4 / 9, 5 / 9, 1 / 2])
+    summary = pass_rates([[True, False, False], [False, False, False], [True, True, False]])
+    assert [summary[f"pass@{k}"] for k in (1, 2, 3)] == approx([1 / 3, 5 / 9, 2 / 3])
 
 
 def test_two_models_are_compared_on_the_same_prompts(tmp_path, grpo, offline, cli):

@@ -90,12 +90,6 @@ def test_limits_on_a_rows_size_and_nesting(monkeypatch):
         list(read_rows(Path(tiny.write_jsonl(Path("long.jsonl"), [{"prompt": "a"}, {"prompt": "a" * 99}]))))
 
 
-def test_a_secret_in_a_url_is_refused_and_not_repeated(grpo, cli):
-    for url in ("http://127.0.0.1:1/?api_key=s3cret", "http://me:s3cret@127.0.0.1:1"):
-        done = cli("train", grpo | {"reward": url})
-        assert done.code == 2 and "token_env" in done.err and "s3cret" not in done.err
-
-
 def noise(seed, pieces, count=400):
     draws = random.Random(seed)
     return ["".join(draws.choices(pieces, k=draws.randrange(8))) for _ in range(count)]

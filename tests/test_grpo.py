@@ -197,7 +197,7 @@ def test_a_failed_sample_is_left_out_of_its_group(grpo, monkeypatch):
     work = loaded(grpo, reward=fragile, batch_size=2, rl={"scale": False}).work(1)
     [group] = work.passes[0].groups  # the second group has one survivor
     assert [float(s.attached["advantages"][0]) for s in group] == approx([1 - 2 / 3, -2 / 3, 1 - 2 / 3])
-    assert (work.metrics["failed"], work.metrics["reward"]) == (4, 0.75)
+    assert (work.metrics["failed"], work.metrics["reward"]) == (4, 3 / 8)
 
 
 def test_a_reward_that_keeps_failing_stops_the_run_with_its_cause_and_a_checkpoint(grpo):
@@ -211,8 +211,8 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_its_cause_and_a_checkpoi
 
     with pytest.raises(InputError, match="ZeroDivisionError"):
         burnish.train(grpo, reward=breaks, steps=10)
-    assert [line["failed"] for line in tiny.read_jsonl(Path("run/metrics.jsonl"))] == [0, 16, 16]
-    assert Path("run/checkpoints/step-3").is_dir()
+    assert [line["failed"] for line in tiny.read_jsonl(Path("run/metrics.jsonl"))] == [0]
+    assert Path("run/checkpoints/step-1").is_dir()
 
 
 def poisoned(steps):

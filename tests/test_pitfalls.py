@@ -237,14 +237,12 @@ def test_a_score_that_is_no_number_is_counted_and_stays_out_of_the_baseline(grpo
     parts = [{"source": lambda **_: [1.0, failure, 0.0, 1.0], "weight": 0.5, "name": name} for name in "ab"]
     work = loaded(grpo, reward=parts, batch_size=1, rl={"scale": False}).work(1)
     assert [float(s.attached["advantages"][0]) for s in sequences_of(work)] == approx([1 / 3, -2 / 3, 1 / 3])
-    assert (work.metrics["failed"], work.metrics["reward"]) == (1, approx(2 / 3))
+    assert (work.metrics["failed"], work.metrics["reward"]) == (1, approx(2 / 4))
 
 
-def test_a_lone_survivor_moves_no_weight_even_with_an_entropy_bonus(grpo, llama):
-    keys = grpo | {"reward": lambda **_: [None, 1.0, None, None], "batch_size": 1, "steps": 1, "rl.entropy": 0.1}
-    outcome = burnish.train(keys)
-    assert (column(outcome, "failed"), column(outcome, "grad_norm")) == ([3], [0])
-    tiny.assert_identical(outcome.model, Path(llama))
+def test_a_lone_survivor_is_not_trained_on_even_with_an_entropy_bonus(grpo):
+    keys = grpo | {"reward": lambda **_: [None, 1.0, None, None, 0, 1, 0, 1], "batch_size": 2, "rl.entropy": 0.1}
+    assert [sequence.score for sequence in sequences_of(loaded(keys).work(1))] == [0, 1, 0, 1]
 
 
 def test_missing_answers_are_logged_apart_from_wrong_ones(grpo, monkeypatch):

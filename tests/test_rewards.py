@@ -181,6 +181,8 @@ def test_functions_get_trls_arguments():
     chat = [{"role": "user", "content": "hi"}]
     with reward_of(lambda **given: seen.update(given) or [0, 0]) as reward:
         reward.score([Answer("q", "plain", [4], {"level": 1}), Answer(chat, "reply", [5, 2], {"topic": "x"})])
+    assert seen.pop("trainer_state").global_step == 0
+    assert callable(seen.pop("log_metric")) and callable(seen.pop("log_extra"))
     assert seen == {
         "prompts": ["q", chat],
         "completions": ["plain", [{"role": "assistant", "content": "reply"}]],

@@ -213,15 +213,15 @@ def test_persistent_failure_stops_the_run_with_the_servers_message_and_a_checkpo
 
     with scripted(reply) as address, pytest.raises(InputError, match="out of memory"):
         burnish.train(grpo, reward=address, steps=9)
-    assert [line["failed"] for line in tiny.read_jsonl(Path("run/metrics.jsonl"))] == [0, 16, 16]
-    assert Path("run/checkpoints/step-3").is_dir()
+    assert [line["failed"] for line in tiny.read_jsonl(Path("run/metrics.jsonl"))] == [0]
+    assert Path("run/checkpoints/step-1").is_dir()
     with scripted(lambda request: (200, {"score": [1] * len(request["tgt"])})) as moved:
-        assert column(burnish.train(grpo, reward=moved, steps=4), "failed") == [0, 16, 16, 0]
+        assert column(burnish.train(grpo, reward=moved, steps=4), "failed") == [0] * 4
 
 
 def test_a_taken_port_and_bad_addresses_are_refused(url, cli):
     done = cli("serve", "number", "--port", httpx.URL(url).port)
     assert done.code == 2 and "Choose another --host or --port" in done.err
-    for source in ("http://", "http://127.0.0.1:port", "http://me:word@127.0.0.1"):
+    for source in ("http://", "http://127.0.0.1:port", "http://127.0.0.1/?key=***"):
         with pytest.raises(InputError, match="URL"):
             Reward([RewardPart(source=source)])

@@ -6,12 +6,25 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from burnish.errors import Interrupted, SamplingError
 from burnish.observe.terminal import is_muted
 
 _MESSAGE = b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
 
 
 _requested = threading.Event()
+
+
+class Stopping(Interrupted, SamplingError):
+    """A stop was requested while a step waited for scores that may never come. The steps before it are sound."""
+
+    def __init__(self, message: str = "Stopped while waiting for scores. The same command resumes.") -> None:
+        super().__init__(message)
+
+
+def stop_is_requested(within: float = 0) -> bool:
+    """Waits up to `within` seconds for a request."""
+    return _requested.wait(within) if within else _requested.is_set()
 
 
 def request_stop() -> None:

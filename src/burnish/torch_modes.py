@@ -37,13 +37,18 @@ class TorchModes:
         if (torch := sys.modules.get("torch")) is None:
             yield
             return
-        before = self.current()
+        before, backends = self.current(), (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+        precisions = [backend.fp32_precision for backend in backends]
         try:
             with torch.inference_mode(self.inference):  # it has no setter; leaving it also ends any left open inside
                 self._set()
                 yield
         finally:
             before._set()
+            if precisions != [backend.fp32_precision for backend in backends]:
+                torch.set_float32_matmul_precision("highest")  # the older switch, which PyTorch keeps apart
+                for backend, precision in zip(backends, precisions, strict=True):
+                    backend.fp32_precision = precision
 
     def _set(self) -> None:
         torch = sys.modules["torch"]

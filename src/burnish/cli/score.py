@@ -77,4 +77,4 @@ def _print_scores(reward: Reward, rows: list[tuple[str, Completions | None]]) ->
                 note(f"{where}: scoring failed: {score.error}")
         line = {"reward": mine[own.best].total if own else None}
         print(to_json(line | {"rewards": [score.total for score in mine]} if len(mine) > 1 else line))
-    return sum(getattr(score, "timed_out", False) and score.total is not None for score in scores)
+    return sum(score.timed_out and score.total is not None for score in scores)

@@ -1,9 +1,10 @@
 """Users' functions, named as `file.py:function` or passed from Python."""
 
 import hashlib
+import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,7 @@ from burnish.torch_modes import TorchModes
 
 # Stands in a saved config for an object that was passed from Python.
 IN_MEMORY = "python:"
+_BUILT_IN_LAYOUTS = "burnish.compat.rows"  # for other tools' named datasets
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,11 @@ class UserFunction:
         self.__wrapped__, self.__name__, self._modes = function, function_name(function), modes
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with (self._modes or TorchModes.current()).applied():
+        with self.own_modes():
             return self.__wrapped__(*arguments, **keywords)
+
+    def own_modes(self) -> AbstractContextManager[None]:
+        return (self._modes or TorchModes.current()).applied()
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -76,11 +81,13 @@ def fresh_start() -> Iterator[None]:
         yield
 
 
-def load_function(spec: str | Callable[..., Any], key: str) -> Callable[..., Any]:
+def load_function(spec: str | Callable[..., Any], key: str) -> UserFunction:
     if callable(spec):
         return UserFunction(spec, None)
     refuse_placeholder(spec, key)
     file, _, name = spec.rpartition(":")
+    if file == _BUILT_IN_LAYOUTS and (layout := getattr(importlib.import_module(file), name, None)):
+        return UserFunction(layout, None)
     if not file.endswith(".py"):
         raise InputError(f"{key}: '{spec}' names no function. Write it as file.py:function.")
     path = Path(file).expanduser().resolve()

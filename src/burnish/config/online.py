@@ -63,7 +63,7 @@ class Rl(Section):
     length_penalty: NonNegativeFloat = 0.0
     """Taken off the reward at the length limit; it rises linearly over `length_buffer`."""
     length_buffer: PositiveInt | None = None
-    """The last tokens before the limit, which are penalised. Unset: a fifth of `max_new_tokens`."""
+    """The last tokens before the limit, which are penalised. Unset: a fifth of the answer's limit."""
     normalize_reward: bool = False
     """By the running mean and deviation of all steps so far."""
     reward_bias: float = 0.0

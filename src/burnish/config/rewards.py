@@ -22,13 +22,15 @@ class RewardPart(Section):
     correctness: bool = False
     """This part says whether an answer is correct, for `pass@k`. Unset on all: the first rule."""
     timeout: PositiveFloat | None = None
-    """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function, 180 for a server."""
+    """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function or a server."""
     marker: Text | None = None
     """For `number`: reads the first number after this text, such as `A:`."""
     label: Text | None = None
     """A classifier's label, by name or number, whose probability is the reward. Unset: the second of two."""
     logit: bool = False
     """Gives the label's logit instead."""
+    normalize: bool | None = None
+    """Whether a reward model's stored normaliser applies. Unset: as it was saved, unless `logit` is set."""
     input: Literal["chat", "joined", "pair", "completion"] | None = None
     """What a classifier reads. Unset: `chat` with a template, else `pair` for one output, `joined` for several."""
     retries: NonNegativeInt | None = None

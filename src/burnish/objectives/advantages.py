@@ -38,8 +38,9 @@ def sums_to_go(per_token: Tensor) -> Tensor:
     return per_token.flip(0).cumsum(0).flip(0)
 
 
-def overlength(length: int, limit: int, buffer: int) -> float:
-    """Rises from 0 to 1 over the last `buffer` tokens before `limit`."""
+def overlength(length: int, limit: int, buffer: int | None) -> float:
+    """Rises from 0 to 1 over the last `buffer` tokens before `limit`, by default the last fifth."""
+    buffer = min(buffer, limit) if buffer else max(1, limit // 5)
     return max(0, length - (limit - buffer)) / buffer
 
 

@@ -30,13 +30,14 @@ def normal_interval(values: Sequence[float]) -> tuple[float, float] | None:
     return mean - spread, mean + spread
 
 
-def summarize_rewards(groups: Sequence[Sequence[float]], passing: float) -> dict[str, float]:
+def reward_interval(groups: Sequence[Sequence[float]]) -> dict[str, float]:
     """One prompt's samples are alike, so the interval is over prompts."""
-    groups = [group for group in groups if group]
     bounds = interval([statistics.fmean(group) for group in groups])
-    summary = dict(zip(("reward_low", "reward_high"), bounds or (), strict=False))
-    most = max(map(len, groups), default=0)
-    for k in sorted({most, *(2**power for power in range(most.bit_length()))}) if most else ():
-        able = [group for group in groups if len(group) >= k]
-        summary[f"pass@{k}"] = statistics.fmean(pass_at(k, len(own), sum(r >= passing for r in own)) for own in able)
-    return summary
+    return dict(zip(("reward_low", "reward_high"), bounds or (), strict=False))
+
+
+def pass_rates(groups: Sequence[Sequence[bool]]) -> dict[str, float]:
+    """`groups` are of one size, and say which of a prompt's samples are correct."""
+    size = len(groups[0])
+    ks = sorted({size, *(2**power for power in range(size.bit_length()))})
+    return {f"pass@{k}": statistics.fmean(pass_at(k, size, sum(group)) for group in groups) for k in ks}

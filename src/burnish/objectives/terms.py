@@ -97,8 +97,12 @@ def ranking_metrics(values: Tensor, results: list[TokenResults], pairs: Tensor |
     return {"accuracy": Term((margins > 0).sum(), "pair"), "margin": Term(margins.sum(), "pair")}
 
 
-def with_terms(terms: dict[str, Term], added: dict[str, Term]) -> dict[str, Term]:
-    """The added terms keep their names, which warnings and reports read. A namesake becomes objective/NAME."""
+def set_aside(terms: dict[str, Term], is_taken: Callable[[str], bool]) -> dict[str, Term]:
+    """Burnish's own metrics keep their names, which warnings and reports read. A namesake becomes objective/NAME."""
     if not isinstance(terms, dict):
         return terms  # the pass refuses it, with a message
-    return {f"objective/{name}" if name in added else name: term for name, term in terms.items()} | added
+    return {f"objective/{name}" if is_taken(str(name)) else name: term for name, term in terms.items()}
+
+
+def with_terms(terms: dict[str, Term], added: dict[str, Term]) -> dict[str, Term]:
+    return set_aside(terms, added.__contains__) | added if isinstance(terms, dict) else terms

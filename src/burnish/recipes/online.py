@@ -13,14 +13,16 @@ from burnish.data.groups import Group, TokenSequence
 from burnish.data.prompts import Prompt, PromptReader
 from burnish.data.records import Reader
 from burnish.errors import InputError
-from burnish.objectives.estimates import summarize_rewards
+from burnish.objectives.estimates import pass_rates, reward_interval
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
 from burnish.recipes.gold_answers import with_readable_gold
-from burnish.recipes.rounds import EVALUATION, Draw, Rounds, differs
+from burnish.recipes.rounds import EVALUATION, Draw, Rounds, differs, failure_report
+from burnish.rewards.figures import totals_or_worst
 from burnish.rewards.mixture import Reward
 from burnish.rewards.rules import default_rule
+from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
 from burnish.rollout.sources import OtherModels, OwnModel, Source, check_samplers
 from burnish.rollout.worker import Setup
@@ -117,14 +119,27 @@ class OnlineRecipe(Recipe[Prompt]):
         if config.rollout.has_own_model:
             columns = {name for data in (self.data, self.held_out or ()) for prompt in data for name in prompt.columns}
             sampling = config.model_copy(update={"data": [], "eval_data": None, "ptx": None, "objective": None})
-            self._source = OtherModels(
-                self.model, Setup(sampling, self.longest, sorted(columns)), self.reward, self.trace
-            )
+            setup = Setup(sampling, self.longest, sorted(columns), self._trainer_state())
+            self._source = OtherModels(self.model, setup, self.reward, self.trace)
         else:
             writer = Writer(self.model, self.template, self.cache_tokens, config.rollout.engine)
-            self._source = OwnModel(Producer(writer, self.reward, self.trace))
+            self._source = OwnModel(Producer(writer, self.reward, self.trace, self._trainer_state()))
         if self.training:
             self._rounds = Rounds(config, self.data, self.order, self.total_steps, self._source)
+
+    def _trainer_state(self) -> TrainerState:
+        config = self.config
+        if not self.training:
+            return TrainerState()
+        return TrainerState(
+            max_steps=self.total_steps,
+            steps_per_epoch=self.steps_per_epoch,
+            train_batch_size=config.batch_size * config.rollout.group_size,
+            logging_steps=config.log.every,
+            eval_steps=config.eval.every,
+            save_steps=config.checkpoint.every,
+            metrics_file=Path(config.output, "metrics.jsonl"),
+        )
 
     def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
         """Fills `batch` with the sequences to train on, from one step's attempts."""
@@ -170,6 +185,7 @@ class OnlineRecipe(Recipe[Prompt]):
             "flat_groups": sum(not differs(group) for group in sampled) / len(sampled),
             **({"sampled_groups": len(sampled), "kept_groups": len(kept)} if refills else {}),
             **({"temperature": draw.temperature} if self.config.rollout.final_temperature else {}),
+            **({"resampled": draw.resampled} if draw.resampled else {}),
             "logprob_gap": draw.gap,
             "staleness": max(self._steps_done - group[0].version for group in sampled),
         }
@@ -183,16 +199,22 @@ class OnlineRecipe(Recipe[Prompt]):
         prompts = [self.held_out[index] for index in self.held_out_indices()]
         groups = self._source.order(prompts, settings, (config.seed, EVALUATION, 0), self._steps_done)().groups
         attempts = [attempt for group in groups for attempt in group]
-        if all(attempt.score.total is None for attempt in attempts):
-            raise InputError(f"Scoring failed for every evaluation sample. The first: {attempts[0].score.error}")
-        rewards = [[a.score.total for a in group if a.score.total is not None] for group in groups]
+        scores, size = [attempt.score for attempt in attempts], config.eval.samples
+        if all(score.total is None for score in scores):
+            raise InputError(f"In the evaluation, {failure_report(attempts, advise=True)}")
+        if any(score.total is None for score in scores):
+            note(f"Warning: in the evaluation, where a failure counts as the worst score, {failure_report(attempts)}")
+        rewards, correct = _in_groups(totals_or_worst(scores), size), self.reward.correct(scores, config.eval.passing)
+        if correct is None and (size > 1 or len(config.reward or ()) > 1) and not self._steps_done:
+            note("No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does.")
         metrics = {
             **attempt_metrics(attempts),
-            **summarize_rewards(rewards, config.eval.passing),
+            **reward_interval(rewards),
+            **(pass_rates(_in_groups(correct, size)) if correct else {}),
             **self.measure(groups),
         }
         places = (f"{self.held_out.source_of(index)}/{self.held_out[index].where}" for index in self.held_out_indices())
-        means = {place: sum(own) / len(own) for place, own in zip(places, rewards, strict=True) if own}
+        means = {place: sum(own) / len(own) for place, own in zip(places, rewards, strict=True)}
         return Evaluation({**metrics, "records": len(groups)}, [attempt.record() for attempt in attempts], means)
 
     def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
@@ -216,6 +238,10 @@ class OnlineRecipe(Recipe[Prompt]):
         if self._source:
             self._source.close()
         self.reward.close()
+
+
+def _in_groups(values: list[Any], size: int) -> list[list[Any]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
 
 
 def to_sequence(attempt: Attempt) -> TokenSequence:

@@ -16,9 +16,10 @@ from burnish.data.groups import Group, TokenSequence
 from burnish.data.prompts import Prompt
 from burnish.model.forward import Model
 from burnish.objectives.advantages import overlength, whiten
+from burnish.objectives.names import is_rl_metric
 from burnish.objectives.policy import entropy_bonus, kl_penalty, logprob_gap, policy_gradient
 from burnish.objectives.scoring import Normalizer
-from burnish.objectives.terms import Term, TokenResults, Wants, with_terms
+from burnish.objectives.terms import Term, TokenResults, Wants, set_aside, with_terms
 from burnish.objectives.transfer import on_host
 from burnish.observe.terminal import note
 from burnish.recipes.online import Batch, OnlineRecipe, to_sequence
@@ -71,9 +72,9 @@ class PolicyRecipe(OnlineRecipe):
 
     def shape_rewards(self, attempts: list[Attempt]) -> Tensor:
         """Of one step's scored attempts."""
-        settings, limit = self.config.rl, self.config.rollout.max_new_tokens
-        buffer = settings.length_buffer or max(1, limit // 5)
-        lengths = [overlength(len(attempt.sample.ids), limit, buffer) for attempt in attempts]
+        settings = self.config.rl
+        # Each sample's own limit: max_length may leave it less than max_new_tokens.
+        lengths = [overlength(len(a.sample.ids), a.sample.limit, settings.length_buffer) for a in attempts]
         fixed = settings.truncated_reward
         scores = [fixed if fixed is not None and a.sample.truncated else a.score.total for a in attempts]
         totals, excess = torch.tensor([scores, lengths], dtype=torch.float64)
@@ -129,7 +130,7 @@ class PolicyRecipe(OnlineRecipe):
         # Where the sampler had other weights, the gap is the one that the check after their update found.
         if config.rollout.engine != "dummy" and "stale" not in results[0].sequence.attached:
             added["logprob_gap"] = logprob_gap(results)
-        return with_terms(terms, added)
+        return with_terms(set_aside(terms, is_rl_metric), added)
 
     def policy_passes(self, batch: Batch, step: int) -> list[Pass]:
         custom = bool(self.custom_objective)

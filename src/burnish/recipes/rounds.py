@@ -13,11 +13,15 @@ from burnish.data.order import Order
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError, InputError
 from burnish.observe.terminal import note
+from burnish.parallel.mesh import current_mesh
+from burnish.rewards.mixture import DOES_NOT_APPLY
 from burnish.rollout.producer import Attempt
 from burnish.rollout.sources import Sampled, Source
+from burnish.signals import Stopping, stop_is_requested
 
-TRAINING, EVALUATION, REFILL = 0, 1, 2  # keep their random streams apart
-_MOST_FAILED_ROUNDS = 3
+TRAINING, EVALUATION, REFILL, RETRY = range(4)  # keep their random streams apart
+# A step's tries: where scoring fails, and where no reward applies to its prompts.
+_MOST_TRIES, _MOST_SKIPS = 4, 10
 
 
 @dataclass
@@ -27,7 +31,7 @@ class _Round:
     collect: Callable[[], Sampled] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draw:
     """All that was sampled for one step, which wants `size` groups."""
 
@@ -35,6 +39,7 @@ class Draw:
     size: int
     temperature: float
     gap: float
+    resampled: int = 0  # samples that were thrown away, since too few of them had a score
 
 
 class Rounds:
@@ -42,7 +47,6 @@ class Rounds:
         self._config, self._data, self._order, self._total, self._source = config, data, order, total_steps, source
         self._ahead: list[_Round] = []
         self._drawn = config.start_step // config.rollout.passes  # batches of prompts so far
-        self._failed_rounds = 0
 
     def order_ahead(self, step: int, steps_in_hand: int) -> None:
         """Before each step. The version that samples a round follows from its step alone, so runs repeat."""
@@ -64,14 +68,17 @@ class Rounds:
         assert collect
         groups, sizes = iter((sampled := collect()).groups), [len(self._order.batch(number)) for number in own.batches]
         draws = [Draw(list(islice(groups, size)), size, settings.temperature, sampled.gap) for size in sizes]
-        for draw in draws:
+        for place, draw in enumerate(draws):
+            drawn = self._sample_until_scored(draw, own.step, place, drawn)
             for _ in range(self._config.refills):
                 if sum(map(differs, draw.groups)) >= draw.size or not any(map(_rewards, draw.groups[-draw.size :])):
                     break
                 prompts, key = self._prompts(range(drawn, drawn + 1)), (self._config.seed, REFILL, drawn)
                 draw.groups.extend(self._source.order(prompts, settings, key, own.step - 1)().groups)
                 drawn += 1
-        self._check_scores([a for draw in draws for group in draw.groups for a in group], patient=own.step > 1)
+        attempts = [attempt for draw in draws for group in draw.groups for attempt in group]
+        if any(attempt.score.total is None for attempt in attempts):
+            note(f"Warning: some samples are left out, as {failure_report(attempts)}")
         self._ahead, self._drawn = self._ahead[1:], drawn
         return draws
 
@@ -85,16 +92,37 @@ class Rounds:
         change = (settings.final_temperature or settings.temperature) - settings.temperature
         return settings.model_copy(update={"temperature": settings.temperature + change * progress})
 
-    def _check_scores(self, attempts: list[Attempt], *, patient: bool) -> None:
-        """A reward that has worked gets a few rounds to recover. One that never has stops the run at once."""
-        failed = [attempt for attempt in attempts if attempt.score.total is None]
-        rounds = self._failed_rounds + 1 if len(failed) == len(attempts) else 0
-        cause = f"The first, from {failed[0].prompt.where}: {failed[0].score.error}" if failed else ""
-        if rounds >= (_MOST_FAILED_ROUNDS if patient else 1):
-            raise InputError(f"Scoring failed for all {len(attempts)} samples. {cause}")
-        if failed:
-            note(f"Warning: scoring failed for {len(failed)} of {len(attempts)} samples, which are left out. {cause}")
-        self._failed_rounds = rounds
+    def _sample_until_scored(self, draw: Draw, step: int, place: int, drawn: int) -> int:
+        """Replaces the groups of a draw that cannot feed a step, and returns the batches drawn by then.
+
+        The same prompts are tried again, so that an outage uses up none. The last try takes new ones, in case
+        the prompts are the cause.
+        """
+        tries = 1
+        while not self._can_feed_step(draw.groups):
+            attempts = [attempt for group in draw.groups for attempt in group]
+            uncovered = not _covered(draw.groups)
+            never_worked = step == 1 and not uncovered and not _rewards(attempts)
+            if never_worked or tries >= (_MOST_SKIPS if uncovered else _MOST_TRIES):
+                start = f"After {tries} tries, " if tries > 1 else "In the first step, "
+                raise InputError(start + failure_report(attempts, advise=True))
+            if any(current_mesh().world.gather(stop_is_requested())):
+                raise Stopping
+            note(f"Warning: sampling again, as {failure_report(attempts)}")
+            prompts = [group[0].prompt for group in draw.groups]
+            if uncovered or tries + 1 >= _MOST_TRIES:
+                prompts, drawn = self._prompts(range(drawn, drawn + 1)), drawn + 1
+            key = self._config.seed, RETRY, step, place, tries
+            draw.groups = self._source.order(prompts, self._settings(step), key, step - 1)().groups
+            draw.resampled, tries = draw.resampled + len(attempts), tries + 1
+        return drawn
+
+    def _can_feed_step(self, groups: list[list[Attempt]]) -> bool:
+        """Not if most samples failed: the few that are left are no fair sample of the policy."""
+        config, covered = self._config, _covered(groups)
+        scored = [sum(attempt.score.total is not None for attempt in group) for group in covered]
+        least = 2 if config.method == "grpo" and config.rl.baseline in ("group", "leave_one_out") else 1
+        return max(scored, default=0) >= least and 2 * sum(scored) >= sum(map(len, covered))
 
     def state(self) -> dict[str, Any]:
         """Waits for the rounds under way, since the weights that sample them will be gone."""
@@ -104,16 +132,12 @@ class Rounds:
             with suppress(BurnishError):  # the step that needs it raises this again
                 if own.collect:
                     own.collect = _ready(sampled := own.collect())
-                    if any(map(_rewards, sampled.groups)):
-                        entry |= {
-                            "groups": [[a.state() for a in group] for group in sampled.groups],
-                            "gap": sampled.gap,
-                        }
+                    entry |= {"groups": [[a.state() for a in group] for group in sampled.groups], "gap": sampled.gap}
             ahead.append(entry)
-        return {"ahead": ahead, "drawn": self._drawn, "failed_rounds": self._failed_rounds}
+        return {"ahead": ahead, "drawn": self._drawn}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._drawn, self._failed_rounds = state["drawn"], state["failed_rounds"]
+        self._drawn = state["drawn"]
         for entry in state.get("ahead", ()):
             self._ahead.append(own := _Round(entry["step"], range(*entry["batches"])))
             if "groups" in entry:
@@ -125,6 +149,21 @@ class Rounds:
 
 def _ready(sampled: Sampled) -> Callable[[], Sampled]:
     return lambda: sampled
+
+
+def _covered(groups: list[list[Attempt]]) -> list[list[Attempt]]:
+    """Without the prompts that no reward applies to."""
+    return [group for group in groups if any(attempt.score.error != DOES_NOT_APPLY for attempt in group)]
+
+
+def failure_report(attempts: list[Attempt], *, advise: bool = False) -> str:
+    failed = [attempt for attempt in attempts if attempt.score.total is None]
+    first = f"The first, from {failed[0].prompt.where}: {failed[0].score.error}"
+    advice = (
+        "\nA reward should return a low score, such as 0, for a completion that it cannot read or that is wrong, "
+        "and None only for a row that it does not apply to."
+    )
+    return f"scoring failed for {len(failed)} of {len(attempts)} samples. {first}{advice if advise else ''}"
 
 
 def _rewards(group: list[Attempt]) -> set[float]:

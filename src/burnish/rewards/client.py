@@ -1,11 +1,13 @@
 """A reward server as a scorer. Whatever is not a well-formed score is a failure, never a zero."""
 
 import json
+import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -19,10 +21,13 @@ from burnish.observe.terminal import note
 from burnish.rewards import protocols
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.protocols import BadMessage
+from burnish.signals import Stopping, stop_is_requested
+from burnish.urls import HIDDEN, public_url, secrets_of
 
-_SECONDS, _RETRIES = 180.0, 9
+_SECONDS, _RETRIES = 300.0, 9
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0  # nine retries wait a minute in all, which outlasts a restart
 _CONNECTIONS = 8
+_GRACE_SECONDS = 5.0  # of silence from the server, after which a requested stop waits no longer
 _MOST_TIMEOUTS = 16  # in a row; then the rest of the batch fails untried
 _MOST_REPLY_BYTES = 2**24
 _BUSY, _REFUSED = (429, 502, 503, 504), (401, 403, 404, 405)
@@ -32,23 +37,42 @@ class _Away(Exception):
     """The server is down or busy, and may come back."""
 
 
+def _hide_url(record: logging.LogRecord) -> bool:
+    """httpx logs each request's URL, which shows once a user's code turns logging on."""
+    record.args = tuple(public_url(str(own)) if isinstance(own, httpx.URL) else own for own in record.args or ())
+    return True
+
+
+logging.getLogger("httpx").addFilter(_hide_url)
+
+
 class RemoteScorer(Scorer):
-    def __init__(self, part: RewardPart) -> None:
+    def __init__(self, part: RewardPart, key: str = "reward") -> None:
+        invalid = InputError(f"{key}: the URL has no valid host and port. Write it as http://HOST:PORT.")
         try:
             self._url = httpx.URL(str(part.source))
-        except httpx.InvalidURL as error:
-            raise InputError(f"reward: the URL is not valid: {error}.") from error
+        except httpx.InvalidURL:  # its message may quote a password
+            raise invalid from None
         if not self._url.host or not 0 < (self._url.port or 80) < 2**16:
-            raise InputError("reward: the URL has no valid host and port. Write it as http://HOST:PORT.")
-        if self._url.userinfo or any(
-            re.fullmatch(r"(.*[-_])?(api)?(key|token|secret|password)", name.lower()) for name in self._url.params
-        ):
-            raise InputError("reward: a password or key in the URL would be saved with the run. Use reward.token_env.")
+            raise invalid
+        secrets = sorted(secrets_of(str(part.source)), key=len, reverse=True)
+        if HIDDEN in secrets:
+            raise InputError(
+                f"{key}: a URL's password and query values are never stored, so {part.source} lacks them. "
+                f"Pass the whole URL again, as in {key}=URL."
+            )
+        if self._url.userinfo and part.token_env:
+            raise InputError(f"{key}: the URL's password and token_env would go in the same header. Keep one.")
+        # A short value, such as 1, counts only as a word of its own.
+        self._secrets = "|".join(re.escape(s) if len(s) > 3 else rf"(?<!\w){re.escape(s)}(?!\w)" for s in secrets)
         self._protocol, self._timeout = _protocol(self._url.path.rstrip("/"), part), part.timeout or _SECONDS
         self._retries = _RETRIES if part.retries is None else part.retries
         headers = {"Content-Type": "application/json", protocols.ROWS_HEADER: "1"}
         if part.token_env:
-            headers["Authorization"] = f"Bearer {read_token(part.token_env, 'reward.token_env')}"
+            token = read_token(part.token_env, f"{key}.token_env")
+            headers["Authorization"] = f"Bearer {token}"
+            if part.protocol == "code":  # where ColossalChat's verifier looks for it
+                headers["X-API-Key"] = token
         local = self._url.host in ("localhost", "127.0.0.1", "::1")  # a proxy could not reach it
         self._client = httpx.Client(
             headers=headers, timeout=httpx.Timeout(self._timeout, connect=5), trust_env=not local
@@ -63,19 +87,42 @@ class RemoteScorer(Scorer):
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
         """A request that fails is repeated for each sample alone, which finds those that caused it."""
         self._outage, self._timeouts, size = None, 0, self._protocol.batch
-        pool = ThreadPoolExecutor(_CONNECTIONS)
         try:
             batches = [answers[start : start + size] for start in range(0, len(answers), size)]
-            verdicts = [verdict for own in pool.map(self._try, batches) for verdict in own]
-            failed = [index for index, verdict in enumerate(verdicts) if verdict.error and self._retries]
-            for index, [verdict] in zip(failed, pool.map(self._try, ([answers[i]] for i in failed)), strict=True):
-                verdicts[index] = verdict
+            replies = self._try_all(batches)
+            outcomes: list[Verdict | str] = []
+            for batch, reply in zip(batches, replies, strict=True):
+                outcomes += [reply] * len(batch) if isinstance(reply, str) else reply
+            failed = [index for index, own in enumerate(outcomes) if isinstance(own, str) and self._retries]
+            for index, reply in zip(failed, self._try_all([[answers[i]] for i in failed]), strict=True):
+                outcomes[index] = reply if isinstance(reply, str) else reply[0]
         finally:  # Ctrl-C must not wait for the retries
             self._outage = "scoring was stopped"
-            pool.shutdown(wait=False)
-        return verdicts
+        return [Verdict(error=own) if isinstance(own, str) else own for own in outcomes]
 
-    def _try(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def _try_all(self, batches: Sequence[Sequence[Answer]]) -> list[list[Verdict] | str]:
+        """On daemon threads: an executor's would keep a stopped process alive until their requests time out."""
+        replies = [Future[list[Verdict] | str]() for _ in batches]
+        queue = iter(list(zip(batches, replies, strict=True)))
+
+        def work() -> None:
+            for batch, reply in queue:
+                try:
+                    reply.set_result(self._try(batch))
+                except Exception as error:
+                    reply.set_exception(error)
+
+        for _ in batches[:_CONNECTIONS]:
+            threading.Thread(target=work, daemon=True).start()
+        for reply in replies:
+            while not wait([reply], _GRACE_SECONDS).done:
+                if stop_is_requested():
+                    raise Stopping
+            reply.result()  # a stop does not wait for the later ones
+        return [reply.result() for reply in replies]
+
+    def _try(self, answers: Sequence[Answer]) -> list[Verdict] | str:
+        """The verdicts, or why the request failed."""
         for retries in count():
             if error := self._outage:
                 break
@@ -95,8 +142,19 @@ class RemoteScorer(Scorer):
                     continue
                 if retries == 2:
                     note(f"Waiting for the reward server {self._url.netloc.decode()}: {problem}")
-                time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10)))
-        return [Verdict(error=error)] * len(answers)
+                if stop_is_requested(within=min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10))):
+                    raise Stopping from None
+        return str(error)
+
+    def _without_secrets(self, reply: Any) -> Any:
+        """A server's error may quote the request, and errors are stored."""
+        if not self._secrets or not isinstance(reply, str | list | dict):
+            return reply
+        if isinstance(reply, dict):
+            return {name: self._without_secrets(value) for name, value in reply.items()}
+        if isinstance(reply, list):
+            return list(map(self._without_secrets, reply))
+        return re.sub(self._secrets, HIDDEN, reply)
 
     def _post(self, answers: Sequence[Answer]) -> list[Verdict]:
         with_rows = self._sends_rows
@@ -105,9 +163,9 @@ class RemoteScorer(Scorer):
         if status == protocols.ROWS_WANTED and not with_rows:
             self._sends_rows = True
             return self._post(answers)
-        reply: Any = body.decode(errors="replace")
+        reply = self._without_secrets(body.decode(errors="replace"))
         with suppress(ValueError, RecursionError):
-            reply = json.loads(body)
+            reply = self._without_secrets(json.loads(body))
         if status == 200:
             return (protocols.read_verdicts if with_rows else self._protocol.read_reply)(reply, len(answers))
         message = f"the server replied {status}: {protocols.message_in(reply)}"
@@ -130,7 +188,7 @@ class RemoteScorer(Scorer):
         except httpx.DecodingError as error:
             raise BadMessage(summarize(error)) from error
         except httpx.TransportError as error:
-            raise _Away(summarize(error)) from error
+            raise _Away(self._without_secrets(summarize(error))) from error
 
     def close(self) -> None:
         self._client.close()

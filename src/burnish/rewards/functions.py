@@ -3,30 +3,65 @@
 import asyncio
 import copy
 import inspect
+import json
 import math
+import statistics
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.config.functions import function_name
+from burnish.config.functions import UserFunction
+from burnish.data.conversation import Message
+from burnish.data.fields import SYSTEM_COLUMNS
 from burnish.errors import InputError, summarize
+from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
+from burnish.rewards.trainer_state import TrainerState
+from burnish.signals import Stopping, stop_is_requested
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-_MOST_HUNG_PROMPTS = 3  # then the rest of the batch fails untried
+ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "system_prompt", "trainer_state", "log_metric", "log_extra")
+# After so many time-outs in a row, the rest of a prompt's answers, or of the batch, fail untried.
+_MOST_HUNG_ANSWERS, _MOST_HUNG_PROMPTS = 2, 3
+
+
+@dataclass(frozen=True)
+class LoggedVerdict(Verdict):
+    metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`, for the answer's whole batch
+    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+
+
+class _Logs:
+    """What one call logs. Those of a call that fails are dropped with it."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        if not math.isnan(number := float(value)):
+            self.metrics[str(name)].append(number)
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        # As JSON values, since samples are logged and may be part of a checkpoint.
+        self.extras[str(column)] += json.loads(to_json([_plain(value) for value in values]))
 
 
 class FunctionScorer(Scorer):
-    def __init__(self, function: Callable[..., Any], timeout: float) -> None:
-        self._function, self._timeout, self.name = function, timeout, function_name(function)
+    def __init__(self, function: UserFunction, timeout: float) -> None:
+        self._function, self._timeout, self.name = function, timeout, function.__name__
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._names = {p.name for p in named}
-        self.required = [p.name for p in named if p.default is p.empty and p.name not in _ALWAYS_GIVEN]
+        self.required = [p.name for p in named if p.default is p.empty and p.name not in ALWAYS_GIVEN]
         self.columns: set[str] = set()  # of the whole dataset, so that every batch has the same arguments
+        self.trainer_state = TrainerState()
+        self.system_prompt: str | None = None  # the run's, for rows without one of their own
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def expect_columns(self, names: Iterable[str]) -> None:
@@ -37,68 +72,116 @@ class FunctionScorer(Scorer):
         verdicts = self._attempt(answers)
         if isinstance(verdicts, list):
             return verdicts
-        if len(answers) == 1:
-            return [self._failure(verdicts)]
-        singles = []
-        hung: list[Any] = []  # prompts in a row on which the function ran out of time
-        for answer in answers:
-            single = self._attempt([answer]) if len(hung) < _MOST_HUNG_PROMPTS else OutOfTime()
-            if not isinstance(single, OutOfTime):
-                hung.clear()
-            elif answer.prompt not in hung:
-                hung.append(answer.prompt)
-            singles.append(single[0] if isinstance(single, list) else self._failure(single))
+        if len(answers) == 1 or (self.stops_at_timeout and isinstance(verdicts, OutOfTime)):
+            return [self._failure(verdicts)] * len(answers)
+        singles = self._score_singly(answers, hung_before=isinstance(verdicts, OutOfTime))
         if not any(verdict.error for verdict in singles):
             note(f"Warning: {self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}")
         return singles
 
+    def _score_singly(self, answers: Sequence[Answer], *, hung_before: bool) -> list[Verdict]:
+        verdicts = []
+        hung: list[str] = []  # the prompt of each time-out since the last call that ended
+        most_prompts = 1 if self.stops_at_timeout else _MOST_HUNG_PROMPTS
+        for answer in answers:
+            if (hung or hung_before) and stop_is_requested():
+                raise Stopping
+            if hung.count(prompt := answer.prompt_text) >= _MOST_HUNG_ANSWERS or len(set(hung)) >= most_prompts:
+                verdicts.append(self._failure(OutOfTime()))
+                continue
+            single = self._attempt([answer])
+            hung = [*hung, prompt] if isinstance(single, OutOfTime) else []
+            verdicts.append(single[0] if isinstance(single, list) else self._failure(single))
+        return verdicts
+
     def _attempt(self, answers: Sequence[Answer]) -> list[Verdict] | BaseException:
-        arguments = self._arguments(answers)
+        arguments = self._arguments(answers, logs := _Logs())
         try:
             values = call_within(self._timeout, lambda: self._function(**arguments))
             if inspect.isawaitable(values):
                 values = self._await(values)
-        except (Exception, OutOfTime, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as SystemExit and CancelledError
             return error
-        values = values.tolist() if hasattr(values, "tolist") else values
+        values = _plain(values)
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             found = f"{len(values)} scores" if isinstance(values, list | tuple) else type(values).__name__
             raise InputError(
                 f"The reward {self.name} returned {found} for {len(answers)} completions. "
                 "Return a list with one number or None for each."
             )
-        return [_verdict(value) for value in values]
+        for column, own in logs.extras.items():
+            if len(own) != len(answers):
+                raise InputError(
+                    f"The reward {self.name} gave log_extra {len(own)} values of '{column}' "
+                    f"for {len(answers)} completions. Give one for each."
+                )
+        metrics = {name: statistics.fmean(own) for name, own in logs.metrics.items()}
+        extras = [{column: own[index] for column, own in logs.extras.items()} for index in range(len(answers))]
+        return [LoggedVerdict(*_read(v), metrics=metrics, extras=own) for v, own in zip(values, extras, strict=True)]
 
-    def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def _arguments(self, answers: Sequence[Answer], logs: _Logs) -> dict[str, Any]:
+        def wanted(name: str) -> bool:
+            return self._takes_all or name in self._names
+
         names = self.columns.union(*(answer.columns for answer in answers))
-        arguments = {name: [answer.columns.get(name) for answer in answers] for name in sorted(names)}
-        arguments["prompts"] = [answer.prompt for answer in answers]
+        data = {name: [answer.columns.get(name) for answer in answers] for name in sorted(names)}
+        data["prompts"] = list(map(self._prompt, answers))
+        if self.system_prompt or "system_prompt" in self._names:
+            data["system_prompt"] = list(map(self._system_text, answers))
+        # Copies, so that a function that edits its arguments cannot change the training data.
+        arguments: dict[str, Any] = {name: list(map(copy.deepcopy, own)) for name, own in data.items() if wanted(name)}
         arguments["completions"] = [
             answer.text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": answer.text}]
             for answer in answers
         ]
         arguments["completion_ids"] = [list(answer.ids) for answer in answers]
-        # Copies, so that a function that edits its arguments cannot change the training data.
-        return {
-            name: values if name == "completion_ids" else [copy.deepcopy(value) for value in values]
-            for name, values in arguments.items()
-            if self._takes_all or name in self._names
-        }
+        arguments |= {"trainer_state": self.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
+        return {name: value for name, value in arguments.items() if wanted(name)}
+
+    def _prompt(self, answer: Answer) -> Any:
+        """Messages start with the system prompt that the policy read."""
+        prompt = answer.prompt
+        if isinstance(prompt, str) or not self.system_prompt or _system_turn(prompt):
+            return prompt
+        return [{"role": "system", "content": self.system_prompt}, *prompt]
+
+    def _system_text(self, answer: Answer) -> str | None:
+        if turn := _system_turn(answer.prompt):
+            return turn["content"]
+        return next(filter(None, map(answer.columns.get, SYSTEM_COLUMNS)), self.system_prompt)
 
     def _await(self, pending: Awaitable[Any]) -> Any:
-        """One loop for the whole run, as async clients expect. A thread, since a notebook runs a loop already."""
-        loop = self._loop = self._loop or asyncio.new_event_loop()
+        """One loop for the whole run, as async clients expect. It needs a thread where one runs, as in a notebook."""
+        loop, call = self._loop or asyncio.new_event_loop(), call_within
+        self._loop = loop
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            call = call_in_thread
+
+        def run() -> Any:
+            with self._function.own_modes():
+                return loop.run_until_complete(pending)
+
+        def cancel() -> None:
+            for task in asyncio.all_tasks(loop):
+                task.cancel()
+
         try:
-            return call_in_thread(self._timeout, lambda: loop.run_until_complete(pending))
+            return call(self._timeout, run)
         except OutOfTime:
-            self._loop = None
-            if loop.is_running():
-                loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
+            if loop.is_running():  # its thread is left to end by itself
+                self._loop = None
+                loop.call_soon_threadsafe(cancel)
+            else:
+                cancel()
+                call(self._timeout, lambda: loop.run_until_complete(asyncio.sleep(0)))  # lets them end
             raise
 
     def _failure(self, error: BaseException) -> Verdict:
         if isinstance(error, OutOfTime):
-            return Verdict(error=f"no result within its timeout of {self._timeout:g} s")
+            return Verdict(error=f"no result within its timeout of {self._timeout:g} s", timed_out=True)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Verdict(error=f"{summarize(error)} ({frame.filename}, line {frame.lineno})")
 
@@ -108,13 +191,21 @@ class FunctionScorer(Scorer):
         self._loop = None
 
 
-def _verdict(value: Any) -> Verdict:
-    if value is None:
-        return Verdict()
+def _system_turn(prompt: str | list[Message]) -> Message | None:
+    first = prompt[0] if isinstance(prompt, list) and prompt else {}
+    return first if first.get("role") in ("system", "developer") else None
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _read(value: Any) -> tuple[float | None, str | None]:
+    """The score and the error. None and NaN give neither: the reward does not apply."""
     try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)
+        number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    return (
-        Verdict(number) if math.isfinite(number) else Verdict(error=f"it returned {value!r:.60}, not a finite number")
-    )
+        number = math.inf
+    if math.isinf(number):
+        return None, f"it returned {value!r:.60}, not a finite number"
+    return None if math.isnan(number) else number, None

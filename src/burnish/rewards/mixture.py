@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 from burnish.config.functions import load_function, refuse_placeholder
 from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, suggest
+from burnish.objectives.names import logged_name
 from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
-from burnish.rewards.functions import FunctionScorer
+from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, LoggedVerdict
 from burnish.rewards.rules import MathRule, NumberRule
+from burnish.rewards.trainer_state import TrainerState
+from burnish.urls import public_url
 
 if TYPE_CHECKING:
     from burnish.config.schema import Config
@@ -28,6 +31,7 @@ _OWNERS = {
     "input": "classifiers that Burnish did not train",
     "label": "classifiers with several labels",
     "logit": "reward models",
+    "normalize": "reward models with a stored normaliser",
     "loose": "the rewards boxed and think_answer",
     **dict.fromkeys(("retries", "token_env", "protocol"), "reward servers"),
 }
@@ -41,15 +45,27 @@ class Score:
     no_answer: bool = False
     cost: float | None = None
     cost_parts: dict[str, float | None] = field(default_factory=dict)
+    timed_out: bool = False
+    # The parts that failed, by their metric's name, and whether a higher value of each is better.
+    failures: dict[str, bool] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`: one value per function
+    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
 
 
 class Reward:
     def __init__(
-        self, parts: Sequence[RewardPart], placement: Mapping[str, Any] | None = None, cost: Sequence[RewardPart] = ()
+        self,
+        parts: Sequence[RewardPart],
+        placement: Mapping[str, Any] | None = None,
+        cost: Sequence[RewardPart] = (),
+        *,
+        is_cost: bool = False,
     ) -> None:
         """`placement` has the config keys that say where and how a reward model runs. `cost` is summed apart."""
-        self._placement, self._cost = placement or {}, Reward(cost, placement) if cost else None
-        self._parts: dict[str, tuple[float, Scorer]] = {}
+        self._placement, self._is_cost = placement or {}, is_cost
+        self._key = "safety.cost" if is_cost else "reward"
+        self._cost = Reward(cost, placement, is_cost=True) if cost else None
+        self._parts: dict[str, tuple[RewardPart, Scorer]] = {}
         for part in parts:
             self.add(part)
 
@@ -58,7 +74,31 @@ class Reward:
         placement = {
             key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code", "parallel")
         }
-        return cls(config.reward or [], placement, config.safety.cost if config.safety else ())
+        reward = cls(config.reward or [], placement, config.safety.cost if config.safety else ())
+        for own in filter(None, (reward._cost, reward)):
+            own._refuse_wrong_kinds()
+        return reward
+
+    def _refuse_wrong_kinds(self) -> None:
+        """A run would seek harm, or avoid what is good. `score` and `serve` seek nothing, and take either kind."""
+        for part, scorer in self._parts.values():
+            kind = getattr(scorer, "kind", None)
+            if part.weight > 0 and kind == ("reward" if self._is_cost else "cost"):
+                effect, place = ("lower", "reward") if self._is_cost else ("raise", "safety.cost of method=ppo")
+                raise InputError(
+                    f"{self._key}: {part.source} is a {kind} model by its scoring.json, and the run would {effect} "
+                    f"its scores. Give it as {place}, with a negative weight, or with weight 0 to only log it."
+                )
+
+    def tell(self, state: TrainerState, system_prompt: str | None) -> None:
+        """What users' functions learn of the run."""
+        for scorer in self._scorers():
+            if isinstance(scorer, FunctionScorer):
+                scorer.trainer_state, scorer.system_prompt = state, system_prompt
+
+    def stop_at_timeouts(self) -> None:
+        for scorer in self._scorers():
+            scorer.stops_at_timeout = True
 
     def expect_columns(self, names: Iterable[str]) -> None:
         """The part of `check` that is needed even where the data is not at hand."""
@@ -67,31 +107,45 @@ class Reward:
             scorer.expect_columns(names)
 
     def add(self, part: RewardPart) -> None:
-        name, scorer = _build(part, self._placement)
+        if part.correctness and self._is_cost:
+            raise InputError("safety.cost: correctness belongs to a part of reward. Remove it.")
+        name, scorer = _build(part, self._key, self._placement)
         name = part.name or name
-        self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part.weight, scorer
+        self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part, scorer
 
     def trained_on(self, *, cost: bool = False) -> list[Scorer]:
         """The scorers of the reward, or of the cost, without those that are only logged."""
         if cost:
             return self._cost.trained_on() if self._cost else []
-        return [scorer for weight, scorer in self._parts.values() if weight]
+        return [scorer for part, scorer in self._parts.values() if part.weight]
 
     def _scorers(self) -> list[Scorer]:
         return [scorer for _, scorer in self._parts.values()] + (self._cost._scorers() if self._cost else [])
 
     def check(self, rows: Iterable[tuple[str, Mapping[str, Any]]], *, every_row: bool = True) -> None:
-        """Refuses data of which any row, or without `every_row` all, cannot be scored. Rows are (place, columns)."""
-        rows = list(rows)
-        self.expect_columns(name for _, columns in rows for name in columns)
-        if self._cost:
-            self._cost.check(rows, every_row=every_row)
-        for name, (_, scorer) in self._parts.items():
-            objections = [(where, text) for where, columns in rows if (text := scorer.objection(columns))]
-            if objections and (every_row or len(objections) == len(rows)):
-                raise InputError(f"{objections[0][0]}: for the reward {name}, {objections[0][1]}.")
-            if rows and isinstance(scorer, FunctionScorer) and (missing := set(scorer.required) - scorer.columns):
-                given = ", ".join(["prompts", "completions", "completion_ids", *sorted(scorer.columns)])
+        """Refuses data of which any row, or without `every_row` all, cannot be scored.
+
+        Rows are (place, columns). They are read once, and none is kept.
+        """
+        parts = [*self._parts.items(), *(self._cost._parts.items() if self._cost else ())]
+        refusals: dict[int, str] = {}  # by part, about its first row
+        satisfied: set[int] = set()  # the parts that can score some row
+        names: set[str] = set()
+        for where, columns in rows:
+            names.update(columns)
+            for index, (name, (_, scorer)) in enumerate(parts):
+                if not (objection := scorer.objection(columns)):
+                    satisfied.add(index)
+                    continue
+                refusals.setdefault(index, f"{where}: for the reward {name}, {objection}.")
+                if every_row:
+                    raise InputError(refusals[index])
+        self.expect_columns(names)
+        for index, (name, (_, scorer)) in enumerate(parts):
+            if index in refusals and index not in satisfied:
+                raise InputError(refusals[index])
+            if satisfied and isinstance(scorer, FunctionScorer) and (missing := set(scorer.required) - scorer.columns):
+                given = ", ".join([*ALWAYS_GIVEN, *sorted(scorer.columns)])
                 raise InputError(f"The reward {name} needs '{min(missing)}', which is no column. It can take: {given}.")
 
     def unreadable_gold(self, columns: Mapping[str, Any]) -> str | None:
@@ -123,17 +177,46 @@ class Reward:
     @property
     def _counted(self) -> list[str]:
         """A part of weight 0 is only logged, so its failures cost no sample."""
-        return [name for name, (weight, _) in self._parts.items() if weight] or list(self._parts)
+        return [name for name, (part, _) in self._parts.items() if part.weight] or list(self._parts)
 
     def _combine(self, verdicts: dict[str, Verdict]) -> Score:
-        parts = {name: verdict.value for name, verdict in verdicts.items()}
         counted = {name: verdicts[name] for name in self._counted}
-        if errors := [f"{name}: {verdict.error}" for name, verdict in counted.items() if verdict.error]:
-            return Score(None, parts, errors[0])
-        weighted = [self._parts[name][0] * own.value for name, own in counted.items() if own.value is not None]
-        if not weighted or not math.isfinite(sum(weighted)):
-            return Score(None, parts, "the sum is not finite" if weighted else DOES_NOT_APPLY)
-        return Score(sum(weighted), parts, no_answer=any(verdict.no_answer for verdict in counted.values()))
+        weighted = [self._parts[name][0].weight * own.value for name, own in counted.items() if own.value is not None]
+        error = next((f"{name}: {verdict.error}" for name, verdict in counted.items() if verdict.error), None)
+        if not error and not (weighted and math.isfinite(sum(weighted))):
+            error = "the sum is not finite" if weighted else DOES_NOT_APPLY
+        prefix = "cost" if self._is_cost else "reward"
+        failed = [name for name, own in verdicts.items() if own.error or (error == DOES_NOT_APPLY and name in counted)]
+        logged = [own for own in verdicts.values() if isinstance(own, LoggedVerdict)]
+        return Score(
+            None if error else sum(weighted),
+            {name: verdict.value for name, verdict in verdicts.items()},
+            error,
+            no_answer=not error and any(verdict.no_answer for verdict in counted.values()),
+            timed_out=any(verdict.timed_out for verdict in counted.values()),
+            failures={f"{prefix}/{name}": (self._parts[name][0].weight < 0) == self._is_cost for name in failed},
+            metrics=_joined({logged_name(name): [value] for name, value in own.metrics.items()} for own in logged),
+            extras={column: value for own in logged for column, value in own.extras.items()},
+        )
+
+    def correct(self, scores: Sequence[Score], passing: float) -> list[bool] | None:
+        """Which answers are correct, or None if nothing says. A failed one is not."""
+        parts = {name: part for name, (part, _) in self._parts.items()}
+        judges = [name for name, part in parts.items() if part.correctness]
+        if not judges and passing != 1:  # the user's own threshold
+            return [score.total is not None and score.total >= passing for score in scores]
+        judges = judges or [name for name, part in parts.items() if part.source in RULES or part.protocol == "code"][:1]
+        if not judges and len(self._counted) == 1:  # a checker of the user's own, if it only says yes or no
+            [name] = self._counted
+            is_checker = parts[name].weight >= 0 and not str(parts[name].source).startswith("model:")
+            judges = [name] if is_checker and all(score.parts[name] in (0, 1, None) for score in scores) else []
+
+        def passes(score: Score) -> bool:
+            values = [value for name in judges if (value := score.parts[name]) is not None]
+            failed = score.total is None or any(f"reward/{name}" in score.failures for name in judges)
+            return not failed and bool(values) and min(values) >= passing
+
+        return list(map(passes, scores)) if judges else None
 
     def close(self) -> None:
         for scorer in self._scorers():
@@ -148,18 +231,34 @@ def _verdicts(scorer: Scorer, answers: Sequence[Answer], ranks: "Axis | None") -
     return ranks.spread(groups, lambda own: scorer.score(list(chain(*own))) if own else [])
 
 
+def _joined(metrics: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    joined: dict[str, list[float]] = {}
+    for name, values in (item for own in metrics for item in own.items()):
+        joined.setdefault(name, []).extend(values)
+    return joined
+
+
 def _with_cost(score: Score, cost: Score) -> Score:
-    score = replace(score, cost=cost.total, cost_parts=cost.parts)
-    return replace(score, total=None, error=score.error or f"the cost {cost.error}") if cost.total is None else score
+    return replace(
+        score,
+        total=None if cost.total is None else score.total,
+        error=score.error or (cost.error and f"the cost {cost.error}"),
+        cost=cost.total,
+        cost_parts=cost.parts,
+        timed_out=score.timed_out or cost.timed_out,
+        failures=score.failures | cost.failures,
+        metrics=_joined([score.metrics, cost.metrics]),
+        extras=score.extras | cost.extras,
+    )
 
 
-def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]:
+def _build(part: RewardPart, key: str, placement: Mapping[str, Any]) -> tuple[str, Scorer]:
     source = part.source
     if part.is_remote:
         from burnish.rewards.client import RemoteScorer
 
         _allow(part, "timeout", "retries", "token_env", "protocol", "label", "logit")
-        return "server", RemoteScorer(part)
+        return "server", RemoteScorer(part, key)
     if isinstance(source, str) and source.startswith("model:"):
         from burnish.rewards.classifiers import ClassifierScorer, is_classifier  # torch, which rules do not need
         from burnish.rewards.models import ModelScorer
@@ -167,8 +266,8 @@ def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]
         if is_classifier(path := source.removeprefix("model:"), part, placement):
             _allow(part, "label", "logit", "input")
             return "model", ClassifierScorer(path, part, placement)
-        _allow(part, "logit")
-        return "model", ModelScorer(path, dict(placement), raw=part.logit)
+        _allow(part, "logit", "normalize")
+        return "model", ModelScorer(path, dict(placement), normalize=False if part.logit else part.normalize)
     _allow(part, *(["marker"] if source == "number" else ["timeout", "loose"] if source in RULES else ["timeout"]))
     if source == "number":
         return "number", NumberRule(part.marker)
@@ -177,14 +276,14 @@ def _build(part: RewardPart, placement: Mapping[str, Any]) -> tuple[str, Scorer]
             last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS, loose=part.loose
         )
     if isinstance(source, str):
-        refuse_placeholder(source, "reward")
+        refuse_placeholder(source, key)
         if ".py" not in source:
             known = [*RULES, "model:PATH", "file.py:function", "http://HOST:PORT"]
-            raise InputError(f"reward: '{source}' is unknown. {suggest(source, known)}")
-    scorer = FunctionScorer(load_function(source, "reward"), part.timeout or _FUNCTION_SECONDS)
+            raise InputError(f"{key}: '{public_url(source)}' is unknown. {suggest(source, known)}")
+    scorer = FunctionScorer(load_function(source, key), part.timeout or _FUNCTION_SECONDS)
     return scorer.name, scorer
 
 
 def _allow(part: RewardPart, *keys: str) -> None:
-    for key in part.model_dump(exclude_defaults=True, exclude={"source", "weight", "name", *keys}):
+    for key in part.model_dump(exclude_defaults=True, exclude={"source", "weight", "name", "correctness", *keys}):
         raise InputError(f"reward.{key} belongs to {_OWNERS[key]}. Remove it.")

@@ -26,11 +26,13 @@ _MICRO_TOKENS = 4096
 class ModelScorer(Scorer):
     """Renders each conversation with the reward model's own template and tokenizer."""
 
-    def __init__(self, path: str, placement: dict[str, object], *, raw: bool = False) -> None:
-        self.card = ScoreCard.read(model_folder(path)) or ScoreCard()
+    def __init__(self, path: str, placement: dict[str, object], *, normalize: bool | None = None) -> None:
+        card = ScoreCard.read(model_folder(path))
+        self.card, self.kind = card or ScoreCard(), card.kind if card else None  # only a card tells the kind
         prompting = {"system_prompt": self.card.system_prompt, "template_kwargs": self.card.template_kwargs}
         prompting["chat_template"] = self.card.chat_template
-        self.card.normalizer.applies &= not raw
+        if normalize is not None:
+            self.card.normalizer.applies = normalize
         head = {"method": "reward", "lm_coef": float(self.card.language_head)}
         self._config = load_config({"model": path, "data": "none", **head, **prompting, **placement})
         self.blueprint = read_blueprint(self._config)

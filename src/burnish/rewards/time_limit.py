@@ -3,11 +3,13 @@
 import ctypes
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
+_REPEAT_SECONDS = 0.25
 
 
 class OutOfTime(BaseException):
@@ -22,29 +24,35 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
 
 
 def _under_signal(seconds: float, function: Callable[[], T]) -> T:
-    done, main = threading.Event(), threading.get_ident()
+    """A thread wakes a function that blocks. A timer of processor time reaches one that holds the GIL, as a
+    regular expression does. Both signal again and again, in case a bare `except` swallows the error."""
+    done, main, deadline = threading.Event(), threading.get_ident(), time.monotonic() + seconds
     running = True
 
     def interrupt(*_: object) -> None:
-        if running:
+        if running and time.monotonic() >= deadline:
             raise OutOfTime
 
     def watch() -> None:
         delay = seconds
-        while not done.wait(delay):  # again and again, in case a bare `except` swallows one
-            signal.pthread_kill(main, signal.SIGUSR2)
-            delay = 0.5
+        while not done.wait(delay):
+            signal.pthread_kill(main, signal.SIGVTALRM)
+            delay = _REPEAT_SECONDS
 
-    previous = signal.signal(signal.SIGUSR2, interrupt)
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
     watchdog = threading.Thread(target=watch, daemon=True)
+    watchdog.start()
     try:
-        watchdog.start()
+        # Early, since processor time may run slower than the clock.
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds / 10, _REPEAT_SECONDS)
         return function()
     finally:
         running = False
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         done.set()
         watchdog.join()
-        signal.signal(signal.SIGUSR2, previous)
+        # By default this signal ends the process, and one may still be on its way.
+        signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
 
 
 def call_in_thread(seconds: float, function: Callable[[], T]) -> T:

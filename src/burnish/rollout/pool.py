@@ -1,7 +1,9 @@
 """Producers as Ray actors. Each takes a share of every order in turn, and one that fails is replaced."""
 
 import os
+import threading
 import time
+import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,8 +23,10 @@ from burnish.parallel.placement import death_of
 from burnish.rollout.updates import Bucket, StaleWeights
 from burnish.rollout.worker import Delivery, Setup, Task, Worker
 from burnish.seeds import seed_everything
+from burnish.signals import Stopping, request_stop, stop_is_requested
 
 _MOST_FAILURES = 3  # of one producer, in a row
+_POLL_SECONDS = 0.5  # between looks for a request to stop
 
 
 @dataclass(eq=False)
@@ -37,7 +41,8 @@ class _Producer:
     def __init__(self, name: str, setup: Setup, resources: dict[str, float], threads: int) -> None:
         self.name, self._setup, self._resources, self._threads = name, setup, resources, threads
         self._queue: list[_Request] = []
-        self._failures, self._job = 0, pack_job(partial(_produce, setup, name))
+        self._stop_key = f"burnish-stop-{uuid.uuid4().hex}"
+        self._failures, self._job = 0, pack_job(partial(_produce, setup, name, self._stop_key))
         self._start()
 
     def _start(self) -> None:
@@ -74,17 +79,24 @@ class _Producer:
     def _await(self, calls: list[Any]) -> Delivery | str:
         """The result, or why there is none."""
         import ray
+        from ray.experimental import internal_kv
 
         timeout, waiting = self._setup.config.rollout.timeout, calls
         deadline = time.monotonic() + timeout
         while waiting:
-            ready, waiting = ray.wait(waiting, timeout=max(0, deadline - time.monotonic()))
+            ready, waiting = ray.wait(waiting, timeout=_POLL_SECONDS)
+            if not ready and stop_is_requested():  # no signal reaches an actor, and a busy one takes no call
+                internal_kv._internal_kv_put(self._stop_key, b"")
+            if not ready and time.monotonic() < deadline:
+                continue
             if not ready:
                 return f"it was silent for over {timeout:g} s. If it was only slow, raise rollout.timeout."
             try:
                 error: BurnishError | None = ray.get(ready[0]).error
             except ray.exceptions.RayError as death:
                 return f"its process died. {death_of(death)}"
+            if isinstance(error, Stopping):
+                raise error
             if isinstance(error, InputError | StaleWeights):
                 raise type(error)(f"The {self.name}: {error}")
             if error:
@@ -92,11 +104,12 @@ class _Producer:
         return ray.get(calls[0]).result
 
 
-def _produce(setup: Setup, name: str, state: dict[str, Any], task: Task) -> Delivery:
+def _produce(setup: Setup, name: str, stop_key: str, state: dict[str, Any], task: Task) -> Delivery:
     """In the actor."""
     import ray
 
     if "worker" not in state:
+        threading.Thread(target=_watch_for_stop, args=(stop_key,), daemon=True).start()
         if torch.distributed.is_initialized():
             state["mesh"] = arranged(Parallel(tensor=setup.config.rollout.tensor, timeout=setup.config.rollout.timeout))
             state["mesh"].__enter__()
@@ -105,6 +118,15 @@ def _produce(setup: Setup, name: str, state: dict[str, Any], task: Task) -> Deli
     seed_everything(setup.config.seed, f"{task.key}/{task.first_place}")
     with tf32_products(setup.config.tf32):
         return state["worker"].produce(task)
+
+
+def _watch_for_stop(key: str) -> None:
+    """In the actor. It still finishes its orders, but no longer waits for a reward that does not answer."""
+    from ray.experimental import internal_kv
+
+    while not internal_kv._internal_kv_exists(key):
+        time.sleep(_POLL_SECONDS)
+    request_stop()
 
 
 class Pool:

@@ -1,7 +1,7 @@
 """Prompts to scored answers: the unit of work that an RL source asks for."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +15,9 @@ from burnish.model.forward import Model
 from burnish.observe.trace import Trace
 from burnish.parallel.model import mesh_of
 from burnish.rewards.base import Answer, Transcript
+from burnish.rewards.figures import mean, score_metrics
 from burnish.rewards.mixture import Reward, Score
+from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.builtin import TreeSampler
 from burnish.rollout.dummy import DummySampler
 from burnish.rollout.plain import PlainSampler
@@ -46,7 +48,7 @@ class Attempt:
     def record(self) -> dict[str, Any]:
         """A line of samples.jsonl."""
         failure = {"error": self.score.error} if self.score.total is None else {}
-        return {
+        line = {
             "prompt": self.prompt.value,
             "completion": self.text,
             "answer": self.prompt.columns.get("answer"),
@@ -58,6 +60,8 @@ class Attempt:
             "version": self.version,
             **failure,
         }
+        taken = {*line, "step", "cost", "error"}
+        return line | {f"logged/{name}" if name in taken else name: own for name, own in self.score.extras.items()}
 
 
 class Writer:
@@ -71,6 +75,10 @@ class Writer:
 
         self._model, self._blueprint, self._template, self.mesh = model, model.blueprint, template, mesh_of(model)
         self._sampler = DummySampler(model.blueprint.vocabulary) if engine == "dummy" else model.gathered(build)
+
+    @property
+    def system_prompt(self) -> str | None:
+        return getattr(self._template, "system_prompt", None) or getattr(self._template, "_system", None)
 
     def write(
         self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...], first_place: int = 0
@@ -87,7 +95,7 @@ class Writer:
             for place, ids in enumerate(prompts, first_place)
             for index in range(settings.group_size)
         ]
-        rules = Rules(settings, self._blueprint.eos_ids, partial(self._template.decode, special=True))
+        rules = Rules(settings, self._template.stop_ids, partial(self._template.decode, special=True))
         return [(sample, self._text(sample, rules)) for sample in self._finish(samples, rules)]
 
     def _finish(self, samples: list[Sample], rules: Rules) -> list[Sample]:
@@ -103,10 +111,11 @@ class Writer:
         return Transcript(decode(sample.prompt), decode(sample.prompt, special=True), whole)
 
     def _text(self, sample: Sample, rules: Rules) -> str:
-        if sample.ids[-1] in rules.eos_ids:
-            return self._template.decode(sample.ids[:-1])
-        text = self._template.decode(sample.ids)
-        return text if sample.truncated else rules.trim(text)
+        """With the special tokens that carry meaning, such as <think>, and without those that only frame a text."""
+        tokenizer = self._template.tokenizer
+        framing = {*rules.eos_ids, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}
+        text = rules.decode([token for token in sample.ids if token not in framing])
+        return text if sample.truncated or sample.ids[-1] in rules.eos_ids else rules.trim(text)
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ class Producer:
     writer: Writer
     reward: Reward
     trace: Trace
+    trainer_state: TrainerState = field(default_factory=TrainerState)
 
     def produce(
         self, prompts: Sequence[Prompt], settings: Rollout, key: tuple[int, ...], first_place: int = 0, version: int = 0
@@ -128,29 +138,19 @@ class Producer:
                 Answer(p.value, text, sample.ids, p.columns, p.opening, partial(self.writer.transcript, sample))
                 for p, sample, text in asked
             ]
+            leads = not first_place and not self.writer.mesh.world.rank
+            state = replace(self.trainer_state, global_step=version, is_world_process_zero=leads)
+            self.reward.tell(state, self.writer.system_prompt)
             scores = self.reward.score(answers, self.writer.mesh.world)
         attempts = [Attempt(*parts, score, version) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
 
 def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
-    """Lengths cover all that was generated; rewards cover what was scored."""
-
-    def mean(values: Sequence[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return sum(known) / len(known) if known else None
-
-    scores = [attempt.score for attempt in attempts]
-    cost = mean([score.cost for score in scores])
     return {
-        "reward": mean([score.total for score in scores]),
-        **{f"reward/{name}": mean([score.parts[name] for score in scores]) for name in scores[0].parts},
-        **({} if cost is None else {"cost": cost}),
-        **{f"cost/{name}": mean([score.cost_parts[name] for score in scores]) for name in scores[0].cost_parts},
+        **score_metrics([attempt.score for attempt in attempts]),
         "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),
-        "completion_length": mean([len(attempt.sample.ids) for attempt in attempts]),
-        "surprise": mean([-logprob for attempt in attempts for logprob in attempt.sample.logprobs]),
-        "truncated": mean([attempt.sample.truncated for attempt in attempts]),
-        "no_answer": mean([score.no_answer for score in scores]),
-        "failed": sum(score.total is None for score in scores),
+        "completion_length": mean(len(attempt.sample.ids) for attempt in attempts),
+        "surprise": mean(-logprob for attempt in attempts for logprob in attempt.sample.logprobs),
+        "truncated": mean(attempt.sample.truncated for attempt in attempts),
     }

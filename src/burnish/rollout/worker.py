@@ -1,7 +1,7 @@
 """A producer with a model of its own: it takes a version of the weights, samples and scores."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,6 +19,7 @@ from burnish.parallel.loading import load_model
 from burnish.parallel.model import place_of
 from burnish.parallel.places import local
 from burnish.rewards.mixture import Reward
+from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.producer import Producer, Writer
 from burnish.rollout.updates import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
 from burnish.rollout.vllm_engine import VllmEngine
@@ -29,6 +30,7 @@ class Setup:
     config: Config
     longest: int
     columns: list[str]  # of the whole dataset, for users' functions
+    trainer_state: TrainerState = field(default_factory=TrainerState)
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Worker:
             reward.load()
         engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
         self._engine = engine(config, blueprint, template, hardware, setup.longest)
-        self._producer = Producer(self._engine.writer, reward, self._trace)
+        self._producer = Producer(self._engine.writer, reward, self._trace, setup.trainer_state)
         tf32 = config.tf32 and hardware.device.type == "cuda"
         self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0
 

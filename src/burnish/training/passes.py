@@ -12,7 +12,8 @@ from torch import Tensor
 from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
 from burnish.model.forward import Job, Model, outputs_of
-from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units, with_terms
+from burnish.objectives.names import LOOP_METRICS
+from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units, set_aside, with_terms
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
@@ -114,6 +115,9 @@ def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
     terms = work.objective(results)
     if not isinstance(terms, dict) or not all(map(_is_scalar_term, terms.values())):
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
+    # A weighted term may be called loss, since it is part of that figure.
+    plain_loss = "loss" in terms and not terms["loss"].weight
+    terms = set_aside(terms, lambda name: name in LOOP_METRICS or (name == "loss" and plain_loss))
     if balances := [result.balance for result in results if result.balance is not None]:
         return with_terms(terms, {"balance_loss": Term(torch.stack(balances).sum(), "sequence", 1.0)})
     return terms
