@@ -14,7 +14,7 @@ from side_by_side import run
 from workloads import GROUP_SIZE, MODEL, ON_CPU
 
 from burnish.data.tasks import generate
-from burnish.rewards.extraction import final_number
+from burnish.rewards.rules import NumberRule
 
 TARGET, WINDOW = 0.6, 4  # the share of right answers among the last so many steps' samples
 PROMPTS, NEW_TOKENS, RATE, MOST_STEPS = 4, 24, 2e-5, 48
@@ -33,8 +33,9 @@ def learn(side: str, seed: int, micro_batch: int, output: str) -> None:
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
         """Also the stopwatch of both sides: from one call to the next is a whole step."""
+        rule = NumberRule(None)
         scores = [
-            float(final_number(c[0]["content"]) == int(gold)) for c, gold in zip(completions, answer, strict=True)
+            float(rule.judge(c[0]["content"], str(gold)) or 0) for c, gold in zip(completions, answer, strict=True)
         ]
         curve.append(mean(scores))
         clock.append(time.perf_counter())

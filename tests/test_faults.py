@@ -153,7 +153,7 @@ def test_foreign_flags_give_a_job_or_an_input_error(dialect, first):
 
 def test_an_answer_is_found_whatever_text_comes_before_it():
     for text in noise(2, ["1", ",", ".", "-", "/", " ", "$", "####", "\\boxed{", "}", "{", "\\", "a", "\n", "e9", "0"]):
-        assert final_number(f"{text}\n#### 1,250") == 1250
+        assert final_number(f"{text}\n#### 1,250").value == 1250
         assert last_box(f"{text} \\boxed{{x^{{2}}}}") == "x^{2}"
         assert tagged_answer(f"<think>{text}</think><answer>7</answer>") == "7"
         final_number(text), last_box(text), tagged_answer(text)

@@ -2,40 +2,67 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.rewards.base import Answer, Scorer, Verdict
-from burnish.rewards.extraction import final_number, gold_text, whole_number
+from burnish.rewards.comparison import same_answer
+from burnish.rewards.extraction import final_number
+from burnish.rewards.gold import doubt_about, gold_number, gold_text, is_prose
 from burnish.rewards.verifier import Verifier
 
 _NO_GOLD = "there is no gold answer. Put it in the column 'answer', or set columns.answer=NAME"
-# Such as 2,5 or 1 250, whose last number is not what was meant, and a spreadsheet's #DIV/0!
-_NUMBER_LIKE = re.compile(r"[-\d\s.,'$]+|#[A-Z].*")
+_MANY_NUMBERS = 4
 
 
 def default_rule(golds: Iterable[Any]) -> str | None:
-    """The rule that suits these values of the column `answer`, or None if there is no gold answer."""
-    texts = [text for gold in golds if (text := gold_text(gold))]
+    """The rule that suits these values of the column `answer`, or None if there is no gold answer.
+
+    A few odd ones do not choose `boxed`, which would give 0 to every completion of prompts that ask for no box.
+    """
+    texts = [(gold, text) for gold in golds if (text := gold_text(gold))]
     if not texts:
         return None
-    return "number" if all(whole_number(text) is not None for text in texts) else "boxed"
+    others = [(gold, text) for gold, text in texts if not gold_number(text)]
+    only_for_boxed = sum(not doubt_about(gold, text) and not is_prose(text) for gold, text in others)
+    numbers = len(texts) - len(others)
+    tolerated = max(1, len(texts) // 10) if numbers >= _MANY_NUMBERS else 0
+    return "number" if numbers and only_for_boxed <= tolerated else "boxed"
 
 
 class Rule(Scorer):
     def score(self, answers: Sequence[Answer]) -> list[Verdict]:
-        return [self._score(answer) for answer in answers]
+        verdicts: list[Verdict] = []
+        for answer in answers:
+            verdicts.append(self._score(answer))
+            if verdicts[-1].timed_out and self.stops_at_timeout:
+                break
+        untried = Verdict(error="it was not checked, as another answer ran out of time", timed_out=True)
+        return verdicts + [untried] * (len(answers) - len(verdicts))
 
     def _score(self, answer: Answer) -> Verdict:
-        if objection := self.objection(answer.columns):
-            return Verdict(error=objection)
-        right = self.judge(answer.opening + answer.text, str(gold_text(answer.columns["answer"])))
-        return Verdict(float(right or 0), no_answer=right is None)
+        gold = gold_text(answer.columns.get("answer"))
+        if gold is None:
+            return Verdict(error=_NO_GOLD)
+        if reason := self.unreadable_gold(answer.columns):
+            return Verdict(error=f"the row has {reason}: {gold!r:.60}")
+        try:
+            credit = self.judge(answer.opening + answer.text, gold)
+        except TimeoutError:
+            return Verdict(0.0, timed_out=True)
+        return Verdict(float(credit or 0), no_answer=credit is None)
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         return _NO_GOLD if gold_text(columns.get("answer")) is None else None
+
+    def unreadable_gold(self, columns: Mapping[str, Any]) -> str | None:
+        text = gold_text(gold := columns.get("answer"))
+        return None if text is None else doubt_about(gold, text) or self.cannot_use(text)
+
+    def cannot_use(self, gold: str) -> str | None:
+        """Why this rule cannot judge by a gold answer that another might."""
+        raise NotImplementedError
 
     def judge(self, text: str, gold: str) -> float | None:
         """The credit, or None if the text gives no answer."""
@@ -46,48 +73,40 @@ class NumberRule(Rule):
     def __init__(self, marker: str | None) -> None:
         self._marker = marker
 
-    def objection(self, columns: Mapping[str, Any]) -> str | None:
-        gold = gold_text(columns.get("answer"))
-        if gold is not None and final_number(gold) is None:
-            return f"the gold answer {gold!r:.60} holds no number. Correct it, or use the reward boxed"
-        if gold is not None and _NUMBER_LIKE.fullmatch(gold) and whole_number(gold.rstrip(".")) is None:
-            return f"the gold answer {gold!r:.60} is not one clear number. Write it as in 1250.5"
-        return super().objection(columns)
+    def cannot_use(self, gold: str) -> str | None:
+        return None if gold_number(gold) else "a gold answer that is not one clear number"
 
     def judge(self, text: str, gold: str) -> bool | None:
-        number, expected = final_number(text, self._marker), final_number(gold)
-        return None if number is None or expected is None else _same_number(number, expected)
+        number, expected = final_number(text, self._marker), gold_number(gold)
+        return None if number is None or expected is None else number.equals(expected)
 
 
 class MathRule(Rule):
     def __init__(self, extract: Callable[[str], str | None], timeout: float, *, loose: bool = False) -> None:
         self._extract, self._verifier, self._loose = extract, Verifier(timeout), loose
-        self._equivalent = lru_cache(4096)(self._verifier.equivalent)
+        self._verify = lru_cache(4096)(self._verifier.equivalent)
+
+    def cannot_use(self, gold: str) -> str | None:
+        return "a gold solution with no box or #### around its answer" if is_prose(gold) else None
 
     def judge(self, text: str, gold: str) -> float | None:
         answer = self._extract(text)
         if answer is None:
             return None
-        if (right := self._is_right(answer, gold)) or not self._loose:
+        if (right := same_answer(gold, answer, self._equivalent)) or not self._loose:
             return right
         if re.sub(r"[\s{},]", "", answer) != re.sub(r"[\s{},]", "", gold):
             return 0
         return 1 if self._equivalent(answer, answer) else 0.5  # what cannot be parsed does not equal itself
 
-    def _is_right(self, answer: str, gold: str) -> bool:
-        number, expected = whole_number(answer), whole_number(gold)
-        if number is not None and expected is not None:
-            return _same_number(number, expected)
+    def _equivalent(self, gold: str, answer: str) -> bool:
         try:
-            return answer == gold or self._equivalent(gold, answer)
+            equivalent = self._verify(gold, answer)
         except RuntimeError as error:
             raise BurnishError(f"{error}. Install it with: pip install math-verify") from error
+        if equivalent is None:
+            raise TimeoutError
+        return equivalent
 
     def close(self) -> None:
         self._verifier.close()
-
-
-def _same_number(first: Fraction, second: Fraction) -> bool:
-    """Exact, except that 0.333333 passes for a third: six significant digits of what no integer can be."""
-    fractional = first.denominator > 1 and second.denominator > 1
-    return first == second or (fractional and abs(first - second) <= min(abs(second), Fraction(1, 2)) / 500_000)

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 
 class Verifier:
@@ -18,14 +20,15 @@ class Verifier:
         self._timeout, self._lock = timeout, threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
-    def equivalent(self, gold: str, answer: str) -> bool:
-        """False also when it cannot be decided in time. Start-up and waiting for the lock do not count."""
+    def equivalent(self, gold: str, answer: str) -> bool | None:
+        """None if it cannot be decided in time. Start-up and waiting for the lock do not count."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
             reply = self._exchange(json.dumps([gold, answer]))
             if not reply:
                 self.close()
+                return None
             return reply == "true"
 
     def _start(self) -> None:
@@ -55,17 +58,42 @@ class Verifier:
                 process.kill()
 
 
+def _relatively_close(first: Any, second: Any) -> bool:
+    """To six digits if one has a decimal, else to 40. Variables take arbitrary values."""
+    from sympy import Expr, Float, Rational
+
+    if not all(isinstance(own, Expr) and not own.is_Matrix for own in (first, second)):
+        return True
+    variables = sorted(first.free_symbols | second.free_symbols, key=str)
+    point = {variable: Rational(17 + 6 * index, 13) for index, variable in enumerate(variables)}
+    tolerance = 2e-6 if first.has(Float) or second.has(Float) else 1e-40
+    one, other = (own.doit().subs(point).evalf(50) for own in (first, second))
+    try:
+        return bool(one == other or abs(one - other) <= tolerance * abs(one))
+    except TypeError:  # it has no numeric value
+        return False
+
+
 def _serve(timeout: float) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
     try:
-        from math_verify import parse, verify
+        from math_verify import LatexExtractionConfig, grader, parse, verify
     except ImportError as error:
         print(error, file=replies, flush=True)
         return
 
+    # Its own tolerance is absolute, so that all small values are equal, also inside sets, equations and matrices.
+    absolutely_close = grader.sympy_numeric_eq
+    grader.sympy_numeric_eq = lambda a, b, *digits: absolutely_close(a, b, *digits) and _relatively_close(a, b)
+    # By default it also drops whatever looks like a unit, and takes any part that parses if the whole does not.
+    latex = LatexExtractionConfig(boxed_match_priority=0)
+    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+
     def equivalent(*texts: str) -> bool:
-        gold, answer = (parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in texts)
+        gold, answer = (
+            parse(f"\\boxed{{{text}}}", [latex], extraction_mode="first_match", parsing_timeout=None) for text in texts
+        )
         return bool(verify(gold, answer, timeout_seconds=None))
 
     equivalent("\\frac{x}{2}", "0.5x")  # the parser's first use is slow
