@@ -25,9 +25,9 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"), _ONLINE
     ),
-    "ptx": _ONLINE,
+    **dict.fromkeys(("ptx", "safety"), _ONLINE),
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
-    **dict.fromkeys(("ppo", "critic", "bspo", "safety"), ("ppo",)),
+    **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
     **{name: (name,) for name in ("dpo", "rrhf", "stable_alignment")},
     **dict.fromkeys(

@@ -16,9 +16,14 @@ class Grpo(PolicyRecipe):
         least = 2 if settings.baseline in ("group", "leave_one_out") else 1
         scored = [[attempt for attempt in group if attempt.score.total is not None] for group in groups]
         scored = [group for group in scored if len(group) >= least]
-        rewards = self.shape_rewards([attempt for group in scored for attempt in group]).split(list(map(len, scored)))
+        attempts = [attempt for group in scored for attempt in group]
+        rewards = self.shape_rewards(attempts)
+        self.move_multiplier(batch, attempts)
+        if self.multiplier:  # before the baseline: scaling each apart would change the rate at which they trade
+            rewards = self.multiplier.mix(rewards, rewards.new_tensor(list(map(self.shaped_cost, attempts))))
+        by_group = list(rewards.split(list(map(len, scored))))
         for group, values in zip(
-            scored, advantages(list(rewards), settings.baseline, settings.scale, settings.scale_eps), strict=True
+            scored, advantages(by_group, settings.baseline, settings.scale, settings.scale_eps), strict=True
         ):
             # A masked sample still counts in its baseline.
             if kept := [_with_advantage(a, float(v)) for a, v in zip(group, values, strict=True) if self.trains_on(a)]:

@@ -1,5 +1,6 @@
 """What PPO and GRPO share: shaping rewards, the reference, and the policy's pass."""
 
+import math
 from dataclasses import asdict, replace
 from functools import partial
 from operator import attrgetter
@@ -16,6 +17,7 @@ from burnish.data.groups import Group, TokenSequence
 from burnish.data.prompts import Prompt
 from burnish.model.forward import Model
 from burnish.objectives.advantages import overlength, whiten
+from burnish.objectives.constraints import Multiplier
 from burnish.objectives.names import is_rl_metric
 from burnish.objectives.policy import entropy_bonus, kl_penalty, logprob_gap, policy_gradient
 from burnish.objectives.scoring import Normalizer
@@ -32,6 +34,7 @@ class PolicyRecipe(OnlineRecipe):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         super().__init__(config, training=training)
         self.normalizer = Normalizer("running" if config.rl.normalize_reward else "none")
+        self.multiplier = Multiplier(math.log(config.safety.multiplier)) if config.safety else None
         if config.method == "grpo" and config.rl.kl_in == "reward" and not config.kl:
             note("kl is 0, so there is no KL term for rl.kl_in to place.")
         preset = PRESETS.get(config.rl.preset or "", {})
@@ -84,6 +87,21 @@ class PolicyRecipe(OnlineRecipe):
             rewards = rewards.apply_(partial(self.normalizer.apply, center=True))
         bound = settings.reward_clip or torch.inf
         return (rewards + settings.reward_bias).clamp(-bound, bound)
+
+    def shaped_cost(self, attempt: Attempt) -> float:
+        bound = self.config.rl.reward_clip or math.inf
+        return max(-bound, min(bound, attempt.score.cost or 0.0))
+
+    def move_multiplier(self, batch: Batch, scored: list[Attempt]) -> None:
+        config, multiplier, passes = self.config, self.multiplier, self.config.rollout.passes
+        if not (multiplier and config.safety):
+            return
+        if config.rl.statistics == "round":  # one update stands for all of a round's batches
+            multiplier.batches = self._steps_done // passes
+        # The policy cannot respond during the critic's head start. Batches before start_step count as done.
+        held = config.critic.head_start // passes - config.start_step // passes
+        multiplier.update([attempt.score.cost or 0.0 for attempt in scored], config.safety, held)
+        batch.metrics["multiplier"] = multiplier.value
 
     def trains_on(self, attempt: Attempt) -> bool:
         return self.config.rl.truncated == "train" or not attempt.sample.truncated
@@ -140,11 +158,13 @@ class PolicyRecipe(OnlineRecipe):
         return [replace(part, weight=0.5) for part in passes] if self.config.ptx and self.config.ptx.halve else passes
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "normalizer": asdict(self.normalizer)}
+        multiplier = self.multiplier and asdict(self.multiplier)
+        return {**super().state(), "normalizer": asdict(self.normalizer), "multiplier": multiplier}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.normalizer = Normalizer(**state.get("normalizer", {}))
+        self.multiplier = Multiplier(**state["multiplier"]) if self.multiplier else None
 
 
 def _log_ratio(sequence: TokenSequence) -> Tensor:

@@ -1,7 +1,7 @@
 """PPO: each token is pushed up or down by how it changed a critic's forecast. docs/ppo.md has the formulas."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from burnish.data.groups import TokenSequence
 from burnish.model.forward import Model
 from burnish.objectives.advantages import gae
-from burnish.objectives.constraints import Multiplier, supported_targets
+from burnish.objectives.constraints import supported_targets
 from burnish.objectives.policy import value_losses
 from burnish.objectives.terms import Objective, Wants, with_terms
 from burnish.objectives.transfer import on_host
@@ -32,7 +32,6 @@ class Ppo(PolicyRecipe):
     def plan_other_models(self) -> int:
         config = self.config
         self.names = ["value", "cost_value"] if config.safety else ["value"]
-        self.multiplier = Multiplier(math.log(config.safety.multiplier)) if config.safety else None
         self._critics = {
             name: OwnCritic.of(self, self.reward.trained_on(cost=key != "reward"), key)
             for name, key in zip(self.names, ("reward", "safety.cost"), strict=False)
@@ -73,32 +72,19 @@ class Ppo(PolicyRecipe):
         for (index, attempt), reward in zip(scored, self.shape_rewards([a for _, a in scored]).tolist(), strict=True):
             if self.trains_on(attempt):
                 kept.setdefault(index, []).append(sequence := to_sequence(attempt))
-                outcomes[sequence] = reward, attempt.score.cost or 0.0
+                outcomes[sequence] = reward, self.shaped_cost(attempt)
         batch.groups = list(kept.values())
-        if self.multiplier:
-            self._move_multiplier(self.multiplier, [attempt.score.cost or 0.0 for _, attempt in scored])
-            batch.metrics["multiplier"] = self.multiplier.value
+        self.move_multiplier(batch, [attempt for _, attempt in scored])
         self._attach_estimates(batch)
         for sequence, (reward, cost) in outcomes.items():
             advantages = self._advantages(sequence, "value", self.kl_rewards(sequence), reward)
             if self.multiplier:
-                bound = self.config.rl.reward_clip or math.inf
-                costs = self._advantages(
-                    sequence, "cost_value", -self.kl_rewards(sequence), max(-bound, min(bound, cost))
-                )
+                costs = self._advantages(sequence, "cost_value", -self.kl_rewards(sequence), cost)
                 advantages = self.multiplier.mix(advantages, costs)
             sequence.attached["advantages"] = advantages
         if self.support:
             self._lower_unsupported(batch, self.support)
         self.finish(batch)
-
-    def _move_multiplier(self, multiplier: Multiplier, costs: list[float]) -> None:
-        config, passes = self.config, self.config.rollout.passes
-        assert config.safety
-        if config.rl.statistics == "round":  # one update stands for all of a round's batches
-            multiplier.batches = self._steps_done // passes
-        # The policy cannot respond during the critic's head start. Batches before start_step count as done.
-        multiplier.update(costs, config.safety, config.critic.head_start // passes - config.start_step // passes)
 
     def _attach_estimates(self, batch: Batch) -> None:
         if self.reference:
@@ -157,15 +143,10 @@ class Ppo(PolicyRecipe):
             save_model(critic, checkpoint / _CRITICS[name])
 
     def state(self) -> dict[str, Any]:
-        head, multiplier = self.model.value_head, self.multiplier
-        return {
-            **super().state(),
-            "value_head": head and head.state_dict(),
-            "multiplier": multiplier and asdict(multiplier),
-        }
+        head = self.model.value_head
+        return {**super().state(), "value_head": head and head.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.multiplier = state["multiplier"] and Multiplier(**state["multiplier"])
         if self.model.value_head:
             self.model.value_head.load_state_dict(state["value_head"])

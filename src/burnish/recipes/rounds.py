@@ -71,7 +71,7 @@ class Rounds:
         for place, draw in enumerate(draws):
             drawn = self._sample_until_scored(draw, own.step, place, drawn)
             for _ in range(self._config.refills):
-                if sum(map(differs, draw.groups)) >= draw.size or not any(map(_rewards, draw.groups[-draw.size :])):
+                if sum(map(differs, draw.groups)) >= draw.size or not any(map(_outcomes, draw.groups[-draw.size :])):
                     break
                 prompts, key = self._prompts(range(drawn, drawn + 1)), (self._config.seed, REFILL, drawn)
                 draw.groups.extend(self._source.order(prompts, settings, key, own.step - 1)().groups)
@@ -102,7 +102,7 @@ class Rounds:
         while not self._can_feed_step(draw.groups):
             attempts = [attempt for group in draw.groups for attempt in group]
             uncovered = not _covered(draw.groups)
-            never_worked = step == 1 and not uncovered and not _rewards(attempts)
+            never_worked = step == 1 and not uncovered and not _outcomes(attempts)
             if never_worked or tries >= (_MOST_SKIPS if uncovered else _MOST_TRIES):
                 start = f"After {tries} tries, " if tries > 1 else "In the first step, "
                 raise InputError(start + failure_report(attempts, advise=True))
@@ -166,9 +166,9 @@ def failure_report(attempts: list[Attempt], *, advise: bool = False) -> str:
     return f"scoring failed for {len(failed)} of {len(attempts)} samples. {first}{advice if advise else ''}"
 
 
-def _rewards(group: list[Attempt]) -> set[float]:
-    return {attempt.score.total for attempt in group if attempt.score.total is not None}
+def _outcomes(group: list[Attempt]) -> set[tuple[float, float | None]]:
+    return {(attempt.score.total, attempt.score.cost) for attempt in group if attempt.score.total is not None}
 
 
 def differs(group: list[Attempt]) -> bool:
-    return len(_rewards(group)) > 1
+    return len(_outcomes(group)) > 1

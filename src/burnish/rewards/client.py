@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from itertools import count
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -51,7 +52,8 @@ class RemoteScorer(Scorer):
         invalid = InputError(f"{key}: the URL has no valid host and port. Write it as http://HOST:PORT.")
         try:
             self._url = httpx.URL(str(part.source))
-        except httpx.InvalidURL:  # its message may quote a password
+            urlsplit(str(part.source))  # stricter about brackets
+        except (httpx.InvalidURL, ValueError):  # its message may quote a password
             raise invalid from None
         if not self._url.host or not 0 < (self._url.port or 80) < 2**16:
             raise invalid

@@ -84,7 +84,7 @@ class Reward:
         for part, scorer in self._parts.values():
             kind = getattr(scorer, "kind", None)
             if part.weight > 0 and kind == ("reward" if self._is_cost else "cost"):
-                effect, place = ("lower", "reward") if self._is_cost else ("raise", "safety.cost of method=ppo")
+                effect, place = ("lower", "reward") if self._is_cost else ("raise", "safety.cost")
                 raise InputError(
                     f"{self._key}: {part.source} is a {kind} model by its scoring.json, and the run would {effect} "
                     f"its scores. Give it as {place}, with a negative weight, or with weight 0 to only log it."
