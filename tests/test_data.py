@@ -165,7 +165,9 @@ def test_unusable_rows_are_dropped_and_counted(read, capsys):
         ("d.csv", b'prompt,answer\n"a,1\nb,2', "line 2: unexpected end of data"),
         ("d.csv", b"prompt,prompt\na,b", "appears twice"),
         ("d.parquet", b"no", "not a readable Parquet file"),
-        ("d.xlsx", b"PK", "unknown kind of file"),
+        ("d.xlsx", b"PK", "not a readable Excel file"),
+        ("d.xls", b"", "unknown kind of file"),
+        ("d.zip", b"", "Unpack it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

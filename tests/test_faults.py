@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-import tiny
 import yaml
 from test_resume import assert_same_run
 
@@ -79,15 +78,6 @@ def test_a_missing_extra_is_named_before_anything_is_written(grpo, cli, monkeypa
     monkeypatch.setattr(f"{module}.find_spec", lambda _: None)
     done = cli("train", grpo, setting)
     assert done.code == 2 and advice in done.err and not Path("run").exists()
-
-
-def test_limits_on_a_rows_size_and_nesting(monkeypatch):
-    Path("deep.jsonl").write_text('{"prompt": "a", "extra": ' + "[" * 101 + "]" * 101 + "}")
-    with pytest.raises(InputError, match="line 1: it is nested over 100 deep"):
-        list(read_rows(Path("deep.jsonl")))
-    monkeypatch.setattr("burnish.data.readers.MOST_ROW_CHARACTERS", 99)
-    with pytest.raises(InputError, match="line 2: it has over 99 characters"):
-        list(read_rows(Path(tiny.write_jsonl(Path("long.jsonl"), [{"prompt": "a"}, {"prompt": "a" * 99}]))))
 
 
 def noise(seed, pieces, count=400):

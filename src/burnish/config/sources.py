@@ -14,8 +14,8 @@ from burnish.config.fields import Columns, Function, Rows, Section, Text
 
 # Every layout's rows have one of these, and no source has such a setting.
 _ROW_COLUMNS = frozenset(
-    {"prompt", "question", "problem", "messages", "src", "conversations", "instruction", "query", "input"}
-    | {"text", "content", "chosen", "input_ids", "chosen_input_ids", "chosen_ids"}
+    {"prompt", "question", "problem", "messages", "src", "conversations", "conversation", "instruction", "query"}
+    | {"input", "context", "text", "content", "chosen", "input_ids", "chosen_input_ids", "chosen_ids"}
 )
 
 
@@ -37,13 +37,15 @@ class DataSource(Section):
     proportion: PositiveFloat = 1.0
     """How much of the source is used: whole copies, then a seeded draw of the rest."""
     split: Text | None = None
-    """Of a folder, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
+    """Of a folder, a glob, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
     subset: Text | None = None
     """A hub dataset's configuration."""
     subfolder: Text | None = None
     """A folder inside a hub dataset."""
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
     """Of the source's text files, such as `cp1252` or `gb18030`. A byte-order mark wins over it."""
+    sheet: Text | None = None
+    """Of an Excel file. Unset: the one visible sheet that has data."""
     count: PositiveInt | None = None
     """As `proportion`, in records."""
     layout: Function | None = None

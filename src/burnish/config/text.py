@@ -6,15 +6,18 @@ import gzip
 import io
 import lzma
 import os
+import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
 
-# Tokenising takes about 170 bytes a character, so a row of this size takes about 0.7 GB.
-MOST_ROW_CHARACTERS = 4_000_000
+MOST_ROW_CHARACTERS = 16_000_000
+MOST_NESTING = 100
 PIECE_CHARACTERS = 2**16
 
 _BYTE_ORDER_MARKS = (
@@ -26,40 +29,57 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def _open_zstd(path: Path, _mode: str) -> io.BufferedReader:
+def _open_with_arrow(compression: str, path: Path) -> io.BufferedReader:
     import pyarrow
 
-    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+    return io.BufferedReader(pyarrow.input_stream(path, compression=compression))
 
 
-COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
+def _open_zip(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:  # its file stays open until the member is closed
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            raise InputError(f"{path} holds {len(names)} files, not one. Unpack it, and name the folder.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # a password, or a method that Python lacks
+            raise InputError(f"Cannot read {path}: {error}. Unpack it.") from error
+
+
+COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
+    ".zst": partial(_open_with_arrow, "zstd"),
+    ".zstd": partial(_open_with_arrow, "zstd"),
+    ".lz4": partial(_open_with_arrow, "lz4"),
+    ".zip": _open_zip,
 }
 
 
-def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_pieces(path: Path, encoding: str | None = None, *, by_line: bool = True) -> Iterator[str]:
     """Lines ending in \\n, whatever the file's line ends or compression. A long line comes in several pieces.
 
     `encoding` is `data.encoding`, for a file that has that key. A byte-order mark wins over it.
+    Without `by_line`, a piece may hold many lines.
     """
+    unpack = COMPRESSIONS.get(path.suffix.lower())
     try:
-        with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as raw:
+        with unpack(path) if unpack else path.open("rb") as raw:
             start = raw.peek(4)
             codec = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), encoding or "utf-8")
             # Undecodable bytes become lone surrogates, so that the error can name their line.
             text, line = io.TextIOWrapper(raw, codec, errors="surrogateescape"), 1
-            while piece := text.readline(PIECE_CHARACTERS):
+            read = text.readline if by_line else text.read
+            while piece := read(PIECE_CHARACTERS):
                 if "\0" in piece or not is_unicode(piece):
+                    line += re.split("[\0\ud800-\udfff]", piece, maxsplit=1)[0].count("\n")
                     other = ", or set data.encoding to its own, such as cp1252 or gb18030" if encoding else ""
                     name = codec.upper().removesuffix("-SIG")
                     raise InputError(f"{path}, line {line}: this is not {name} text. Save the file as UTF-8{other}.")
                 yield piece
-                line += piece[-1] == "\n"
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+                line += piece.count("\n")
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
@@ -85,7 +105,7 @@ def check_row_size(characters: int, place: str | Path, line: int | None = None) 
 
 def read_text(path: Path, most_characters: int = MOST_ROW_CHARACTERS) -> str:
     text = io.StringIO()
-    for piece in read_pieces(path):
+    for piece in read_pieces(path, by_line=False):
         text.write(piece)
         if text.tell() > most_characters:
             raise InputError(f"{path} has over {most_characters:,} characters. Is it the right file?")

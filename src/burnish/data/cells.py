@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Any
 from warnings import catch_warnings
 
+from burnish.config.text import MOST_NESTING
 from burnish.data.errors import RowError
-
-MOST_NESTING = 100
 
 _TOKEN = re.compile(
     r"""(?:dtype|shape)=(?:\([\d, ]*+\)|[^,)]*+)  # an array's type and size, which say nothing new
@@ -53,7 +52,7 @@ def parse_cell(text: Any) -> Any:
         return text
     with suppress(ValueError, RecursionError):
         value = json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
-        return text if _is_too_deep(value) else value
+        return text if is_too_deep(value) else value
     # pandas writes Python's text of a value, and Dataset.to_csv numpy's. `ast.literal_eval` would join ['a' 'b'].
     tokens = (match[1] for match in _TOKEN.finditer(text) if match[1])
     try:
@@ -66,13 +65,20 @@ def parse_cell(text: Any) -> Any:
     return text if next(tokens, None) else value
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         if not (level := [child for own in children for child in own if isinstance(child, dict | list)]):
             return False
     return True
+
+
+def without_filler(value: Any) -> Any:
+    """Arrow gives each object the fields of all others in its column, as nulls. This takes them out again."""
+    if isinstance(value, dict):
+        return {name: without_filler(item) for name, item in value.items() if item is not None}
+    return [without_filler(item) for item in value] if isinstance(value, list) else value
 
 
 def _python_value(token: str, tokens: Iterator[str], depth: int) -> Any:
@@ -84,7 +90,7 @@ def _python_value(token: str, tokens: Iterator[str], depth: int) -> Any:
         return float(token) if number[2] or number[3] else int(token)
     if _WRAPPER.fullmatch(token):
         (value,) = _items(")", tokens, depth)
-        return value
+        return without_filler(value)
     if token not in _CLOSING:
         raise ValueError(token)
     items = _items(_CLOSING[token], tokens, depth)
@@ -114,4 +120,5 @@ def _items(closing: str, tokens: Iterator[str], depth: int) -> list[Any]:
         )
     if ... in items or 2 * colons != (len(items) if closing == "}" else 0):
         raise ValueError("not a list or a dict")
-    return items
+    is_numpy = closing == "]" and len(items) > 1 and not commas  # so it came out of Arrow
+    return without_filler(items) if is_numpy else items

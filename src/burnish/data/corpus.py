@@ -1,17 +1,18 @@
 """Pretraining text, in pieces that are read from the memory-mapped cache, so that it may exceed RAM."""
 
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
-from burnish.config.text import read_pieces
+from burnish.config.text import PIECE_CHARACTERS, read_pieces
 from burnish.data.cells import parse_cell
-from burnish.data.dataset import Part, column_settings, part_of, read_rows
+from burnish.data.dataset import Part, column_settings, known_columns, part_of, read_rows
 from burnish.data.errors import RowError, Unusable
 from burnish.data.fields import ColumnSettings, Fields
 from burnish.data.groups import Group, TokenSequence
@@ -19,13 +20,14 @@ from burnish.data.layouts import check_weight
 from burnish.data.messages import are_messages, text_of, to_messages
 from burnish.data.readers import Row, is_text
 from burnish.data.records import Record, prompt_tokens_as_text
-from burnish.data.sources import local_files, source_name, source_signature
+from burnish.data.sources import file_rows, local_files, source_name, source_signature
 from burnish.data.store import Preparation, Store
 from burnish.data.template import Template
 from burnish.data.token_ids import labelled_ids
 from burnish.errors import InputError
 
 _BLOCK = 2**18  # characters of a text file that are tokenised at once
+_LONG = 1_000_000  # characters of a row's text, past which it too is tokenised in blocks
 _GOLDEN = np.uint64(0x9E3779B97F4A7D)  # steps of this size spread evenly over the hashes
 
 
@@ -75,8 +77,7 @@ class DocumentReader:
 
     def __call__(self, fields: Fields) -> Record:
         if isinstance(block := fields.row.get("text"), Block):
-            start, end = self.template.bos * block.is_first, self.template.eos * block.is_last
-            ids = np.concatenate([start, self.template.encode(block.text), end]).astype(np.int32)
+            ids = self._ids(block)
             return Record(ids.tobytes(), [block.text], len(ids), len(ids), len(ids), continues=not block.is_last)
         check_weight(fields)
         if fields.is_filled("input_ids") and not fields.is_named("text"):
@@ -86,12 +87,23 @@ class DocumentReader:
         else:
             texts = [_text(fields)]
             fields.find_repeats(texts[0])
-            sequence = self.template.raw_sequence(texts[0])
+            sequence = self._in_blocks(texts[0]) if len(texts[0]) > _LONG else self.template.raw_sequence(texts[0])
         fields.close(trains_replies=True)
         if not sequence.num_trained:
             raise Unusable("no token to predict")
         stored = np.where(sequence.trained, sequence.ids, ~sequence.ids)
         return Record(stored.tobytes(), texts, len(stored), len(stored), sequence.num_trained)
+
+    def _ids(self, block: Block) -> np.ndarray:
+        start, end = self.template.bos * block.is_first, self.template.eos * block.is_last
+        return np.concatenate([start, self.template.encode(block.text), end]).astype(np.int32)
+
+    def _in_blocks(self, text: str) -> TokenSequence:
+        pieces = iter(partial(io.StringIO(text).readline, PIECE_CHARACTERS), "")
+        ids = np.concatenate([self._ids(block) for block in _blocks(pieces) if isinstance(block, Block)])
+        trained = np.ones(len(ids), bool)
+        trained[0] = False
+        return TokenSequence(ids, trained)
 
 
 def _text(fields: Fields) -> str:
@@ -110,16 +122,17 @@ def _text(fields: Fields) -> str:
 def load_corpus(
     source: DataSource, config: Config, template: Template, split: str, max_length: int, vocabulary: int
 ) -> Part[Group]:
-    columns, files = column_settings(source, config), local_files(source, split, text=True)
+    columns = column_settings(source, config)
     signature = None if source.layout else source_signature(source, split, text=True)
     preparation = Preparation(source_name(source), DocumentReader(template, vocabulary), columns, template)
-    store = preparation.store(lambda: _rows(source, files, columns, split), signature)
+    store = preparation.store(lambda: _rows(source, columns, split), signature)
     part = part_of(source, store, columns)
     corpus = Corpus(store, max_length)
     return replace(part, records=corpus, index=corpus.entries)
 
 
-def _rows(source: DataSource, files: list[Path] | None, columns: ColumnSettings, split: str) -> Iterator[Row]:
+def _rows(source: DataSource, columns: ColumnSettings, split: str) -> Iterator[Row]:
+    files = local_files(source, split, text=True, say=True)
     if files is None:
         yield from read_rows(source, columns, split)
     for file in files or ():
@@ -128,15 +141,16 @@ def _rows(source: DataSource, files: list[Path] | None, columns: ColumnSettings,
         if is_text(file):
             # A block stands in for whichever columns are named, since a folder may mix text files and tables.
             names = ("text", *columns.named.values())
-            yield from (Row(str(file), dict.fromkeys(names, block)) for block in _blocks(file, source.encoding))
+            blocks = _blocks(read_pieces(file, source.encoding))
+            yield from (Row(str(file), dict.fromkeys(names, block)) for block in blocks)
         else:
-            yield from read_rows(source.model_copy(update={"path": str(file), "split": None}), columns, split)
+            yield from file_rows(file, source, known_columns(columns))
 
 
-def _blocks(file: Path, encoding: str | None) -> Iterator[Block | str]:
+def _blocks(lines: Iterable[str]) -> Iterator[Block | str]:
     """Cut where no token spans: before a line, or in an endless line before a space."""
     pieces, size, is_first = list[str](), 0, True
-    for piece in read_pieces(file, encoding):
+    for piece in lines:
         starts_line = not pieces or pieces[-1].endswith("\n")
         if (size > _BLOCK and starts_line and not piece[0].isspace()) or size > 2 * _BLOCK:
             text = "".join(pieces)

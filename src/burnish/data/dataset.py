@@ -117,8 +117,12 @@ def column_settings(source: DataSource, config: Config) -> ColumnSettings:
     return ColumnSettings.of(config.columns, source.columns, separator=source.separator)
 
 
+def known_columns(columns: ColumnSettings) -> list[str]:
+    return [*KNOWN_COLUMNS, *columns.named.values()]
+
+
 def read_rows(source: DataSource, columns: ColumnSettings, split: str) -> Iterator[Row]:
-    return source_rows(source, [*KNOWN_COLUMNS, *columns.named.values()], split)
+    return source_rows(source, known_columns(columns), split)
 
 
 def load_part(source: DataSource, config: Config, reader: Reader, template: Template, split: str) -> Part[Any]:
