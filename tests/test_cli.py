@@ -82,7 +82,7 @@ def test_chat_continues_the_conversation_as_the_run_was_prompted(cli, grpo):
     assert not replies[0].endswith(replies[3])
 
 
-FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' else '-'")
+REWRITING = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' else '-' + m.content")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' el
         ({}, [tiny.EOS], ["<s>u:1</s>a:", "</s>u:2</s>a:", "</s>u:3</s>a:"]),
         ({"rollout.max_new_tokens": 2}, [], ["<s>u:1</s>a:", "</s>u:2</s>a:", "</s>u:3</s>a:"]),
         ({"chat_template": "none"}, [tiny.EOS], ["<s>1", "</s>2", "</s>3"]),
-        ({"chat_template": FORGETFUL}, [tiny.EOS], ["<s>u:1</s>a:-</s>u:2</s>a:-</s>u:3</s>a:"]),
+        ({"chat_template": REWRITING}, [tiny.EOS], ["<s>u:1</s>a:-ab</s>u:2</s>a:-ab</s>u:3</s>a:"]),
         ({"max_length": 24, "rollout.max_new_tokens": 6}, [tiny.EOS], ["<s>u:2</s>a:ab</s>u:3</s>a:"]),
     ],
 )

@@ -65,6 +65,7 @@ def test_supervised_layouts(build, row, expected):
 
 
 TURNS = "{% for m in messages %}{{ m.role[0] }}:"
+OPENED = "u:q</s>a:<think>[[\n</think>\n\na</s>]]"
 ASK = "{% if add_generation_prompt %}a:{% endif %}"
 
 
@@ -80,7 +81,10 @@ ASK = "{% if add_generation_prompt %}a:{% endif %}"
             ["u:q</s>a:[[()a</s>]]", "u:q</s>a:a</s>u:r</s>a:[[()b</s>]]"],
         ),
         # The prompt opens a block that replies lack.
-        (TURNS + "{{ m.content }}</s>{% endfor %}" + ASK.replace("a:", "a:<think>"), [TWO_TURNS.removeprefix("<s>")]),
+        (
+            TURNS + "{{ m.content }}</s>{% endfor %}" + ASK.replace("a:", "a:<think>"),
+            [OPENED, "u:q</s>a:a</s>u:r</s>a:<think>[[\n</think>\n\nb</s>]]"],
+        ),
         ("plain", ["<s>User: q\n\nAssistant:[[ a</s>]]\n\nUser: r\n\nAssistant:[[ b</s>]]"]),
     ],
 )
@@ -125,10 +129,10 @@ def test_tools_stay_in_the_text_when_the_template_ignores_them(build, capsys):
 
 
 def test_a_template_that_knows_tools_renders_them_itself(build):
-    calls = "{% for c in m.tool_calls or [] %}CALL {{ c.function.arguments | tojson }}{% endfor %}"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
     template = "{{ tools | tojson }}" + TURNS + "{{ m.content }}" + calls + "</s>{% endfor %}" + ASK
     [text] = shown(build("sft", [TOOL_ROW], chat_template=template))
-    assert text.endswith('u:q</s>a:[[CALL {"x": 1}</s>]]t:2</s>a:[[a</s>]]')
+    assert text.endswith('u:q</s>a:[[add {"x": 1}</s>]]t:2</s>a:[[a</s>]]')
 
 
 def test_over_long_rows_keep_their_reply_tokens_or_are_counted(build):

@@ -33,6 +33,7 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
+from burnish.data.conversation import Conversation
 from burnish.data.groups import TokenSequence
 from burnish.model.forward import Model
 from burnish.objectives.advantages import advantages
@@ -455,8 +456,8 @@ def test_a_checkpoint_without_one_ranks_shard_gives_way_to_the_one_before(elsewh
 
 @pytest.mark.parametrize("name", ["reward", "critic"])
 def test_a_lora_head_scores_in_another_process_as_it_did_in_training(elsewhere, name):
-    prompt = [{"role": "user", "content": "hi"}]
-    chats = [elsewhere.template.closed_sequence(prompt, [{"role": "assistant", "content": r}], None) for r in REPLIES]
+    prompt = Conversation([{"role": "user", "content": "hi"}])
+    chats = [elsewhere.template.closed_sequence(prompt, [{"role": "assistant", "content": r}]) for r in REPLIES]
     expected = [float(r.scores[-1]) for r in elsewhere.live[name].infer(chats, Wants(logprobs=False, scores=True), 99)]
     assert abs(expected[0] - expected[1]) > 1e-3
     for saved in (name, f"merged-{name}"):

@@ -35,7 +35,7 @@ def run_chat(name: str, settings: list[str]) -> None:
     )
     writer = Writer(model, template, blueprint.max_length)
     room = max(blueprint.max_length // 2, blueprint.max_length - config.rollout.max_new_tokens)
-    conversation = LiveChat(template, blueprint.eos_ids, room, blueprint.max_length)
+    conversation = LiveChat(template, room, blueprint.max_length)
     for turn, line in enumerate(_lines()):
         try:
             ids = conversation.ask(line)

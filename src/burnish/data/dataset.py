@@ -130,7 +130,9 @@ def load_part(source: DataSource, config: Config, reader: Reader, template: Temp
     columns = column_settings(source, config)
     signature = None if source.layout else source_signature(source, split)
     preparation = Preparation(source_name(source), reader, columns, template)
-    return part_of(source, preparation.store(lambda: read_rows(source, columns, split), signature), columns)
+    store = preparation.store(lambda: read_rows(source, columns, split), signature)
+    template.fit_to_data(store.account.template_notes)
+    return part_of(source, store, columns)
 
 
 def part_of(source: DataSource, store: Store, columns: ColumnSettings) -> Part[Any]:

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from burnish.data.conversation import Message
+from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import RowError
 from burnish.data.groups import Ids
 from burnish.data.template import Template
-from burnish.data.tree import shared_length
 from burnish.observe.terminal import note
 
 
 class LiveChat:
     """`ask` and `answer` alternate. Old turns are forgotten to keep a prompt within `room`."""
 
-    def __init__(self, template: Template, eos_ids: frozenset[int], room: int, max_length: int) -> None:
-        self._template, self._eos_ids, self._room, self._max_length = template, eos_ids, room, max_length
+    def __init__(self, template: Template, room: int, max_length: int) -> None:
+        self._template, self._room, self._max_length = template, room, max_length
         self._messages: list[Message] = []
         self._prompt = ""  # the latest, as rendered
         self._ids: Ids = np.zeros(0, np.int32)  # of that prompt and its reply
@@ -24,12 +23,12 @@ class LiveChat:
     def ask(self, line: str) -> Ids:
         """The ids to sample from. After a `RowError`, the conversation is as it was."""
         messages = [*self._messages, {"role": "user", "content": line}]
-        prompt = self._template.render(messages, generation_prompt=True)
+        prompt = self._template.prompt_text(Conversation(messages))
         ids = self._extended(prompt)
         while len(ids) > self._room and len(messages) > 1:
             note("The conversation outgrew max_length, so its oldest turn is forgotten.")
             messages = messages[2:]
-            prompt = self._template.render(messages, generation_prompt=True)
+            prompt = self._template.prompt_text(Conversation(messages))
             ids = self._template.encode(prompt)
         if len(ids) >= self._max_length:
             raise RowError(f"it is longer than the {self._max_length} tokens that the model takes")
@@ -38,7 +37,8 @@ class LiveChat:
 
     def answer(self, reply: str, sampled: Sequence[int]) -> None:
         self._messages.append({"role": "assistant", "content": reply})
-        kept = sampled[:-1] if sampled[-1] in self._eos_ids else sampled  # the template closes the turn its own way
+        # The template closes the turn its own way.
+        kept = sampled[:-1] if sampled[-1] in self._template.stop_ids else sampled
         self._ids = np.concatenate([self._ids, np.array(kept, np.int32)])
 
     def _extended(self, prompt: str) -> Ids:
@@ -50,7 +50,4 @@ class LiveChat:
         if (place := gap.find(reply)) < 0 or gap[:place].strip():
             return whole
         end = len(self._prompt) + place + len(reply)
-        # Taken from the whole where possible: some tokenizers put a space before a text of its own.
-        known = self._template.encode(prompt[:end])
-        merged = shared_length(known, whole) < len(known)
-        return np.concatenate([self._ids, self._template.encode(prompt[end:]) if merged else whole[len(known) :]])
+        return np.concatenate([self._ids, self._template.encode_after(prompt[:end], prompt[end:])])

@@ -77,7 +77,7 @@ class RankingReader:
             return _after_shared_start([self.template.raw_sequence(text) for text in texts]), sentences or [rest]
         if self.whole_text:
             return [self.template.closed_sequence(prompt, reply) for reply in replies], prompt.user_texts
-        return [self._sequence(prompt, reply) for reply in replies], prompt.user_texts
+        return [self._sequence(prompt, reply) for reply in self.template.after_one_prompt(replies)], prompt.user_texts
 
     def _sequence(self, prompt: Conversation, reply: list[Message]) -> TokenSequence:
         group = self.template.dialogue(prompt.followed_by(reply), len(prompt.messages))

@@ -1,29 +1,31 @@
 """Conversations to token ids, the same way in every method."""
 
 import hashlib
-import json
-import re
-from contextlib import suppress
+from collections.abc import Collection
 from datetime import date
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from burnish.config.schema import Config
 from burnish.config.text import is_unicode, read_text
+from burnish.data import probes
+from burnish.data.chat_text import ChatText
 from burnish.data.conversation import Conversation, Message, Tools
 from burnish.data.errors import RowError
 from burnish.data.groups import Group, Ids, TokenSequence
-from burnish.data.tools import with_calls_as_text, with_definitions_as_text
+from burnish.data.one_pass import OnePass
+from burnish.data.reasoning import Reasoning
+from burnish.data.renderer import NOTICES, TODAY, Renderer
+from burnish.data.saved_template import Preamble, reads, unwrap
 from burnish.data.tree import shared_length
-from burnish.errors import InputError, summarize
+from burnish.data.turn_markers import TurnMarkers
+from burnish.errors import InputError
 from burnish.observe.terminal import note
 
-_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+MOST_TOKENISED_BYTES = 4_000_000  # tokenising takes about 170 times a text's size in memory
 _BUILT_IN = {
     "plain": (
         "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -47,151 +49,196 @@ class Template:
     """Sets the chosen template on the tokenizer, so that the trained model is saved with it."""
 
     def __init__(self, tokenizer: Any, config: Config, eos_ids: frozenset[int]) -> None:
-        self.tokenizer, self._eos_ids = tokenizer, sorted(eos_ids)
+        self.tokenizer = tokenizer
         start = tokenizer("a")["input_ids"][:1]
         self.bos: list[int] = start if start == [tokenizer.bos_token_id] else []  # if the tokenizer adds one
-        self.eos: list[int] = self._eos_ids[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.stop_ids = eos_ids | frozenset(self.eos)
+        self.eos: list[int] = sorted(eos_ids)[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.stop_ids = eos_ids | frozenset(self.eos)  # also those that the template ends replies with
+        self.source = tokenizer.chat_template  # without what a run adds to it
+        self.system_prompt: str | None = None  # the config's, or else the one that the model was saved with
         self.notices: set[str] = set()  # about rows; whoever reads the rows shows them
-        self.source, self._settings = tokenizer.chat_template, ""
+        self._renderer: Renderer | None = None
+        self._settings: object = None
         if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
             return
-        self._system = config.system_prompt
-        self._kwargs: dict[str, Any] = config.template_kwargs
-        if config.chat_template != "auto" or not tokenizer.chat_template:
-            tokenizer.chat_template = self._choose(config.chat_template)
-        if unread := [name for name in self._kwargs if name not in str(tokenizer.chat_template)]:
+
+        sources, preamble = self._choose(config)
+        renderer = self._renderer = Renderer(tokenizer, sources, preamble, _pin_date(config, sources))
+        try:
+            renderer.render([probes.USER], ask=True)
+        except RowError as error:
+            raise InputError(f"{error}. Check chat_template, template_kwargs and system_prompt.") from error
+        self.source, tokenizer.chat_template = _as_stored(sources), _as_stored(renderer.saved(NOTICES))
+        self.system_prompt, self._used_rewrites = preamble.system_prompt, set[str]()
+        self._settings = renderer.dated, preamble.system_prompt, preamble.template_kwargs
+
+        controls = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        known = {token for token, index in controls.items() if index in self.stop_ids}
+        bos, eos = tokenizer.bos_token or "", self.decode(self.eos, special=True)
+        markers = TurnMarkers(renderer, set(controls), known, eos, bos)
+        self._stops = {stop: controls[stop] if stop in controls else self.eos[0] for stop in markers.stops}
+        self.stop_ids |= set(self._stops.values())
+        self._text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(config), bos)
+        self.notices = self._text.notices
+        self._one_pass = OnePass(self._text, self._stops, self.encode, self._turn_by_turn)
+
+    def fit_to_data(self, notices: Collection[str]) -> None:
+        """Leaves out of the saved template what no source needs. `notices` are those of one source."""
+        if self._renderer:
+            self._used_rewrites |= {name for name, notice in NOTICES.items() if notice in notices}
+            self.tokenizer.chat_template = _as_stored(self._renderer.saved(self._used_rewrites))
+
+    def _choose(self, config: Config) -> tuple[dict[str, str], Preamble]:
+        """The templates by name. Defaults that a model was saved with hold until they are set again."""
+        own = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
+        sources, saved = {}, Preamble()
+        for name, template in own.items():
+            sources[name], preamble = unwrap(template)
+            saved = saved.under(preamble)
+        if config.chat_template != "auto" or not self.source:
+            source, preamble = unwrap(self._named(config.chat_template))
+            sources, saved = {"default": source}, saved.under(preamble)
+        if "default" not in sources:
+            raise InputError(f"None of the chat templates {', '.join(sources)} is the default. Set chat_template.")
+        for key in config.template_kwargs.keys() & {"messages", "add_generation_prompt"}:
+            raise InputError(f"template_kwargs.{key}: each row sets this. Remove the key.")
+        if unread := [key for key in config.template_kwargs if not any(reads(s, key) for s in sources.values())]:
             note(f"The chat template does not read {', '.join(unread)}, so prompts are rendered without it.")
-        if _TODAY.search(str(tokenizer.chat_template)):  # a run that resumes tomorrow needs today's prompts
-            day = config.template_date = config.template_date or date.today()
-            pinned = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), tokenizer.get_chat_template())
-            self._kwargs = {**self._kwargs, "chat_template": pinned}
-        elif config.template_date:
-            raise InputError("template_date: this chat template writes no date. Remove the key.")
-        self.source, self._settings = tokenizer.chat_template, repr((self._system, self._kwargs))
-        self._trial_render()
+        return sources, saved.under(Preamble(config.system_prompt, config.template_kwargs))
+
+    def _named(self, choice: str) -> str:
+        if choice == "auto":
+            note("The tokenizer has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'.")
+            choice = "plain"
+        if choice in _BUILT_IN:
+            return ("{{ bos_token }}" if self.bos else "") + _BUILT_IN[choice]
+        if _is_jinja(choice):
+            return choice
+        if not Path(choice).is_file():
+            raise InputError(f"chat_template: '{choice}' is not auto, plain, beaver, none, a Jinja template or a file.")
+        return read_text(Path(choice))
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that changes tokens."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        parts = (self.source, self._settings, vocabulary, self.tokenizer.special_tokens_map, sorted(self.stop_ids))
+        special = self.tokenizer.special_tokens_map, self.tokenizer.split_special_tokens
+        parts = (self._settings, vocabulary, special, self.bos, self.eos, sorted(self.stop_ids))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _choose(self, choice: str) -> str:
-        if choice == "auto":
-            note("The tokenizer has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'.")
-            choice = "plain"
-        if choice in _BUILT_IN:
-            return ("{{ bos_token }}" if self.bos else "") + _BUILT_IN[choice]
-        if "{{" in choice or "{%" in choice:
-            return choice
-        if not Path(choice).is_file():
-            raise InputError(f"chat_template: '{choice}' is not auto, plain, beaver, none, a Jinja template or a file.")
-        return read_text(Path(choice))
-
-    def _trial_render(self) -> None:
-        try:
-            text = self.render([{"role": "user", "content": "Hello"}], generation_prompt=True)
-        except RowError as error:
-            raise InputError(f"{error}. Check chat_template, template_kwargs and system_prompt.") from error
-        if self._system and self._system.strip() not in text:
-            raise InputError("system_prompt: the chat template leaves system messages out. Put it in the prompts.")
-
-    def render(self, messages: list[Message], tools: Tools = None, *, generation_prompt: bool = False) -> str:
-        if self._system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
-        if (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)) and not self._renders_tools:
-            messages = [with_calls_as_text(message) for message in messages]
-            messages, tools = with_definitions_as_text(messages, tools) if tools else messages, None
-        return self._apply(messages, tools, generation_prompt)
-
-    @cached_property
-    def _renders_tools(self) -> bool:
-        definition = {"name": "f", "description": "Marker1", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": "Marker2"}}}
-        messages: list[Message] = [
-            {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "name": "f", "tool_call_id": "a" * 9, "content": "Marker3"},
-        ]
-        with suppress(RowError):
-            text = self._apply(messages, [{"type": "function", "function": definition}], False)
-            if all(f"Marker{number}" in text for number in (1, 2, 3)):
-                return True
-        note("The chat template leaves tools out, so their definitions, calls and results are written as plain text.")
-        return False
-
-    def _apply(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **self._kwargs
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise RowError(f"the chat template failed with {summarize(error)}") from error
 
     def encode(self, text: str) -> Ids:
         """The template writes the special tokens, so the tokenizer adds none."""
         if not is_unicode(text):
             raise RowError("the text has half of a surrogate pair, such as \\ud83d. Repair or remove it")
+        if len(text.encode()) > MOST_TOKENISED_BYTES:
+            raise RowError(f"its text has over {MOST_TOKENISED_BYTES:,} bytes, too much to tokenise at once. Split it")
         return np.array(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
 
-    def prompt_ids(self, prompt: Conversation | list[Message], tools: Tools = None) -> Ids:
-        messages, tools = (prompt.messages, prompt.tools) if isinstance(prompt, Conversation) else (prompt, tools)
-        if "prefill" in messages[-1]:
-            return self.encode(self.render(messages[:-1], tools, generation_prompt=True) + messages[-1]["prefill"])
-        return self.encode(self.render(messages, tools, generation_prompt=True))
-
-    def dialogue(self, conversation: Conversation, first: int = 0, max_length: int | None = None) -> Group:
-        """Trains the assistant's turns from index `first` on. Sequences come back uncut."""
-        group: Group = []
-        messages, tools = conversation.messages, conversation.tools
-        for index, message in enumerate(messages):
-            if index >= max(first, 1) and message["role"] == "assistant" and message.get("weight") != 0:
-                sequence = self.reply_sequence(messages[:index], message, tools)
-                if message.get("prefill"):
-                    sequence.trained[: shared_length(self.prompt_ids(messages[: index + 1], tools), sequence.ids)] = 0
-                if group and shared_length(sequence.ids, group[-1].ids) == len(group[-1].ids):
-                    earlier = group.pop()
-                    sequence.trained[: len(earlier.ids)] |= earlier.trained
-                group.append(sequence)
-        return group
-
-    def raw_sequence(self, text: str) -> TokenSequence:
-        """A text with no template, between one BOS and one EOS, all of it trained."""
-        ids = self.encode(text).tolist()
-        start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
-        return TokenSequence.from_parts([], [*start, *ids, *end])
-
-    def reply_sequence(self, prompt: list[Message], reply: Message, tools: Tools) -> TokenSequence:
-        """The prompt's own ids, then the reply up to its stop token. No generation markers are needed: the reply
-        is what rendering it adds to the prompt."""
-        before, after = self.render(prompt, tools, generation_prompt=True), self.render([*prompt, reply], tools)
-        if not after.startswith(before):  # such as a prompt that opens a reasoning block which replies lack
-            ending = reply["content"].rpartition("</think>")[2].strip()
-            history = len(commonprefix([after, self.render(prompt, tools)]))
-            if (place := after.rfind(ending)) < history:
-                raise RowError("the chat template does not write the reply after its prompt. Try chat_template=plain")
-            before = commonprefix([before, after[:place]])
-        start, whole = self.encode(before), self.encode(after)
-        merged = shared_length(start, whole) < len(start)  # a token spans the boundary
-        answer = self.encode(after[len(before) :]) if merged else whole[len(start) :]
-        stops = np.flatnonzero(np.isin(answer, self._eos_ids))
-        quoted = int(np.isin(self.encode(reply["content"]), self._eos_ids).sum()) if len(stops) > 1 else 0
-        answer = answer[: stops[min(quoted, len(stops) - 1)] + 1] if len(stops) else np.append(answer, self.eos)
-        return TokenSequence.from_parts(start, answer)
-
-    def closed_sequence(
-        self, prompt: Conversation | list[Message], replies: list[Message], tools: Tools = None
-    ) -> TokenSequence:
-        """The ids that `apply_chat_template` gives for the whole conversation, trained after the prompt."""
-        if isinstance(prompt, Conversation):
-            prompt, tools = prompt.messages, prompt.tools
-        whole = self.encode(self.render([*prompt, *replies], tools))
-        start = shared_length(self.prompt_ids(prompt, tools), whole)
-        return TokenSequence.from_parts(whole[:start], whole[start:])
+    def encode_after(self, before: str, text: str) -> Ids:
+        """A text that continues another. Encoded alone, it would gain a space under SentencePiece's tokenizers."""
+        for context in (before[-64:], "0", "\n"):  # the first that shares no token with the text
+            start, whole = self.encode(context), self.encode(context + text)
+            if shared_length(start, whole) == len(start):
+                return whole[len(start) :]
+        return self.encode(text)
 
     def decode(self, ids: Any, *, special: bool = False) -> str:
         ids = np.asarray(ids).tolist()
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def raw_sequence(self, text: str) -> TokenSequence:
+        """A text with no template, between one BOS and one EOS, all of it trained."""
+        if self._renderer and self._text.markers.is_templated(text):  # it has its own ends
+            body, stop = self._text.markers.split_stop(text)
+            if stop:
+                ids = self.encode(text[: text.index(stop, len(body))] + stop).tolist()
+                lacks_bos = self._text.markers.writes_bos and ids[:1] != self.bos
+                return TokenSequence.from_parts([], [*self.bos * lacks_bos, *ids])
+        ids = self.encode(text).tolist()
+        start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
+        return TokenSequence.from_parts([], [*start, *ids, *end])
+
+    def prompt_text(self, conversation: Conversation) -> str:
+        """What sampling starts from. A last assistant's message with a prefill is continued."""
+        return self._text.prompt(self._text.prepared(conversation), conversation.tools)
+
+    def prompt_ids(self, conversation: Conversation) -> Ids:
+        return self.encode(self.prompt_text(conversation))
+
+    def after_one_prompt(self, answers: list[list[Message]]) -> list[list[Message]]:
+        """Answers that are compared: if one needs the template's thinking prompt, all follow it."""
+        reasoning = self._text.reasoning
+        if reasoning.is_off and any(reasoning.is_in(reasoning.placed(turn)) for turns in answers for turn in turns):
+            return [[{**turn, "thinks": True} for turn in turns] for turns in answers]
+        return answers
+
+    def closed_sequence(self, prompt: Conversation, replies: list[Message]) -> TokenSequence:
+        """The whole conversation as the template closes it, trained after the prompt."""
+        whole = self.encode(self._text.closed(self._text.prepared(prompt.followed_by(replies)), prompt.tools))
+        start = shared_length(self.prompt_ids(prompt), whole)
+        return TokenSequence.from_parts(whole[:start], whole[start:])
+
+    def dialogue(self, conversation: Conversation, first: int = 0, max_length: int | None = None) -> Group:
+        """Trains the assistant's turns from index `first` on, each after exactly the prompt that would ask for it.
+        That is one sequence, unless the template rewrites earlier turns, as those that drop old reasoning do.
+
+        Sequences are not cut, and hold each trained token once. Those past `max_length` are only good for counting."""
+        turns = enumerate(conversation.messages)
+        trained = [i for i, m in turns if i >= max(first, 1) and m["role"] == "assistant" and m.get("weight") != 0]
+        if not trained:
+            return []
+        messages, tools = self._text.prepared(conversation)[: trained[-1] + 1], conversation.tools
+        sequence = None if self._text.is_templated(messages) else self._one_pass.sequence(messages, tools, trained)
+        return [sequence] if sequence else self._turn_by_turn(messages, tools, trained, max_length)
+
+    def _turn_by_turn(
+        self, messages: list[Message], tools: Tools, trained: list[int], max_length: int | None = None
+    ) -> Group:
+        group: Group = []
+        for count, index in enumerate(trained, 1):
+            prompt, reply = self._text.exchange(messages[:index], messages[index], tools)
+            start, answer = self.encode(prompt), self._reply_ids(prompt, reply)
+            is_past_the_end = max_length is not None and len(start) >= max_length
+            if is_past_the_end:
+                later = (self.encode_after(prompt, self._text.alone(messages[i], tools)) for i in trained[count:])
+                answer = np.concatenate([answer, *later])
+            sequence = TokenSequence.from_parts(start, answer)
+            if group and shared_length(start, group[-1].ids) == len(group[-1].ids):
+                earlier = group.pop()
+                sequence.trained[: len(earlier.ids)] |= earlier.trained
+            group.append(sequence)
+            if is_past_the_end:
+                break
+        return group
+
+    def _reply_ids(self, prompt: str, reply: str) -> Ids:
+        ids = self.encode_after(prompt, reply)
+        stop = next((stop for stop in self._stops if reply.endswith(stop)), None)
+        if stop is None or ids[-1] == self._stops[stop]:
+            return ids
+        # Some tokenizers know a control token only after a space, and would spell it out.
+        return np.append(self.encode_after(prompt, reply.removesuffix(stop)), np.int32(self._stops[stop]))
+
+
+def _as_stored(templates: dict[str, str]) -> str | dict[str, str]:
+    return templates if len(templates) > 1 else templates["default"]
+
+
+def _is_jinja(choice: str) -> bool:
+    return "{{" in choice or "{%" in choice
+
+
+def _name(config: Config) -> str:
+    if config.chat_template == "auto":
+        return f"the chat template of {config.tokenizer or config.model}"
+    return "the given chat template" if _is_jinja(config.chat_template) else f"the chat template {config.chat_template}"
+
+
+def _pin_date(config: Config, sources: dict[str, str]) -> date | None:
+    """The config keeps the day, for a template that writes it."""
+    if any(TODAY.search(source) for source in sources.values()):
+        config.template_date = config.template_date or date.today()
+    elif config.template_date:
+        raise InputError("template_date: this chat template writes no date. Remove the key.")
+    return config.template_date
