@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import secrets
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
             options: dict[str, Any] = {"address": settings.address}
             if not settings.address:
                 stack.enter_context(_environment(**_PRIVATE))
+                stack.enter_context(_own_token())
                 # Ray reads that variable when it is imported, which in this process has happened.
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True))
                 home = stack.enter_context(
@@ -63,6 +65,26 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
                 raise kind(f"{key}Ray did not start. {summarize(error)}") from error
             stack.callback(_shut_down, set(psutil.Process().children(recursive=True)) - before)
             yield
+
+
+@contextmanager
+def _own_token() -> Iterator[None]:
+    """Without a token, any user of the machine could run code in this Ray. It is never written to a file."""
+    try:
+        from ray._raylet import AuthenticationTokenLoader, Config
+    except ImportError as error:
+        raise InputError("This Ray has no token authentication. Upgrade it with: pip install 'ray>=2.52'") from error
+
+    def read_environment() -> None:  # Ray keeps the mode and the token that it first saw
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    try:
+        with _environment(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)):
+            read_environment()
+            yield
+    finally:
+        read_environment()
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
