@@ -11,7 +11,7 @@ from burnish.observe.terminal import note
 from burnish.rewards.client import read_token
 from burnish.rewards.mixture import Reward
 
-_FUNCTION_SECONDS = 60.0  # a hung sample takes this twice, and must fail before its client gives up
+_FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail before its client gives up
 
 
 def run_server(

@@ -3,18 +3,25 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
 from burnish.data.messages import to_messages
 from burnish.rewards.base import Answer, Transcript, Verdict
+from burnish.rewards.gold import with_decimal_point
 from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
 # A client offers whole rows with this header. Burnish's server asks for them with the status; others never see them.
 ROWS_HEADER, ROWS_WANTED = "X-Burnish-Rows", 428
-_END_MARKER = re.compile(r"(</s>|<eos>|<end_of_turn>|<\|[\w]+\|>)\s*\Z")
+# Other tools' clients decode a reply with the tokens that ended and padded it.
+_BAR = r"[|\N{FULLWIDTH VERTICAL LINE}]"
+_END_NAMES = (
+    "im_end|end|eo[smt](?:_id)?|end.?of.?(?:text|sentence|turn)|return|user|observation|(?:[a-z]*[_▁])*pad(?:_id|▁)?"
+)
+_END_TOKENS = re.compile(rf"(?:(?:</s>|<(?:eos|pad|unk|end_of_turn)>|<{_BAR}(?:{_END_NAMES}){_BAR}>)\s*)++")
+_ANY_LAST_TOKEN = re.compile(r"<\|\w+\|>\s*\Z")
 
 
 class BadMessage(ValueError):
@@ -53,7 +60,7 @@ class PaddleNlp(Protocol):
 
     def read_request(self, body: dict[str, Any]) -> list[Answer]:
         rows = zip(*_columns(body, "response", "src", "tgt"), strict=True)
-        return [Answer(prompt or "", text, [], {"answer": label}) for text, prompt, label in rows]
+        return [_decoded_answer(prompt or "", text, label) for text, prompt, label in rows]
 
     def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
         """A failure has status 200, as in PaddleNLP's server, but null where that has zeros."""
@@ -73,12 +80,13 @@ class OpenRlhf(Protocol):
         answers = []
         for query, prompt, label in zip(*_columns(body, "query", "prompts", "labels"), strict=True):
             prompt = prompt if prompt and query.startswith(prompt) else ""
-            text = _END_MARKER.sub("", query.removeprefix(prompt))
-            answers.append(Answer(prompt, text, [], {"answer": label}, verbatim=query))
+            answers.append(replace(_decoded_answer(prompt, query.removeprefix(prompt), label), verbatim=query))
         return answers
 
     def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
-        return (500, {"error": error}) if error else (200, {"rewards": scores, "scores": scores, "extra_logs": parts})
+        """OpenRLHF makes a tensor of each log and expects it in every reply, so a part with no value adds its 0."""
+        logs = {name: [value or 0.0 for value in values] for name, values in parts.items()}
+        return (500, {"error": error}) if error else (200, {"rewards": scores, "scores": scores, "extra_logs": logs})
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,8 @@ class CodeVerifier(Protocol):
 def rows_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:
     """All that a reward could read in the training process."""
     return [
-        {"prompt": a.prompt, "text": a.text, "ids": a.ids, "columns": a.columns, "opening": a.opening} for a in answers
+        {"prompt": a.prompt, "text": a.text, "ids": a.ids, "columns": _sent_columns(a), "opening": a.opening}
+        for a in answers
     ]
 
 
@@ -135,13 +144,18 @@ def read_rows(rows: Any) -> list[Answer]:
 def verdicts_of(scores: Sequence[Score]) -> dict[str, Any]:
     """The reply to rows: each sample's own outcome, which the other protocols cannot express."""
     errors = [None if score.error == DOES_NOT_APPLY else score.error for score in scores]
-    return {"verdicts": [[s.total, error, s.no_answer] for s, error in zip(scores, errors, strict=True)]}
+    verdicts = [[s.total, error, s.no_answer] for s, error in zip(scores, errors, strict=True)]
+    return {"verdicts": verdicts, "timed_out": [place for place, score in enumerate(scores) if score.timed_out]}
 
 
 def read_verdicts(reply: Any, count: int) -> list[Verdict]:
     try:
-        verdicts = [Verdict(value, error and str(error), bool(none)) for value, error, none in reply["verdicts"]]
-    except (KeyError, TypeError, ValueError) as error:
+        late = set(reply.get("timed_out", ()))
+        verdicts = [
+            Verdict(value, error and str(error), bool(no_answer), place in late)
+            for place, (value, error, no_answer) in enumerate(reply["verdicts"])
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise BadMessage(f"the reply has no scores: {reply!r:.200}") from error
     _check_scores([0 if verdict.value is None else verdict.value for verdict in verdicts], count)
     return verdicts
@@ -168,8 +182,21 @@ def _transcript(answer: Answer) -> Transcript:
     return answer.transcript() if answer.transcript else Transcript(prompt, prompt, prompt + answer.text)
 
 
+def _decoded_answer(prompt: str, text: str, label: Any) -> Answer:
+    """What a reward would get in training: no end tokens, and the tag that the prompt leaves open."""
+    ends = (match for match in _END_TOKENS.finditer(text) if match.end() == len(text))
+    end = next(ends, None) or _ANY_LAST_TOKEN.search(text)
+    opening = "<think>" if prompt.rstrip().endswith("<think>") else ""
+    return Answer(prompt, text[: end.start()] if end else text, [], {"answer": label}, opening)
+
+
+def _sent_columns(answer: Answer) -> dict[str, Any]:
+    """A server cannot know that a gold answer came from a table with decimal commas."""
+    return {name: with_decimal_point(value) if name == "answer" else value for name, value in answer.columns.items()}
+
+
 def _label(answer: Answer) -> str:
-    label = answer.columns.get("answer")
+    label = with_decimal_point(answer.columns.get("answer"))
     return "" if label is None else str(label)
 
 

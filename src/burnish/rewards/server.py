@@ -1,4 +1,4 @@
-"""A reward over HTTP. Requests that arrive while one batch is scored make up the next."""
+"""A reward over HTTP."""
 
 import asyncio
 import hmac
@@ -6,75 +6,71 @@ import json
 import signal
 import socket
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
-from queue import Empty, Queue
 
+import h11
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from burnish.errors import summarize
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 from burnish.rewards import protocols
 from burnish.rewards.base import Answer
+from burnish.rewards.batcher import Batcher
 from burnish.rewards.mixture import Reward, Score
 from burnish.rewards.protocols import BadMessage
 
-_BATCH = 256  # samples, after which no further request joins
 _MOST_WAITING = 1024  # requests; further ones are told to come back
+_REQUEST_SECONDS = 60.0  # for a client to send a whole request
 
 
-@dataclass
-class _Waiting:
-    answers: list[Answer]
-    scores: Future[list[Score]] = field(default_factory=Future)
+class _Connection(H11Protocol):
+    """uvicorn closes a connection that is idle after a reply, but waits for ever for a request to begin or end."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        # Or a reply's body waits 40 ms until its head is acknowledged. asyncio sets this only on its own listeners.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().connection_made(transport)
+        self._watch()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_watching()
+
+    def _watch(self) -> None:
+        has_request = self.conn.their_state not in (h11.IDLE, h11.SEND_BODY)
+        if has_request and self.conn.our_state is h11.SEND_RESPONSE:  # the client is the one that waits
+            self._stop_watching()
+        elif not self._deadline:
+            self._deadline = self.loop.call_later(_REQUEST_SECONDS, self.transport.abort)
+
+    def _stop_watching(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
 
 
-class Batcher:
-    """The web server's thread submits. The main thread scores, as in training: some functions need its signals."""
-
-    def __init__(self, reward: Reward) -> None:
-        self._reward, self.waiting = reward, Queue[_Waiting]()
-
-    async def score(self, answers: list[Answer], request: Request) -> list[Score]:
-        self.waiting.put(own := _Waiting(answers))
-        scores = asyncio.wrap_future(own.scores)
-        while not (await asyncio.wait([scores], timeout=0.5))[0]:
-            if await request.is_disconnected():  # no time is spent on a client that has given up
-                scores.cancel()
-                raise ClientDisconnect
-        return scores.result()
-
-    def run(self, going: Callable[[], bool]) -> None:
-        while going():
-            taken: list[_Waiting] = []
-            with suppress(Empty):
-                while sum(len(own.answers) for own in taken) < _BATCH:
-                    if (own := self.waiting.get(timeout=0 if taken else 0.1)).scores.set_running_or_notify_cancel():
-                        taken.append(own)
-            for own, scores in zip(taken, self._score([own.answers for own in taken]), strict=True):
-                own.scores.set_result(scores)
-
-    def _score(self, requests: list[list[Answer]]) -> list[list[Score]]:
-        try:
-            answers = [answer for request in requests for answer in request]
-            scores = iter(self._reward.score(answers) if answers else [])
-            return [list(islice(scores, len(request))) for request in requests]
-        except Exception as error:  # one client's request must not fail another's, or end the server
-            if len(requests) > 1:
-                return [self._score([request])[0] for request in requests]
-            return [[Score(None, {}, summarize(error))] * len(requests[0])]
+def web_server(batcher: Batcher, token: str | None, max_bytes: int) -> uvicorn.Server:
+    app = _create_app(batcher, token, max_bytes)
+    return uvicorn.Server(uvicorn.Config(app, http=_Connection, ws="none", log_level="warning"))
 
 
 def serve(reward: Reward, listener: socket.socket, token: str | None, max_bytes: int) -> None:
     """Until Ctrl-C or SIGTERM."""
     batcher = Batcher(reward)
-    server = uvicorn.Server(uvicorn.Config(_create_app(batcher, token, max_bytes), log_level="warning"))
+    server = web_server(batcher, token, max_bytes)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     thread.start()
@@ -86,11 +82,13 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     async def respond(request: Request, protocol: protocols.PaddleNlp | protocols.OpenRlhf) -> Response:
+        if "origin" in request.headers:
+            return _from_a_page()
         if token and not hmac.compare_digest(
             request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()
         ):
             return _refusal(401, "The token is missing or wrong. Name its variable with reward.token_env.")
-        if batcher.waiting.qsize() >= _MOST_WAITING:
+        if batcher.waiting >= _MOST_WAITING:
             return _refusal(503, "Too many requests are waiting.")
         try:
             if (content := await _read(request, max_bytes)) is None:
@@ -102,17 +100,17 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
             if "rows" not in body and protocols.ROWS_HEADER in request.headers:
                 return _refusal(protocols.ROWS_WANTED, "Send the rows.")
             answers = protocols.read_rows(body["rows"]) if "rows" in body else protocol.read_request(body)
-            scores = await batcher.score(answers, request)
+            scores = await _score(batcher, answers, request)
         except (ValueError, RecursionError, ClientDisconnect) as error:
             return _refusal(422, f"The request cannot be read: {error}.")
         errors = [f"sample {index}: {score.error}" for index, score in enumerate(scores) if score.total is None]
         if errors and "rows" not in body:
             note(f"Warning: scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
         if "rows" in body:
-            return Response(to_json(protocols.verdicts_of(scores)), media_type="application/json")
+            return _json(protocols.verdicts_of(scores))
         parts = {name: [score.parts.get(name) for score in scores] for name in (scores[0].parts if scores else ())}
         status, reply = protocol.reply([score.total for score in scores], parts, errors[0] if errors else None)
-        return Response(to_json(reply), status, media_type="application/json")
+        return _json(reply, status)
 
     @app.post("/")
     async def paddlenlp(request: Request) -> Response:
@@ -123,10 +121,19 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
         return await respond(request, protocols.OpenRlhf())
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health(request: Request) -> Response:
+        return _from_a_page() if "origin" in request.headers else _json({"status": "ok"})
 
     return app
+
+
+async def _score(batcher: Batcher, answers: list[Answer], request: Request) -> list[Score]:
+    scores = asyncio.wrap_future(batcher.submit(answers))
+    while not (await asyncio.wait([scores], timeout=0.5))[0]:
+        if await request.is_disconnected():
+            scores.cancel()
+            raise ClientDisconnect
+    return scores.result()
 
 
 async def _read(request: Request, max_bytes: int) -> bytes | None:
@@ -139,5 +146,14 @@ async def _read(request: Request, max_bytes: int) -> bytes | None:
     return bytes(content)
 
 
+def _from_a_page() -> Response:
+    """The server has no pages, so every origin is foreign, even one whose name was made to resolve to this host."""
+    return _refusal(403, "Requests from web pages are refused. Send it without an Origin header.")
+
+
 def _refusal(status: int, message: str) -> Response:
-    return Response(to_json({"error_code": status, "error_msg": message}), status, media_type="application/json")
+    return _json({"error_code": status, "error_msg": message}, status)
+
+
+def _json(body: object, status: int = 200) -> Response:
+    return Response(to_json(body), status, media_type="application/json")
