@@ -4,6 +4,7 @@ import json
 import math
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -20,7 +21,6 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.model.blueprint import read_blueprint
-from burnish.objectives.terms import Wants
 from burnish.parallel.launcher import launch
 from burnish.recipes.jobs import build_recipe
 from burnish.training.passes import run_pass
@@ -52,6 +52,17 @@ def edit_weights(folder, change, name="model.safetensors"):
 
 def edit_json(file, **changes):
     Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+
+
+def with_router_bias(folder):
+    """GLM's experts are chosen with a bias, which is a stored buffer, and which vLLM holds in float32."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "first_k_dense_replace": 0}
+    with patch.dict(tiny.ARCHITECTURES, glm=("glm4_moe", tiny.ARCHITECTURES["llama"][1] | experts)):
+        tiny.make_model(folder, "glm", hidden_size=128, head_dim=64)
+    biases = [name for name in tiny.weights(Path(folder)) if name.endswith("e_score_correction_bias")]
+    assert biases
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.randn(4) for name in biases}))
+    return str(folder)
 
 
 def peft_adapter(base, size=None, targets=("q_proj",), **settings):
@@ -250,23 +261,3 @@ def test_new_tokens_and_the_16_bit_reference_under_layouts(offline):
             assert outcome.metrics[0]["margin"] == 0, layout
         else:
             assert_same_curve(outcome, alone[name], (name, layout))
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_reference_equals_the_policy_at_step_1_in_16_bits(offline, grpo, monkeypatch, precision):
-    monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
-    keys = {"precision": precision, "steps": 1, "optim.loss_scale.initial": 1}
-    assert burnish.train(offline | keys, method="dpo", output="dpo").metrics[0]["margin"] == 0
-    assert burnish.train(grpo | keys, kl=0.1).metrics[0]["kl"] == 0
-
-
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_every_architectures_reference_rounds_as_its_policy(offline, model_of, monkeypatch, architecture):
-    monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
-    recipe = build_recipe(
-        load_config(offline | {"model": model_of(architecture), "method": "dpo", "precision": "bf16"})
-    )
-    recipe.load(None)
-    models, sequences = (recipe.model, recipe.reference), tiny.branching_sequences()
-    assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Wants(), 999)]) for own in models))
-    assert torch.bfloat16 in {weight.dtype for weight in recipe.reference.network.parameters()}

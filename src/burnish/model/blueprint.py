@@ -184,8 +184,10 @@ def _grow_vocabulary(config: Config, text_config: Any, tokenizer: Any, adapter: 
     """Gives every token a row in the embedding, and returns the new tokens. `own` has the model's own tokenizer."""
     adapted = adapter.vocabulary(text_config.vocab_size) if adapter else None
     rows, needed = adapted or text_config.vocab_size, len(tokenizer)
-    if needed == rows + 1 and getattr(tokenizer, "image_token_id", None) == rows:
-        needed = rows  # a model for text alone shares its family's tokenizer, as Gemma 3's small ones do
+    # Gemma 3's text models have their family's image token, and some tokenizer classes make up an unknown token.
+    unused = {getattr(tokenizer, "image_token_id", None), tokenizer.unk_token_id}
+    if needed == rows + 1 and rows in unused - {tokenizer.bos_token_id, tokenizer.eos_token_id}:
+        needed = rows
     if needed > rows:
         note(f"The model's vocabulary grows from {rows} to the tokenizer's {needed} tokens.")
         if adapter and adapted and config.lora:

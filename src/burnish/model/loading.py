@@ -19,7 +19,7 @@ from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.kernels.library import has_kernels
 from burnish.model.layers import restate_layers
-from burnish.model.networks import pretrained_network, random_network, resize_vocabulary
+from burnish.model.networks import pretrained_network, random_network, resize_vocabulary, stored_buffers
 from burnish.model.plan import layers_of
 from burnish.model.probe import choose_path
 from burnish.model.recompute import recompute_layers
@@ -127,6 +127,8 @@ def settle_weights(
         weight.data = weight.data.to("cpu" if on_host else device, dtype, copy=mapped)
     for buffer in network.buffers():
         buffer.data = buffer.data.to(device)
+    for buffer in stored_buffers(network).values():
+        buffer.data = buffer.data.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
 
 
 def choose_recomputation(model: Model, config: Config, *, frozen: bool, layers: list[Any] | None = None) -> None:

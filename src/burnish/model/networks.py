@@ -121,6 +121,16 @@ def resize_vocabulary(network: Any, size: int) -> None:
             weight[rows:] = (total / rows).to(torch.bfloat16)  # so it is the same whatever type the model is loaded in
 
 
+def stored_buffers(network: Any) -> dict[str, torch.Tensor]:
+    """Those that a checkpoint holds, such as a router's bias. Every rank has them all."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in network.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 def _new_score_head(network: Any, blueprint: Blueprint) -> None:
     """Named as in Transformers' own classifiers, so that they load it, also from a model that keeps both heads."""
     if blueprint.heads == "score" and not hasattr(network, "score"):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from burnish.config.fields import as_list
 from burnish.model.blueprint import Blueprint, quiet
 from burnish.model.forward import Model
-from burnish.model.portable import make_portable
+from burnish.model.portable import make_portable, os_errors
 
 
 def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
@@ -41,13 +41,18 @@ def save_network(network: Any, blueprint: Blueprint, folder: Path) -> None:
 
 def save_beside_weights(network: Any, blueprint: Blueprint, folder: Path) -> None:
     """The last step of every save: the tokenizer, the stop tokens and the processor's files."""
-    blueprint.tokenizer.save_pretrained(folder)
+    with os_errors(folder):
+        blueprint.tokenizer.save_pretrained(folder)
     for name, text in blueprint.processor_files.items():
         (folder / name).write_text(text, encoding="utf-8")
     if network.can_generate():
-        settings = copy.deepcopy(network.generation_config)
-        own = [token for token in as_list(settings.eos_token_id) if token in blueprint.eos_ids]
-        if added := sorted(blueprint.eos_ids - set(own)):
-            settings.eos_token_id, settings._from_model_config = own + added, False
-        settings.to_json_file(folder / "generation_config.json", use_diff=True)
+        save_generation_config(network.generation_config, blueprint.eos_ids, folder)
     make_portable(folder)
+
+
+def save_generation_config(settings: Any, eos_ids: frozenset[int], folder: Path) -> None:
+    settings = copy.deepcopy(settings)
+    own = [token for token in as_list(settings.eos_token_id) if token in eos_ids]
+    if added := sorted(eos_ids - set(own)):
+        settings.eos_token_id, settings._from_model_config = own + added, False
+    settings.to_json_file(folder / "generation_config.json", use_diff=True)

@@ -35,7 +35,7 @@ class ScoreCard:
 def choose_pad_token(blueprint: Blueprint, final_tokens: set[int]) -> None:
     """Transformers' classifiers score the last token that is not the pad, so no sequence may end in the pad."""
     tokenizer = blueprint.tokenizer
-    candidates = [tokenizer.pad_token_id, *tokenizer.all_special_ids]
-    pad = next((token for token in candidates if token is not None and token not in final_tokens), None)
+    candidates = [token for token in (tokenizer.pad_token_id, *tokenizer.all_special_ids) if token is not None]
+    pad = next((token for token in candidates if token < blueprint.vocabulary and token not in final_tokens), None)
     blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = pad
     tokenizer.pad_token = None if pad is None else tokenizer.convert_ids_to_tokens(pad)

@@ -5,7 +5,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from burnish.model import saving
 from burnish.model.forward import Model
+from burnish.model.networks import stored_buffers
 from burnish.parallel.model import MeshModel, mesh_of, place_of
 from burnish.parallel.places import local
 
@@ -24,16 +24,6 @@ def whole_weights(model: Model, *, trained_only: bool) -> Iterator[tuple[str, Te
         place = place_of(model, name, weight)
         if place.shape.numel() and place.is_first_stage(mesh) and (weight.requires_grad or not trained_only):
             yield name, place.join(local(weight), mesh)
-
-
-def stored_buffers(network: Any) -> dict[str, Tensor]:
-    """Those that a checkpoint holds, such as a router's bias. Every rank has them all."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, module in network.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
 
 
 def save_model(model: Model, folder: Path) -> None:

@@ -1,13 +1,15 @@
 """A run or a checkpoint to a plain Hugging Face folder."""
 
+import errno
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from burnish.errors import InputError
-from burnish.model.portable import make_portable, write_json
+from burnish.errors import BurnishError, InputError
+from burnish.model.portable import make_portable, os_errors, write_json
 from burnish.observe.terminal import note
 from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
 from burnish.training.files import new_folder, unfinished
@@ -15,6 +17,10 @@ from burnish.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from burnish.model.blueprint import Blueprint
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Small tensors that 16-bit releases keep in float32: routers' biases, whose rounding picks other experts, and decays.
+_KEPT_EXACT = re.compile(r".*\.(e_score_correction_bias|expert_bias|A_log)")
 
 
 def export(
@@ -25,11 +31,22 @@ def export(
     model = _model_in(source)
     if target.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{target} is inside the model. Choose a folder outside it.")
-    if merge and (model / "adapter_config.json").exists():
-        return _merge(model, target.resolve(), precision, trust_remote_code)
-    if merge:
+    has_adapter = (model / "adapter_config.json").exists()
+    if merge and not has_adapter:
         note("The model has no adapter, so there is nothing to merge.")
-    copy_model(model, target.resolve(), precision)
+    try:
+        with os_errors(target), new_folder(target.resolve()) as draft:
+            if merge and has_adapter:
+                _merge(model, draft, trust_remote_code)
+            else:
+                _copy_contents(model, draft)
+            narrow_weights(draft, precision)
+            make_portable(draft)
+    except InputError as error:  # this command takes flags, not keys
+        raise InputError(str(error).replace("Set trust_remote_code=true", "Pass --trust-remote-code")) from error
+    except OSError as error:
+        reason = error.strerror if error.errno in _NO_ROOM else error
+        raise BurnishError(f"The export to {target} failed, and left nothing there: {reason}.") from error
 
 
 def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
@@ -55,9 +72,10 @@ def narrow_weights(folder: Path, precision: str) -> None:
 
     dtype, size = torch.bfloat16 if precision == "bf16" else torch.float16, 0
     for file in folder.glob("*.safetensors"):
-        tensors = {
-            name: v.to(dtype if v.is_floating_point() else v.dtype, copy=True) for name, v in load_file(file).items()
-        }
+        tensors = {}
+        for name, value in load_file(file).items():
+            narrows = value.is_floating_point() and not _KEPT_EXACT.fullmatch(name)
+            tensors[name] = value.to(dtype if narrows else value.dtype, copy=True)
         if large := [name for name, value in tensors.items() if value.isinf().any()]:
             raise InputError(f"{large[0]} has values too large for {precision}. Save it in bf16 or fp32.")
         save_file(tensors, file, {"format": "pt"})
@@ -71,7 +89,7 @@ def narrow_weights(folder: Path, precision: str) -> None:
         write_json(file, json.loads(file.read_text(encoding="utf-8")) | {"metadata": {"total_size": size}})
 
 
-def _merge(adapter: Path, target: Path, precision: str, trust: bool) -> None:
+def _merge(adapter: Path, draft: Path, trust: bool) -> None:
     import torch
 
     from burnish.config.loading import load_config
@@ -88,12 +106,9 @@ def _merge(adapter: Path, target: Path, precision: str, trust: bool) -> None:
     if card:  # an adapter has no config of its own to keep the pad token in
         blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = blueprint.tokenizer.pad_token_id
     network, _, _ = assemble(blueprint, None, torch.float32, needs_head=True)
-    with new_folder(target) as draft:
-        save_network(network, blueprint, draft)
-        narrow_weights(draft, precision)
-        make_portable(draft)
-        if card:
-            card.write(draft)
+    save_network(network, blueprint, draft)
+    if card:
+        card.write(draft)
 
 
 def _model_in(source: Path) -> Path:

@@ -1,0 +1,118 @@
+"""Weights on the way out: an export behaves in plain Transformers as the model did in training."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from test_faults import largest_file
+from test_weights import IDS, Causal, edit_json, with_new_tokens, with_router_bias
+from torch.testing import assert_close
+
+import burnish
+
+LORA = pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+
+
+def mode_of(path):
+    return stat.S_IMODE(Path(path).stat().st_mode)
+
+
+def stops_at(folder, token):
+    """Whether a plain `generate` ends when the model writes this token."""
+    written = Causal.from_pretrained(folder).generate(IDS, max_new_tokens=3, sequence_bias=[[[token], 99.0]])
+    return written[0, IDS.shape[1] :].tolist() == [token]
+
+
+@LORA
+def test_generate_stops_at_the_eos_of_another_tokenizer_and_at_the_runs_own(offline, cli, grpo, lora):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.save_pretrained("instruct")
+    base = tiny.make_model("base", vocab_size=288)
+    edit_json("base/generation_config.json", do_sample=True, temperature=0.6, _from_model_config=False)
+    burnish.train(grpo, model=base, tokenizer="instruct", lora=lora, steps=1, rollout={"eos_ids": [50]})
+    assert cli("export", "--merge", "run", "plain").code == 0
+    assert [stops_at("plain", token) for token in (260, 50, tiny.EOS, 51)] == [True, True, True, False]
+    assert transformers.GenerationConfig.from_pretrained("plain").temperature == 0.6
+
+    following = burnish.train(offline, model="run", method="dpo", steps=1, output="next")
+    assert stops_at(following.model, 260) and stops_at(following.model, 50)
+
+
+def gemma_3(folder):
+    """With its vision tower, and a processor whose own template would hide the trained one."""
+    tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
+    with_new_tokens(*tokens.values()).save_pretrained(folder)
+    edit_json(Path(folder, "tokenizer_config.json"), extra_special_tokens=tokens)
+    text = tiny.ARCHITECTURES["qwen3"][1] | {"vocab_size": 263, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=262,
+    )
+    Causal.from_config(config).save_pretrained(folder)
+    images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 8, "width": 8}}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(images))
+    processor = {"processor_class": "Gemma3Processor", "image_seq_length": 4, "chat_template": "old"}
+    Path(folder, "processor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+@LORA
+def test_a_model_that_also_sees_keeps_its_processor_and_its_tower(offline, cli, lora):
+    burnish.train(offline, model=gemma_3("base"), method="sft", lora=lora, steps=1)
+    assert cli("export", "--merge", "run", "plain").code == 0
+    processor = transformers.AutoProcessor.from_pretrained("plain")
+    assert (processor.image_seq_length, processor.image_processor.size["height"]) == (4, 8)
+    assert processor.chat_template == transformers.AutoTokenizer.from_pretrained("run/model").chat_template != "old"
+    before, after = (Causal.from_pretrained(name).model.vision_tower.state_dict() for name in ("base", "plain"))
+    assert_close(after, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_saved_files_have_the_modes_that_the_umask_gives(offline, cli, umask, mode):
+    before = os.umask(umask)
+    try:
+        burnish.train(offline, method="sft", lora={"rank": 2}, steps=1)
+        for folder, flags in {"copy": [], "half": ["--precision", "bf16"], "merged": ["--merge"]}.items():
+            assert cli("export", *flags, "run", folder).code == 0
+    finally:
+        os.umask(before)
+    for folder in ("run/model", "copy", "half", "merged"):
+        assert {mode_of(file) for file in Path(folder).iterdir()} == {mode}, folder
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]], ids=["copied", "merged"])
+def test_a_full_disk_gets_a_plain_message_and_leaves_nothing(offline, cli, flags):
+    burnish.train(offline, method="sft", lora={"rank": 2}, steps=1)
+    Path("exports").mkdir()
+    with largest_file(4000):
+        done = cli("export", *flags, "run", "exports/plain")
+    assert done.code == 1
+    assert (
+        done.err.splitlines()[-1]
+        == "burnish: The export to exports/plain failed, and left nothing there: File too large."
+    )
+    assert not list(Path("exports").iterdir())
+
+
+def test_a_disk_that_fills_at_the_tokenizer_is_reported_like_any_other(offline, cli):
+    tokenizer = with_new_tokens(*(f"<{'x' * 9000}{n}>" for n in range(20)))
+    base = tiny.make_model("base", tokenizer=tokenizer, vocab_size=280)
+    with largest_file(100_000):
+        done = cli("train", offline | {"model": base, "method": "sft", "lora.rank": 2, "steps": 1})
+    assert done.code == 1 and "File too large" in done.err
+
+
+def test_a_16_bit_export_keeps_a_routers_bias_exact(cli):
+    source = tiny.weights(Path(with_router_bias("model")))
+    assert cli("export", "--precision", "bf16", "model", "half").code == 0
+    exact = {name: value for name, value in tiny.weights(Path("half")).items() if value.dtype != torch.bfloat16}
+    assert_close(exact, {name: value for name, value in source.items() if "correction_bias" in name}, atol=0, rtol=0)

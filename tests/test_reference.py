@@ -1,0 +1,66 @@
+"""The reference equals the policy at step 1, in every precision and layout."""
+
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from layouts import LAYOUTS, PRELOAD, SHAPE, run_all
+from test_parallel import ranks_of
+
+import burnish
+from burnish.config.loading import load_config
+from burnish.model import hardware
+from burnish.objectives.terms import Wants
+from burnish.parallel.launcher import launch
+from burnish.recipes.jobs import build_recipe
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_reference_equals_the_policy_at_step_1_in_16_bits(offline, grpo, monkeypatch, precision):
+    monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
+    keys = {"precision": precision, "steps": 1, "optim.loss_scale.initial": 1}
+    for budget in (20, 100, None):
+        outcome = burnish.train(
+            offline | keys, method="dpo", batch_size=12, micro_tokens=budget, output=f"dpo-{budget}"
+        )
+        assert outcome.metrics[0]["margin"] == 0, budget
+    assert burnish.train(grpo | keys, kl=0.1).metrics[0]["kl"] == 0
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_every_architectures_reference_rounds_as_its_policy(offline, model_of, monkeypatch, architecture):
+    monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
+    recipe = build_recipe(
+        load_config(offline | {"model": model_of(architecture), "method": "dpo", "precision": "bf16"})
+    )
+    recipe.load(None)
+    models, sequences = (recipe.model, recipe.reference), tiny.branching_sequences()
+    assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Wants(), 999)]) for own in models))
+    assert torch.bfloat16 in {weight.dtype for weight in recipe.reference.network.parameters()}
+
+
+def in_any_precision(runs):
+    hardware._is_fast = lambda *_: True
+    return run_all(runs)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_reference_equals_the_policy_under_every_layout(offline, grpo, layout):
+    shared = {"model": tiny.make_model("model", **SHAPE), "steps": 1, "parallel": LAYOUTS[layout]}
+    dpo = offline | shared | {"method": "dpo"}
+    cases = {"dpo": dpo, "lora": dpo | {"lora": {"rank": 2}}, "grpo": grpo | shared | {"kl": 0.1}}
+    cases["frugal"] = dpo | {"recompute": True, "parallel": LAYOUTS[layout] | {"offload": ["idle"]}}
+    precisions = {"fp32": {}, "bf16": {}, "fp16": {"optim.loss_scale.initial": 1}}
+    runs = {
+        f"{name}-{precision}": keys | own | {"precision": precision, "output": f"{name}-{precision}"}
+        for name, keys in cases.items()
+        for precision, own in precisions.items()
+    }
+    outcomes = launch(partial(in_any_precision, runs), ranks_of(layout), "cpu", 600, PRELOAD)
+    for name, outcome in outcomes.items():
+        if "grpo" in name:  # ranks share out the samples after the reference has run, so its micro-batches are others
+            assert outcome.metrics[0]["kl"] < 5e-6, name
+        else:
+            assert outcome.metrics[0]["margin"] == 0, name
