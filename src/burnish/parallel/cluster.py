@@ -71,7 +71,7 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
 def _own_token() -> Iterator[None]:
     """Without a token, any user of the machine could run code in this Ray. It is never written to a file."""
     try:
-        from ray._raylet import AuthenticationTokenLoader, Config
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
     except ImportError as error:
         raise InputError("This Ray has no token authentication. Upgrade it with: pip install 'ray>=2.52'") from error
 
