@@ -18,6 +18,7 @@ from burnish.model.hardware import Hardware
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.library import has_kernels
 from burnish.model.segment_attention import SegmentAttention
+from burnish.model.token_rows import is_linear
 from burnish.objectives.terms import Wants
 from burnish.observe.terminal import note
 
@@ -58,7 +59,7 @@ def reason_in_config(model: Model, longest: int) -> str | None:
     config = model.blueprint.text_config
     if not model.network._can_set_attn_implementation():
         return "it has attention code of its own"
-    if model.blueprint.heads != "score" and type(model.network.get_output_embeddings()) is not torch.nn.Linear:
+    if model.blueprint.heads != "score" and not is_linear(model.network.get_output_embeddings()):
         return "its output layer is not a plain linear one"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
