@@ -139,7 +139,7 @@ def test_export_takes_a_run_or_a_checkpoint_and_overwrites_nothing(cli, grpo, tm
         ({"reward": "missing.py:f"}, "no file missing.py"),
         ({"reward": "mine.py:neds"}, "Did you mean 'needs'?"),
         ({"reward": "mine.py:needs"}, "needs 'solution', which is no column"),
-        ({"reward": "number", "data": "words.jsonl"}, "line 2: for the reward number, the gold answer 'yes'"),
+        ({"reward": "number", "data": "words.jsonl"}, "2 have a gold answer that is not one clear number"),
         ({"columns.prompt": "questoin"}, "Did you mean 'question'?"),
         ({"device": "abacus"}, "device: 'abacus'"),
         ({"chat_template": "{% if %}"}, "the chat template failed"),
@@ -149,7 +149,7 @@ def test_export_takes_a_run_or_a_checkpoint_and_overwrites_nothing(cli, grpo, tm
 def test_bad_input_exits_with_2_before_any_weights_load(cli, grpo, monkeypatch, change, message):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
     Path("mine.py").write_text("def needs(completions, solution): ...")
-    tiny.write_jsonl(Path("words.jsonl"), [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": "yes"}])
+    tiny.write_jsonl(Path("words.jsonl"), [{"prompt": "a", "answer": "no"}, {"prompt": "b", "answer": "yes"}])
     done = cli("train", grpo | change)
     assert done.code == 2
     assert message in done.err
