@@ -9,7 +9,9 @@ from servers import serving
 import burnish
 from burnish.config.files import read_config_file
 from burnish.config.functions import load_function
+from burnish.config.loading import load_config
 from burnish.config.methods import Method
+from burnish.recipes.jobs import build_recipe
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
@@ -40,3 +42,31 @@ def test_a_custom_layout_reward_and_objective(llama):
     assert {(sample["prompt"], sample["answer"]) for sample in samples} > {("What is 9 + 5 + 1?", 15)}
     assert all(line["loss"] == line["imitation_loss"] > 0 and "reward/closeness" in line for line in outcome.metrics)
     assert load_function("examples/extending.py:closeness", "")(["it is 7", "9", "no"], [7] * 3) == [1, 1 / 3, 0]
+
+
+def _said(role, text, *replies, **more):
+    return {"role": role, "text": text, "replies": list(replies), **more}
+
+
+_FOLLOW_UP = _said("prompter", "r", _said("assistant", "d", rank=1), _said("assistant", "c", rank=0))
+_TREE = _said("prompter", "q", _said("assistant", "b", rank=1), _said("assistant", "a", _FOLLOW_UP, rank=0))
+_VOTES = {"annotator1": 2, "annotator2": 0, "annotator3": 2}
+_PREDICTIONS = {f"prediction {number}": text for number, text in enumerate("bcad", 1)}
+
+
+@pytest.mark.parametrize(
+    ("layout", "row", "best"),
+    [
+        ("ranked_replies", {"prompt": _TREE}, ["u:qa:a", "u:qa:au:ra:c"]),
+        ("majority_vote", {"instruction": "q", "input": "", "response1": True, "response2": "a", **_VOTES}, ["u:qa:a"]),
+        (
+            "most_wins",
+            {"question": "q", "passages": [["Title", "Text."]], "preference": [1, 2, 0, 2, 1, 1], **_PREDICTIONS},
+            ["u:Title Text.\n\nqa:a"],
+        ),
+    ],
+)
+def test_the_layouts_of_public_datasets_rank_the_right_answer_first(llama, layout, row, best):
+    data = {"path": [row], "layout": f"{EXAMPLES}/layouts.py:{layout}"}
+    recipe = build_recipe(load_config({"model": llama, "method": "dpo", "data": data}))
+    assert [recipe.template.decode(max(group, key=lambda s: s.score).ids) for group in recipe.data] == best

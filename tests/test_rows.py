@@ -242,6 +242,14 @@ def test_score_takes_chats_and_transcripts(cli, tmp_path, row, expected):
     assert json.loads(cli("score", "number", data).out).items() >= expected.items()
 
 
+def test_a_row_whose_gold_answer_is_unreadable_is_dropped_and_many_are_refused(build, capsys):
+    rows = [{"question": f"q{n}", "answer": "3:30" if n == 4 else str(n)} for n in range(10)]
+    assert len(build("grpo", rows, reward="number").data) == 9
+    assert "Dropped 1 of 10 rows" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"Of the 13 rows.*4 have"):
+        build("grpo", [*rows, *rows[4:5] * 3], reward="number")
+
+
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 @pytest.mark.parametrize("seed", range(3))
 def test_no_text_of_a_row_vanishes_unannounced(build, capsys, method, seed):
