@@ -23,6 +23,38 @@ PADDLENLP = {
     **{"bf16": 1, "recompute": 1, "tensor_parallel_degree": 8, "sharding": "stage1", "sharding_parallel_degree": 1},
     **{"offload_level": "freeze_model optimizer train_model", "use_fusemt": 1, "do_eval": 0},
 }
+PADDLE_YAML = """
+rl_algorithm: "grpo"  # with comments, and with numbers that YAML takes for text
+actor_model_name_or_path: org/actor
+reward_model_name_or_path: ""
+use_rm_server: true
+reward_server: http://127.0.0.1:8731
+train_datasets: sums/train.jsonl
+eval_datasets: sums/test.jsonl
+output_dir: out
+report_to: none
+rollout_quant_type: ""
+amp_custom_white_list: [matmul]
+global_batch_size: 8
+global_mini_batch_size: -1
+global_gen_batch_size: -1
+rollout_n: 4
+per_device_train_batch_size: 2
+max_prompt_len: 100
+max_dec_len: 300
+max_length: 400
+learning_rate: 3e-7
+lr_scheduler_type: constant
+kl_coeff: 0.0
+kl_loss_coeff: 0.002
+clip_range_ratio_high: 0.25
+ignore_save_lr_and_optim: true
+"""
+_PADDLE_OFFLINE = {"model_name_or_path": "org/base", "output_dir": "out", "warmup_steps": 1, "fp16_opt_level": "O2"}
+_PADDLE_OFFLINE |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "unified_checkpoint": True}
+PADDLE_SFT = _PADDLE_OFFLINE | {"dataset_name_or_path": "chats", "src_length": 64, "max_length": 128}
+PADDLE_PAIRS = _PADDLE_OFFLINE | {"train_dataset_path": "pairs.jsonl", "dev_dataset_path": "pairs.jsonl"}
+PADDLE_PAIRS |= {"max_seq_len": 64, "max_prompt_len": 32, "do_eval": True, "evaluation_strategy": "epoch"}
 SAFE_RLHF = {
     **{
         "model_name_or_path": "org/gpt2",

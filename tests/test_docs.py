@@ -29,7 +29,10 @@ SHORT_ANSWERS = {"rollout.max_new_tokens": 4, "rollout.group_size": 2}
 RULES = [
     (r"burnish from \S+ .*\[key=value \.\.\.\]$", "synopsis"),
     (r"torchrun .* -m burnish train ", "validate"),
-    (r"burnish (train|from) .*( parallel\.| --devices | cluster\.|rollout\.workers=|vllm|device=cuda)", "validate"),
+    (
+        r"burnish (train|from) .*( parallel\.| --devices | --num_gpus | cluster\.|rollout\.workers=|vllm|device=cuda)",
+        "validate",
+    ),
     (r"burnish serve \S+ &$", "serve"),
     (r"burnish (train|check|eval|demo|from|chat|score|export|report|timeline)\b", "run"),
     (r"((\.venv/bin/)?python )?(scripts|benchmarks)/", "find"),

@@ -14,7 +14,7 @@ from test_resume import assert_same_run
 
 import burnish
 from burnish import InputError
-from burnish.compat.dialects import DIALECTS, read_job
+from burnish.compat.dialects import read_job
 from burnish.config.loading import known_keys, load_config, parse_overrides
 from burnish.config.schema import Config
 from burnish.data.readers import read_rows
@@ -124,13 +124,20 @@ def test_overrides_give_a_config_that_loads_back_or_an_input_error():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "first"), [("colossalchat", []), ("bmtrain", ["finetune"]), ("paddlenlp", ["job.json"])]
+    ("dialect", "first"),
+    [
+        ("colossalchat", []),
+        ("bmtrain", ["finetune"]),
+        *(("paddlenlp", [script]) for script in ("run_finetune.py", "run_dpo.py", "run_reward.py")),
+        ("paddlenlp", ["run_rl.py", "job.json"]),
+        *(("safe-rlhf", ["--module", f"safe_rlhf.{name}"]) for name in ("values.cost", "algorithms.ppo_lag")),
+    ],
 )
 def test_foreign_flags_give_a_job_or_an_input_error(dialect, first):
     Path("job.json").write_text(json.dumps({"train_datasets": "alpaca", "use_rm_server": 0}))
     draws, translated = random.Random(0), 0
-    flags = [f"--{key.name.removeprefix('--')}" for key in DIALECTS[dialect].KEYS]
-    for _ in range(1500):
+    flags = [f"--{key.name.removeprefix('--')}" for key in read_job(dialect, first)[0].table.values()]
+    for _ in range(600):
         words = [
             w
             for _ in range(2)

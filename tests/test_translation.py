@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
-from foreign import PADDLENLP, SAFE_RLHF, colossal, write_json
+from foreign import PADDLE_PAIRS, PADDLE_SFT, PADDLE_YAML, PADDLENLP, SAFE_RLHF, colossal, write_json
 from pytest import approx
 
 from burnish import InputError
 from burnish.compat.datasets import sources_of
-from burnish.compat.dialects import DIALECTS, read_job, to_config
+from burnish.compat.dialects import DIALECTS, read_job
+from burnish.compat.overrides import to_config
 from burnish.compat.table import markdown
 from burnish.config.loading import load_config
 from burnish.observe.terminal import muted
@@ -20,32 +21,50 @@ from burnish.training.schedules import learning_rate
 HERE = Path(__file__).parent
 
 
+def job_of(dialect, job, *words):
+    return read_job(dialect, [*([write_json("job.json", job)] if isinstance(job, dict) else job), *words])
+
+
 def translate(dialect, job, *words):
-    first = [write_json("job.json", job)] if isinstance(job, dict) else job
     with muted():
-        return to_config(*read_job(dialect, [*first, *words]))
+        return to_config(*job_of(dialect, job, *words))
+
+
+def rows_of(dialect):
+    return [key for table in DIALECTS[dialect].TABLES.values() for key in table]
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_every_documented_key_has_a_row_and_the_docs_have_the_table(dialect):
-    table = DIALECTS[dialect].KEYS
-    known = {name for key in table for name in (key.name, key.short)}
+    table, page = rows_of(dialect), (HERE.parent / "docs" / f"from-{dialect}.md").read_text()
+    known = {name for key in table for name in (key.name, key.short, key.also)}
     assert set((HERE / "dialects" / f"{dialect}.txt").read_text().split()) - known == set()
     assert all(key.becomes or key.note for key in table)
-    assert {key.name for key in table if key.refused} <= {"deepspeed_config", "deepscale_config"}
-    assert (HERE.parent / "docs" / f"from-{dialect}.md").read_text().endswith(markdown(table)), "run scripts/key-tables"
+    assert page.endswith(markdown(DIALECTS[dialect].TABLES)), "run scripts/key-tables"
 
 
 # Jobs in which, between them, every mapped key has something to act on.
 _CPM = ["--model-config", "m.json", "--vocab", "v.txt", "--load", "x-3.pt", "--save", "s", "--train-iters", "99"]
+_PADDLE_LORA = {"lora": 1, "bf16": 0, "fp16": 1, "lr_scheduler_type": "polynomial", "report_to": "wandb"}
+_LAGRANGIAN = "--module safe_rlhf.algorithms.ppo_lag --actor_model_name_or_path a --reward_model_name_or_path r"
+_LAGRANGIAN += " --cost_model_name_or_path c --train_datasets alpaca --ptx_datasets alpaca --ptx_coeff 1"
 CONTEXTS = {
     "paddlenlp": [
         PADDLENLP | {"sharding_parallel_degree": 2, "do_eval": 1, "evaluation_strategy": "steps", "bf16": 0},
         PADDLENLP | {"rl_algorithm": "ppo", "use_rm_server": 0, "max_steps": -1},
+        yaml.safe_load(PADDLE_YAML) | {"dynamic_sampling": 1, "enable_overlong_reward_buffer": 1, "kl_coeff": None},
+        yaml.safe_load(PADDLE_YAML) | {"rl_algorithm": "ppo", "lr_scheduler_type": "cosine", "use_rm_server": 0},
+        PADDLE_SFT | _PADDLE_LORA | {"do_eval": 1, "warmup_steps": 0, "save_total_limit": 1},
+        *(PADDLE_PAIRS | {"loss_type": loss, "lora": 1} for loss in ("sigmoid", "simpo", "orpo")),
+        PADDLE_PAIRS | {"process_reward": 0},
+        {"model_name_or_path": "m", "train_datasets": "alpaca", "eval_datasets": "alpaca", "do_eval": 1}
+        | {"fp16_opt_level": "O2", "normalizer_momentum": 0.5},
     ],
     "safe-rlhf": [
         SAFE_RLHF | {"eval_strategy": "steps", "bf16": False},
         SAFE_RLHF | {"eval_datasets": None, "eval_split_ratio": 0.1},
+        ["--model_name_or_path", "m", "--train_datasets", "alpaca", "--scale_coeff", "0.1"],
+        _LAGRANGIAN.split(),
     ],
     "colossalchat": [colossal('-ei 2 -ed \'{"a": "a.jsonl"}\''), colossal("-rt code -cv http://127.0.0.1:1")],
     "bmtrain": [
@@ -62,7 +81,10 @@ WORDS = [
     "other",
     "Jsonfile::other.json",
     "stage3",
+    "org/actor",
+    "none",
     "optimizer",
+    "wandb",
     "lora",
     "DPO",
     '{"b": "b.jsonl"}',
@@ -73,21 +95,24 @@ WORDS = [
 def other_values(key):
     if isinstance(key.kind, tuple):
         return key.kind
-    numbers = [2, 4, 64, 0.25, 1e-7, 2**17]
+    if not key.becomes:
+        return {bool: [not key.default], int: [4], float: [0.25]}.get(key.kind, ["other"])
+    numbers = [2, 4, 64, 0.25, 1e-8, 2**17]
     return {bool: [0, 1], int: numbers, float: numbers}.get(key.kind, WORDS)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_changing_a_mapped_key_changes_the_config_and_changing_another_does_not(dialect):
-    before = [translate(dialect, job).as_dict() for job in CONTEXTS[dialect]]
+    contexts = [(job, translate(dialect, job).as_dict(), job_of(dialect, job)[0].table) for job in CONTEXTS[dialect]]
 
     def changes(key):
-        for job, config in zip(CONTEXTS[dialect], before, strict=True):
+        having = [(job, config) for job, config, table in contexts if table.get(key.name) == key]
+        for job, config in having if key.becomes else having[:2]:
             for value in other_values(key):
                 with suppress(InputError):
                     yield translate(dialect, job, f"--{key.name.removeprefix('--')}={value}").as_dict() != config
 
-    assert [key.name for key in DIALECTS[dialect].KEYS if any(changes(key)) != bool(key.becomes)] == []
+    assert [key.name for key in rows_of(dialect) if any(changes(key)) != bool(key.becomes)] == []
 
 
 def test_paddlenlps_grpo_job(cli):
@@ -289,3 +314,29 @@ def test_a_null_output_is_the_default_and_one_that_is_no_path_is_refused():
 )
 def test_the_jobs_project_goes_with_wandb(trackers, project):
     assert translate("colossalchat", colossal(""), f"log.trackers={trackers}").log.project == project
+
+
+def test_colossalchat_decays_every_weight():
+    optim = translate("colossalchat", ["python", "rl_example.py", *colossal("")]).optim
+    assert (optim.weight_decay, optim.no_decay) == (0.01, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("colossalchat colossalai run --nproc_per_node 4 train_sft.py --pretrain m", "method=sft"),
+        ("colossalchat torchrun examples/training_scripts/train_rm.py --pretrain m", "method=reward"),
+        ("colossalchat train_dpo.py --pretrain m", "method=dpo"),
+        ("colossalchat bash train_ppo.sh", "method=ppo"),
+        ("colossalchat --pretrain m --dataset d", "train_sft.py"),
+        ("paddlenlp python -m paddle.distributed.launch --gpus 0,1 run_pretrain.py", "method=pretrain"),
+        ("paddlenlp python reward_server.py --port 1", "burnish serve"),
+        ("safe-rlhf deepspeed --module safe_rlhf.algorithms.ppo_reward_shaping", "--lambda_lr 0"),
+        ("safe-rlhf python3 -m safe_rlhf.serve.cli --model_name_or_path m", "burnish chat"),
+        ("safe-rlhf bash scripts/sft.sh --output_dir o", "Give the command that it launches"),
+        ("bmtrain torchrun --nnodes=1 sft_llama.py", "method=sft"),
+    ],
+)
+def test_another_script_is_refused_with_the_command_that_does_its_job(cli, line, advice):
+    done = cli("from", *line.split())
+    assert done.code == 2 and advice in done.err

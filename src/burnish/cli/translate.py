@@ -1,7 +1,8 @@
 """`burnish from`."""
 
 from burnish.compat.adoption import adopt
-from burnish.compat.dialects import read_job, to_config
+from burnish.compat.dialects import read_job
+from burnish.compat.overrides import to_config
 from burnish.observe.logs import to_json
 from burnish.training.run_folder import dump_yaml
 

@@ -1,21 +1,28 @@
 """Replaces the foreign models and data that a config names with converted copies."""
 
 from collections.abc import Iterable
+from functools import partial
 
-from burnish.compat.specs import read_spec
+from burnish.compat.specs import OWN_TEMPLATE_OR_NONE, read_spec
 from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import muted, note
 
 
 def adopt(config: Config) -> Config:
-    config.model = _model(config.model, may_score=config.method == "reward")
-    config.eval.against = config.eval.against and _model(config.eval.against, may_score=config.method == "reward")
+    named = config.model
+    own = partial(_model, may_score=config.method == "reward", needs_tokenizer=not config.tokenizer)
+    config.model, config.eval.against = own(config.model), config.eval.against and own(config.eval.against)
+    if config.chat_template == OWN_TEMPLATE_OR_NONE:
+        config.chat_template = "auto" if _has_template(config) else "none"
     adopt_rewards([*(config.reward or ()), *(config.safety.cost if config.safety else ())])
     if config.critic.model not in ("auto", "policy", "reward", "head"):
-        config.critic.model = _model(config.critic.model, may_score=True)
+        # A critic with the policy's own path takes the policy's tokenizer.
+        config.critic.model = config.model if config.critic.model == named else _model(config.critic.model)
+    if config.bspo and config.bspo.model:
+        config.bspo.model = _model(config.bspo.model, may_score=False)
     config.data, config.eval_data = (
         _sources(config.data, config),
         config.eval_data and _sources(config.eval_data, config),
@@ -35,19 +42,25 @@ def adopt(config: Config) -> Config:
 def adopt_rewards(parts: Iterable[RewardPart]) -> None:
     for part in parts:
         if isinstance(part.source, str) and part.source.startswith("model:"):
-            part.source = "model:" + _model(part.source.removeprefix("model:"), may_score=True)
+            part.source = "model:" + _model(part.source.removeprefix("model:"))
 
 
-def _model(path: str, *, may_score: bool) -> str:
+def _model(path: str, *, may_score: bool = True, needs_tokenizer: bool = True) -> str:
     if (spec := read_spec("cpm9g", path)) is not None:
         from burnish.compat.cpm_model import adopt_cpm_model
 
         return adopt_cpm_model(spec)
-    if not may_score:
-        return path
     from burnish.compat.for_score import adopt_score_model
+    from burnish.compat.paddle_model import adopt_paddle_model
 
-    return adopt_score_model(path)
+    return adopt_paddle_model(adopt_score_model(path) if may_score else path, needs_tokenizer=needs_tokenizer)
+
+
+def _has_template(config: Config) -> bool:
+    from burnish.model.blueprint import read_blueprint
+
+    with muted():  # the run reads it again
+        return bool(read_blueprint(config).tokenizer.chat_template)
 
 
 def _sources(sources: list[DataSource], config: Config) -> list[DataSource]:

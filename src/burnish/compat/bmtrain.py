@@ -4,16 +4,37 @@ import re
 from pathlib import Path
 from typing import Any
 
-from burnish.compat.bmtrain_keys import BY_EPOCH, KEYS, LAYERS, RL
+from burnish.compat.bmtrain_keys import BY_EPOCH, KEYS, LAYERS, RL, STAGES
+from burnish.compat.commands import Command, stage_of_script
 from burnish.compat.specs import write_spec
-from burnish.compat.table import Job
+from burnish.compat.table import NO_LIMIT, Job, Key
 from burnish.data.readers import is_text
-from burnish.errors import InputError
+from burnish.errors import InputError, suggest
 from burnish.training.run_folder import config_of_run
 
-__all__ = ["KEYS", "translate"]
-
+TABLES = {"": KEYS}
+_SCRIPTS = {"pretrain_cpm9g.py": "pretrain", "sft_cpm9g.py": "finetune", "sft_cpm9g_delta.py": "finetune"}
+_OTHER_SCRIPTS = {
+    "pretrain_llama*.py": "burnish train method=pretrain model=MODEL data=FILE",
+    "sft_llama*lora.py sft_llama_delta.py": "burnish train method=sft model=MODEL data=FILE lora.rank=8",
+    "sft_llama*.py": "burnish train method=sft model=MODEL data=FILE",
+    "train.py pipe_train.py": "burnish train method=pretrain from_scratch=true model=MODEL data=FILE",
+    "bmtrain*_hug*.py convert.py convert_ckpt_pipe.py": "burnish export RUN FOLDER",
+}
 _FEEDBACK = {"rrhf": "rrhf", "dpo": "dpo", "stablealignment": "stable_alignment"}
+
+
+def stage_of(command: Command) -> str:
+    if command.script:
+        return stage_of_script(command.script, _SCRIPTS, _OTHER_SCRIPTS)
+    stage = command.words.pop(0) if command.words else ""
+    if stage not in STAGES:
+        raise InputError(f"from bmtrain needs a stage or a script, and '{stage}' is neither. {suggest(stage, STAGES)}")
+    return stage
+
+
+def keys_of(stage: str) -> list[Key]:
+    return [key for key in KEYS if not key.scopes or stage in key.scopes]
 
 
 def translate(job: Job, stage: str) -> None:
@@ -24,7 +45,7 @@ def translate(job: Job, stage: str) -> None:
         {
             "precision": "bf16" if job["--bf16"] else "fp16",
             "recompute": not job["--new-bmt"],
-            "checkpoint.keep": 10**6 if stage not in ("reward", "rlhf") else None,
+            "checkpoint.keep": NO_LIMIT if stage not in ("reward", "rlhf") else None,
         }
     )
     job.set({"method": {"finetune": "sft", "rlhf": "ppo", "simple_rlhf": "ppo"}.get(stage, stage)})
@@ -182,7 +203,7 @@ def _restart(job: Job, stage: str) -> None:
 
 def _rlhf(job: Job, stage: str) -> None:
     reward = job["--load-reward"] and _checkpoint(job, job["--load-reward"])
-    job.required.append("reward")
+    job.required["reward"] = ""
     job.set({"reward": reward and f"model:{reward}", "rl.reward_bias": -job["--avg-reward-bias"] or 0})
     if stage == "rlhf":
         job.set({"rl.entropy": max(0, job["--entropy-coef"])})

@@ -1,7 +1,6 @@
 """The flags of CPM-9G's training scripts, by stage."""
 
-from burnish.compat.table import Key, count, derived, idle, same
-from burnish.errors import InputError, suggest
+from burnish.compat.table import count, derived, idle, same
 
 STAGES = ("pretrain", "finetune", "reward", "rlhf", "simple_rlhf", "feedback_learning")
 _STYLES = ("noam", "constant", "linear", "cosine", "exponential")
@@ -112,9 +111,3 @@ KEYS = [
     derived("--dpo-beta", 1.0, "dpo.beta", only="feedback_learning"),
     derived("--stable-alignment-margin", 1.0, "stable_alignment.margin", only="feedback_learning"),
 ]
-
-
-def keys_of(stage: str) -> list[Key]:
-    if stage not in STAGES:
-        raise InputError(f"bmtrain: '{stage}' is no stage. {suggest(stage, STAGES)}")
-    return [key for key in KEYS if not key.scopes or stage in key.scopes]

@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from burnish.compat.table import Job, count, derived, idle, same
+from burnish.compat.commands import Command, stage_of_script
+from burnish.compat.table import NO_LIMIT, Job, Key, count, derived, idle, same
 from burnish.errors import InputError
 
 _ALGORITHMS = ("GRPO", "DAPO", "GRPO-DUMMY-TEST", "REINFORCE_PPB", "RLOO")
@@ -63,9 +64,37 @@ KEYS = [
     derived("--master_address", None, "cluster.address", "the head of a running Ray cluster, at port 6379"),
     idle("--master_port", 29506, _RAY),
 ]
+TABLES = {"": KEYS}
+_TRAIN = "burnish train model=MODEL data=DATA"
+_OTHER_SCRIPTS = {
+    "train_sft.*": f"{_TRAIN} method=sft",
+    "lora_finetune.py": f"{_TRAIN} method=sft lora.rank=8",
+    "train_rm.*": f"{_TRAIN} method=reward",
+    "train_dpo.*": f"{_TRAIN} method=dpo",
+    "train_orpo.*": f"{_TRAIN} method=dpo dpo.variant=orpo",
+    "train_kto.*": f"{_TRAIN} method=dpo (on pairs, since there is no KTO)",
+    "train_ppo.*": f"{_TRAIN} method=ppo reward=model:REWARD_MODEL",
+    "train_grpo.*": f"{_TRAIN} method=grpo",
+    "prepare_*": "burnish check model=MODEL data=FILE method=sft (rows need no preparing)",
+    "inference.py": "burnish chat RUN",
+    "visualization.py profile_grpo.py": "burnish timeline",
+}
 
 
-def translate(job: Job) -> None:
+def stage_of(command: Command) -> str:
+    if not command.script and "pretrain" in command.names:
+        raise InputError(
+            "--pretrain is a flag of train_sft.py and its kin, which do not translate. "
+            f"Run: {_TRAIN} method=sft (or reward, dpo, ppo)"
+        )
+    return stage_of_script(command.script or "rl_example.py", {"rl_example.py": "rl"}, _OTHER_SCRIPTS)
+
+
+def keys_of(_stage: str) -> list[Key]:
+    return KEYS
+
+
+def translate(job: Job, _stage: str) -> None:
     job.copy_direct()
     if job.devices:
         raise InputError("--devices: ColossalChat's own -t and -i say how many devices there are.")
@@ -75,6 +104,7 @@ def translate(job: Job) -> None:
     _algorithm(job)
     _reward(job)
     job.set({"optim.schedule": "cosine", "optim.min_lr": job["--learning-rate"] / 10, "optim.betas": [0.9, 0.999]})
+    job.set({"optim.weight_decay": 0.01, "optim.no_decay": []})
     job.set({"optim.hold": steps_per_round, "optim.decay_epochs": 4 if job["--num-episodes"] > 4 else None})
     _outputs(job, steps_per_round)
 
@@ -151,7 +181,7 @@ def _outputs(job: Job, steps_per_round: int) -> None:
         {
             "checkpoint.every": job["--save-interval"] * steps_per_round,
             "checkpoint.every_epochs": 1,
-            "checkpoint.keep": 10**6,
+            "checkpoint.keep": NO_LIMIT,
         }
     )
     checkpoint = job["--checkpoint-path"]

@@ -9,6 +9,13 @@ from burnish.errors import InputError
 
 # The conversation template of both tools.
 TEMPLATE = "beaver"
+_ROWS = "burnish.compat.rows"
+_NAMED: dict[str, dict[str, Any]] = {
+    **{name: {"path": "tatsu-lab/alpaca", "separator": " "} for name in ("alpaca", "stanford-alpaca")},
+    "firefly": {"path": "YeungNLP/firefly-train-1.1M", "columns": {"prompt": "input", "answer": "target"}},
+    "moss-002-sft": {"inside": "*.json", "layout": f"{_ROWS}:moss_002"},
+    "moss-003-sft": {"inside": "moss-003-sft-no-tools.jsonl", "layout": f"{_ROWS}:moss_003"},
+}
 
 
 def sources_of(key: str, specs: Any, **settings: Any) -> list[dict[str, Any]]:
@@ -53,18 +60,43 @@ def _amount(key: str, proportion: Any) -> dict[str, Any]:
     return amount
 
 
+def is_bare_file(spec: str) -> bool:
+    return bool(re.fullmatch(r"[^:]+\.\w+", spec))
+
+
 def _source(key: str, name: str, path: str) -> dict[str, Any]:
-    source: dict[str, Any] = {}
-    if match := re.fullmatch(r"(?:PKU-Alignment/)?(PKU-SafeRLHF(?:-[13]0K)?)/(train|test)", name):
-        source = {"path": f"PKU-Alignment/{match[1]}", "split": match[2], "columns": {"answer": "response_0"}}
-    elif match := re.fullmatch(r"hh-rlhf-(helpful|harmless)-preference/(train|test)", name):
-        source = {"path": "Anthropic/hh-rlhf", "split": match[2], **({} if path else {"subfolder": f"{match[1]}-base"})}
-    elif name in ("alpaca", "stanford-alpaca"):
-        source = {"path": "tatsu-lab/alpaca", "separator": " "}
-    elif not path and Path(name).suffix:  # later versions of PaddleNLP take a bare file
+    source = _named(name)
+    if not source and not path and is_bare_file(name):  # later versions of PaddleNLP take one
         path = name
-    elif not path:
-        raise InputError(f"{key}: the dataset '{name}' is not a known one. Give its file, as in {name}::PATH.")
-    if Path(path).suffix:  # a file has no splits
-        source.pop("split", None)
-    return source | ({"path": str(Path(path).expanduser())} if path else {})
+    if not path and "path" not in source:
+        problem = "is read from your own copy" if source else "is not a known one"
+        raise InputError(f"{key}: the dataset '{name}' {problem}. Give its file, as in {name}::PATH.")
+    if not path:
+        return source
+    place, inside = Path(path).expanduser(), source.pop("inside", "")
+    if place.suffix and not place.is_dir():  # a file has no parts
+        return {name: value for name, value in source.items() if name not in ("split", "subfolder")} | {
+            "path": str(place)
+        }
+    if place.is_dir():
+        inside = source.pop("subfolder", inside)
+        place = place / inside if (place / inside).exists() or "*" in inside else place
+    return source | {"path": str(place)}
+
+
+def _named(name: str) -> dict[str, Any]:
+    """The datasets that the tools register, under all their aliases. `inside` is the part of a folder to read."""
+    if match := re.fullmatch(r"(?:PKU-Alignment/)?(PKU-SafeRLHF(?:-[13]0K)?)/(train|test)", name):
+        return {"path": f"PKU-Alignment/{match[1]}", "split": match[2], "columns": {"answer": "response_0"}}
+    side = r"(?:-(helpful|harmless))?-{}(?:/(helpful|harmless)-base)?"
+    if match := re.fullmatch(rf"hh(?:-rlhf)?{side.format('preference')}/(train|test)", name):
+        return {"path": "Anthropic/hh-rlhf", "split": match[3], **_hh_part(match)}
+    if match := re.fullmatch(rf"hh(?:-rlhf)?{side.format('dialogue')}", name):
+        source = {"path": "PKU-Alignment/processed-hh-rlhf", "split": "train", "layout": f"{_ROWS}:hh_dialogue"}
+        return source | _hh_part(match)
+    return dict(_NAMED.get(name, {}))
+
+
+def _hh_part(match: re.Match[str]) -> dict[str, str]:
+    side = match[1] or match[2]
+    return {"subfolder": f"{side}-base"} if side else {}

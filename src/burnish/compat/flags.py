@@ -13,7 +13,8 @@ _OVERRIDE = re.compile(r"[a-z_][\w.]*=")
 
 def split_flags(words: Sequence[str], table: Sequence[Key]) -> tuple[list[tuple[str, Any]], list[str]]:
     """The flags' values, and the overrides. As in argparse, a long flag may be cut to a prefix that is its alone."""
-    flags = {spelling: key for key in table for spelling in (key.short, f"--{key.name.removeprefix('--')}") if spelling}
+    flags = {f"--{name.removeprefix('--')}": key for key in table for name in (key.name, key.also) if name}
+    flags |= {key.short: key for key in table if key.short}
     rest, values, overrides = deque(words), list[tuple[str, Any]](), []
     while rest:
         word = rest.popleft()

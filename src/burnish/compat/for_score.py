@@ -1,24 +1,25 @@
 """`*ForScore` checkpoints of Safe-RLHF and PaddleNLP, such as Beaver, as Transformers classifiers."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors.torch import save_file
 from torch import Tensor
 
+from burnish.compat import paddle_model
 from burnish.compat.cache import converted
 from burnish.compat.datasets import TEMPLATE
-from burnish.compat.tensors import read_tensors
+from burnish.compat.tensors import read_tensors, weight_files, write_shards
 from burnish.config.fields import as_list
 from burnish.errors import InputError
 from burnish.model.blueprint import find_file, loading, read_tokenizer
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.scoring import Normalizer
 
-_WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+_WEIGHTS = (*paddle_model.WEIGHTS[:2], "pytorch_model.bin.index.json", "pytorch_model.bin", *paddle_model.WEIGHTS[2:])
 _OWN_KEYS = (
     "score_dim",
     "score_bias",
@@ -40,18 +41,9 @@ def adopt_score_model(path: str) -> str:
         settings = json.loads(Path(file).read_text(encoding="utf-8-sig"))
         if not any(name.endswith("ForScore") for name in settings.get("architectures") or ()):
             return path
-        files = _weight_files(path)
+        if not (files := weight_files(path, _WEIGHTS)):
+            raise InputError(f"{path} has none of {', '.join(_WEIGHTS)}.")
     return str(converted(path, [Path(file), *files], None, partial(_write, path, settings, files)))
-
-
-def _weight_files(path: str) -> list[Path]:
-    first = next(filter(None, (find_file(path, name) for name in _WEIGHTS)), None)
-    if first is None:
-        raise InputError(f"{path} has none of {', '.join(_WEIGHTS)}. Save Paddle's weights as safetensors.")
-    if not first.endswith(".json"):
-        return [Path(first)]
-    names = sorted(set(json.loads(Path(first).read_text())["weight_map"].values()))
-    return [Path(find_file(path, name) or Path(path, name)) for name in names]
 
 
 def _write(path: str, settings: dict[str, Any], files: list[Path], folder: Path) -> None:
@@ -59,35 +51,26 @@ def _write(path: str, settings: dict[str, Any], files: list[Path], folder: Path)
         raise InputError(
             f"{path} has {settings['score_dim']} scores, and a reward is one. Save a model with one of them."
         )
-    places, statistics = dict[str, str](), dict[str, Tensor]()
-    for index, file in enumerate(files):
-        tensors = read_tensors(file)
-        statistics |= {name: tensors.pop(name) for name in list(tensors) if name.startswith("normalizer.")}
-        kept = dict(
-            _renamed(name, value) for name, value in tensors.items() if not name.endswith("rotary_emb.inv_freq")
-        )
-        save_file(kept, folder / f"model-{index}.safetensors", {"format": "pt"})
-        places |= dict.fromkeys(kept, f"model-{index}.safetensors")
-    if "score.weight" not in places:
-        raise InputError(f"{path} has no score_head.weight.")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    is_paddles, statistics = paddle_model.is_paddles(files, settings), dict[str, Tensor]()
+
+    def shards() -> Iterator[dict[str, Tensor]]:
+        for tensors in map(read_tensors, files):
+            statistics.update({name: tensors.pop(name) for name in list(tensors) if name.startswith("normalizer.")})
+            pairs = paddle_model.torch_tensors(tensors, config) if is_paddles else tensors.items()
+            yield {name.replace("score_head.", "score."): own for name, own in pairs if not name.endswith("inv_freq")}
+
     with loading(path):
-        config = transformers.AutoConfig.for_model(
-            **{k: v for k, v in settings.items() if k not in (*_OWN_KEYS, "auto_map")}
-        )
+        plain = {name: value for name, value in settings.items() if name not in (*_OWN_KEYS, "auto_map")}
+        config = paddle_model.read_config(path, plain) if is_paddles else transformers.AutoConfig.for_model(**plain)
         config.architectures, config.num_labels = None, 1
         config.save_pretrained(folder)
+        if "score.weight" not in write_shards(shards(), folder):
+            raise InputError(f"{path} has no score_head.weight.")
     read_tokenizer(path, trust=False).save_pretrained(folder)
-    _card(settings, statistics).write(folder)
-
-
-def _renamed(name: str, value: Tensor) -> tuple[str, Tensor]:
-    """Paddle calls the backbone `llama`, and stores linear layers transposed."""
-    if name == "score_head.weight":
-        value = value.reshape(1, -1)
-    elif name.startswith("llama."):
-        name, value = name.replace("llama.", "model.", 1), value.T if name.endswith("_proj.weight") else value
-    return name.replace("score_head.", "score."), value.contiguous().clone()
+    card = _card(settings, statistics)
+    if is_paddles and not statistics and "score_dim" not in settings:  # of the script that takes files of pairs
+        card.chat_template = "none"
+    card.write(folder)
 
 
 def _card(settings: dict[str, Any], statistics: dict[str, Tensor]) -> ScoreCard:

@@ -1,267 +1,138 @@
-"""PaddleNLP's PPO and GRPO config."""
+"""PaddleNLP's configs: which script one is for, and those of SFT, DPO and reward models as Burnish's keys."""
 
+import math
 import re
 from pathlib import Path
+from typing import Any
 
+from burnish.compat.beaver import set_score_model
+from burnish.compat.commands import Command, stage_of_script
 from burnish.compat.datasets import TEMPLATE, sources_of
-from burnish.compat.table import Job, count, derived, idle, same
+from burnish.compat.paddlenlp_keys import DPO, LEGACY_REWARD, LEGACY_RL, LORA, OFFLINE, PAIRS, REWARD, RL, SFT, TRAINER
+from burnish.compat.paddlenlp_rl import translate_rl
+from burnish.compat.paddlenlp_trainer import set_optimizer, set_template, set_trainer
+from burnish.compat.specs import OWN_TEMPLATE_OR_NONE
+from burnish.compat.table import Job, Key
 from burnish.errors import InputError
 
-_KERNEL, _MEMORY = "a kernel switch", "memory is managed otherwise"
-_SCHEDULES, _STRATEGIES = (
-    ("linear", "cosine", "constant", "constant_with_warmup", "polynomial"),
-    ("no", "steps", "epoch"),
-)
-_GRANULARITY = "recomputation is by whole layers"
-
-KEYS = [
-    derived("rl_algorithm", "ppo", "method rl.preset", kind=("ppo", "grpo", "reinforce_plus_plus")),
-    derived("train_datasets", None, "data", "prompts are de-duplicated"),
-    derived("eval_datasets", None, "eval_data"),
-    derived("ptx_datasets", None, "ptx.data"),
-    derived("prompt_key", "src", "data.columns"),
-    derived("label_key", "tgt", "data.columns"),
-    derived("response_key", "tgt", "data.columns"),
-    same("actor_model_name_or_path", None, "model"),
-    derived("reward_model_name_or_path", None, "reward", "without its stored normaliser; unused with a server"),
-    same("reward_critic_model_name_or_path", None, "critic.model", only="ppo"),
-    same("critic_model_name_or_path", None, "critic.model", only="ppo"),
-    derived("use_rm_server", False, "reward"),
-    derived("reward_server", None, "reward"),
-    same("max_length", 2048, "max_length", "a prompt that fills it is dropped, not cut"),
-    same("max_dec_len", 512, "rollout.max_new_tokens"),
-    same("min_dec_len", 1, "rollout.min_new_tokens"),
-    same("temperature", 1.0, "rollout.temperature"),
-    same("top_p", 1.0, "rollout.top_p"),
-    same("repetition_penalty", 1.0, "rollout.repetition_penalty"),
-    count("num_return_sequences", 1, "rollout.group_size", "n"),
-    count("rollout_n", None, "rollout.group_size", "its later name"),
-    count("per_device_prompt_batch_size", 16, "rollout.steps_per_round", "P"),
-    count("per_device_train_batch_size", 8, "batch_size", "B"),
-    count("gradient_accumulation_steps", 1, "batch_size", "A"),
-    idle("per_device_rollout_batch_size", None, _MEMORY, kind=int),
-    same("update_iters", 1, "rollout.passes"),
-    derived("max_steps", -1, "steps"),
-    count("num_train_epochs", 3, "epochs", "without max_steps"),
-    same("dataloader_drop_last", False, "drop_last"),
-    same("learning_rate", 5e-5, "optim.lr"),
-    derived("min_learning_rate", None, "optim.min_lr", kind=float),
-    derived("lr_scheduler_type", "linear", "optim.schedule", kind=_SCHEDULES),
-    derived("warmup_ratio", 0.0, "optim.warmup", "not rounded"),
-    count("decay_steps", None, "optim.decay_steps"),
-    same("weight_decay", 0.0, "optim.weight_decay", "not on names with bias or norm"),
-    derived("adam_beta1", 0.9, "optim.betas"),
-    derived("adam_beta2", 0.999, "optim.betas"),
-    same("adam_epsilon", 1e-8, "optim.eps"),
-    same("max_grad_norm", 1.0, "optim.clip"),
-    same("seed", 42, "seed"),
-    same("clip_range_ratio", 0.2, "rl.clip"),
-    derived("clip_range_score", 50.0, "rl.reward_clip rl.kl_clip", "the first under PPO, the second under GRPO"),
-    derived("ptx_coeff", 0.0, "ptx.weight"),
-    derived("kl_coeff", 0.02, "kl"),
-    derived("kl_loss_coeff", 0.001, "kl", only="grpo"),
-    same("normalize_reward", False, "rl.normalize_reward"),
-    derived("normalize_advantage", False, "rl.whiten rl.baseline"),
-    same("clip_range_value", 5.0, "critic.clip", only="ppo"),
-    same(
-        "critic_learning_rate",
-        None,
-        "critic.optim.lr",
-        "by default the actor's, as for the next five",
-        kind=float,
-        only="ppo",
-    ),
-    same("critic_weight_decay", None, "critic.optim.weight_decay", kind=float, only="ppo"),
-    derived("critic_lr_scheduler_type", None, "critic.optim.schedule", kind=_SCHEDULES, only="ppo"),
-    derived("critic_warmup_ratio", None, "critic.optim.warmup", kind=float, only="ppo"),
-    derived("critic_min_learning_rate", None, "critic.optim.min_lr", kind=float, only="ppo"),
-    same("critic_recompute", None, "critic.recompute", kind=bool, only="ppo"),
-    same("recompute", False, "recompute"),
-    idle("recompute_granularity", "full", _GRANULARITY),
-    idle("critic_recompute_granularity", "full", _GRANULARITY),
-    idle("recompute_use_reentrant", True, _GRANULARITY),
-    derived("bf16", False, "precision"),
-    derived("fp16", False, "precision"),
-    idle("fp16_opt_level", "O1", "trained weights stay in float32"),
-    idle("use_fusemt", True, _KERNEL),
-    idle("use_flash_attention", False, _KERNEL),
-    idle("fused_linear", True, _KERNEL),
-    idle("use_fused_head_and_loss_fn", False, _KERNEL),
-    derived("tensor_parallel_degree", -1, "parallel.tensor"),
-    idle("tensor_parallel_output", True, "logits are never gathered"),
-    derived("sequence_parallel", False, "parallel.sequence"),
-    derived("pipeline_parallel_degree", -1, "parallel.pipeline"),
-    idle("pipeline_parallel_config", "", "shapes may always vary"),
-    derived("sharding", "", "parallel.shard"),
-    derived(
-        "sharding_parallel_degree",
-        -1,
-        "parallel.data",
-        "without --devices. Sharding is over all data ranks, or at 1 none",
-    ),
-    derived("offload_level", "", "parallel.offload", "trained models stay on the device"),
-    idle("release_grads", False, _MEMORY),
-    idle("eval_mode", "", "sampling needs no second copy"),
-    derived("autotuner_benchmark", False, "from_scratch steps save rollout.min_new_tokens"),
-    derived("do_train", True, "data", "0 only evaluates"),
-    derived("do_eval", False, "eval_data"),
-    derived("evaluation_strategy", "no", "eval.every eval.every_epochs", kind=_STRATEGIES),
-    count("eval_steps", None, "eval.every"),
-    idle("per_device_eval_batch_size", 8, _MEMORY),
-    derived("save_strategy", "steps", "checkpoint.every checkpoint.every_epochs", kind=_STRATEGIES),
-    count("save_steps", 500, "checkpoint.every"),
-    count("save_total_limit", None, "checkpoint.keep"),
-    same("output_dir", None, "output", "`policy` there links to the result"),
-    derived("logging_dir", None, "log.trackers log.links", "for TensorBoard, in place of VisualDL"),
-    same("logging_steps", 500, "log.every"),
-    derived("disable_tqdm", False, "log.bar"),
-    idle("skip_profile_timer", True, "the trace is always on"),
-]
+TABLES = {
+    "Every script": TRAINER,
+    "PPO, GRPO and REINFORCE++": RL,
+    "RL on named datasets": LEGACY_RL,
+    "SFT, DPO and reward models": OFFLINE,
+    "SFT and DPO": LORA,
+    "SFT": SFT,
+    "DPO and reward models on files of pairs": PAIRS,
+    "DPO": DPO,
+    "Reward models on files of pairs": REWARD,
+    "Reward models on named datasets": LEGACY_REWARD,
+}
+_STAGES = {
+    "rl": RL,
+    "sft": OFFLINE + LORA + SFT,
+    "dpo": OFFLINE + LORA + PAIRS + DPO,
+    "reward": OFFLINE + PAIRS + REWARD,
+    "legacy_reward": OFFLINE + LEGACY_REWARD,
+}
+_SCRIPTS = {"run_rl.py": "rl", "run_ppo.py": "rl", "run_finetune.py": "sft", "run_dpo.py": "dpo"}
+_SCRIPTS |= {"run_reward.py": "reward"}
+_OTHER_SCRIPTS = {
+    "run_pretrain*.py": "burnish train method=pretrain model=MODEL data=TEXT",
+    "run_kto.py": "burnish train method=dpo model=MODEL data=PAIRS (there is no KTO)",
+    "run_embedding.py": "burnish train method=reward model=MODEL data=PAIRS (a ranker; there are no embedding models)",
+    "run_quantization.py": "burnish export RUN FOLDER (and quantise that with another tool)",
+    "merge_lora_params.py": "burnish export RUN FOLDER --merge (for an adapter that Burnish trained)",
+    "predictor.py flask_server.py": "burnish chat RUN",
+    "*reward_server.py": "burnish serve REWARD",
+    "gsm8k_processor.py": "burnish train model=MODEL data=openai/gsm8k data.subset=main",
+}
+# The first of these keys that a config has shows its script.
+_TELLING_KEYS = {
+    "actor_model_name_or_path rl_algorithm reward_model_name_or_path reward_server": "run_rl.py",
+    "input_dir": "run_pretrain.py",
+    "max_query_len": "run_embedding.py",
+    "do_ptq do_gptq do_qat": "run_quantization.py",
+    "desirable_weight undesirable_weight": "run_kto.py",
+    "train_datasets process_reward": "run_reward.py",
+    "dataset_name_or_path": "run_finetune.py",
+    "loss_type dpo_loss_type dpo_beta": "run_dpo.py",
+}
+# DPO's, KTO's and a reward model's may have the same keys. Then a word of the file's name tells.
+_TELLING_WORDS = {"dpo": "run_dpo.py", "kto": "run_kto.py", "rm": "run_reward.py", "reward": "run_reward.py"}
 
 
-def translate(job: Job) -> None:
-    algorithm = job["rl_algorithm"]
-    job.copy_direct(algorithm)
-    job.set({"method": "ppo" if algorithm == "ppo" else "grpo", "rl.statistics": "round"})
-    bare_file = re.fullmatch(r"[^:]+\.\w+", job["train_datasets"] or "")  # later versions take the tokenizer's template
-    job.set({"chat_template": "auto" if bare_file else TEMPLATE})
-    job.set({"steps": job["max_steps"]} if job["max_steps"] > 0 else {"epochs": job["num_train_epochs"]})
-    job.set({"precision": "bf16" if job["bf16"] else "fp16" if job["fp16"] else "fp32"})
-    _batches(job, _layout(job))
-    _data(job)
-    _reward(job)
-    _optimizer(job, "optim", "")
-    _ppo(job) if algorithm == "ppo" else _grpo(job, algorithm)
-    _outputs(job)
+def stage_of(command: Command) -> str:
+    stage = stage_of_script(command.script or _script_of(command), _SCRIPTS, _OTHER_SCRIPTS)
+    return "legacy_reward" if stage == "reward" and "train_datasets" in command.names else stage
 
 
-def _layout(job: Job) -> int:
-    """Returns the number of data replicas."""
-    tensor, pipeline = (
-        1 if job.devices == 1 else max(1, job[f"{name}_parallel_degree"]) for name in ("tensor", "pipeline")
+def _script_of(command: Command) -> str:
+    for names, script in _TELLING_KEYS.items():
+        if command.names & set(names.split()):
+            return script
+    words = re.findall("[a-z]+", command.file.stem.lower()) if command.file else []
+    if len(scripts := {_TELLING_WORDS[word] for word in words if word in _TELLING_WORDS}) == 1:
+        return scripts.pop()
+    raise InputError(
+        f"The job does not show its script. Name one of {', '.join(_SCRIPTS)}, "
+        "as in: burnish from paddlenlp run_dpo.py FILE"
     )
-    devices = job.devices or tensor * pipeline * max(1, job["sharding_parallel_degree"])
-    data, rest = divmod(devices, tensor * pipeline)
-    if rest:
-        raise InputError(
-            f"--devices {devices} is no multiple of the tensor and pipeline degrees, {tensor} x {pipeline}."
-        )
-    if not job.devices:
-        job.differ(f"The job is taken to have had {devices} devices. --devices N says otherwise.")
-    levels = {"stage1": "optimizer", "stage2": "gradients", "stage3": "full"}
-    stages = _words(job, "sharding", [*levels, "offload"]) if data > 1 and job["sharding_parallel_degree"] != 1 else []
-    moved = _words(job, "offload_level", ["freeze_model", "optimizer", "train_model"])
-    offload = ["idle"] * ("freeze_model" in moved) + ["optimizer"] * ("optimizer" in moved or "offload" in stages)
-    job.set(
-        {"parallel.data": data, "parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.offload": offload}
-    )
-    job.set({"parallel.shard": next((levels[word] for word in stages if word in levels), "none")})
-    job.set({"parallel.sequence": tensor > 1 and job["sequence_parallel"]})
-    return data
 
 
-def _words(job: Job, name: str, known: list[str]) -> list[str]:
-    if unknown := set(job[name].split()) - set(known):
-        raise InputError(f"{name}: '{min(unknown)}' is none of {', '.join(known)}.")
-    return job[name].split()
+def keys_of(stage: str) -> list[Key]:
+    return TRAINER + _STAGES[stage]
 
 
-def _batches(job: Job, replicas: int) -> None:
-    size = job["rollout_n"] or job["num_return_sequences"]
-    per_step = job["per_device_train_batch_size"] * job["gradient_accumulation_steps"] * replicas
-    per_round, prompts = job["per_device_prompt_batch_size"] * replicas, max(1, round(per_step / size))
-    steps = max(1, round(per_round / prompts))
-    job.set({"rollout.group_size": size, "batch_size": prompts, "rollout.steps_per_round": steps})
-    if (prompts * size, steps * prompts) != (per_step, per_round):
-        job.differ(f"No group or step is split: a step has {prompts} prompts, and a rollout {steps} steps.")
-    if job["ptx_datasets"] and job["ptx_coeff"]:
-        job.set({"ptx.data": sources_of("ptx_datasets", job["ptx_datasets"]), "ptx.weight": job["ptx_coeff"]})
-        job.set({"ptx.batch_size": per_step, "ptx.halve": True})
-    elif job["ptx_datasets"] or job["ptx_coeff"]:
-        job.differ("There is no PTX loss: it needs both ptx_datasets and a ptx_coeff above 0.")
-
-
-def _data(job: Job) -> None:
-    names = {"prompt_key": "prompt", "label_key": "answer", "response_key": "answer"}
-    job.columns = {column: job[name] for name, column in names.items() if name in job.given}
-    settings = {"unique": True, **({"columns": job.columns} if job.columns else {})}
-    job.trains, strategy = job["do_train"], job["evaluation_strategy"]
-    name = "train_datasets" if job.trains else "eval_datasets"
-    job.set({"data": job[name] and sources_of(name, job[name], **settings)})
-    if job.trains and (job["do_eval"] or strategy != "no") and job["eval_datasets"] and not job["autotuner_benchmark"]:
-        job.set({"eval_data": sources_of("eval_datasets", job["eval_datasets"], **settings)})
-        job.set({"eval.every": (job["eval_steps"] or job["logging_steps"]) if strategy == "steps" else 0})
-        job.set({"eval.every_epochs": int(strategy == "epoch")})
-
-
-def _reward(job: Job) -> None:
-    if job["use_rm_server"] and not job["reward_server"]:
-        raise InputError("use_rm_server is on, so reward_server must be its URL.")
-    if job["use_rm_server"]:
-        job.set({"reward": job["reward_server"]})
-    elif job["reward_model_name_or_path"]:
-        job.set({"reward": {"source": f"model:{job['reward_model_name_or_path']}", "logit": True}})
-
-
-def _optimizer(job: Job, section: str, prefix: str) -> None:
-    def own(name: str) -> object:
-        return job[name] if job[prefix + name] is None else job[prefix + name]
-
-    style = str(own("lr_scheduler_type"))
-    schedule = "constant" if style.startswith("constant") else "linear" if style == "polynomial" else style
-    keys = {"schedule": schedule, "warmup": 0 if style == "constant" else own("warmup_ratio"), "counting": "current"}
-    keys |= {"betas": [job["adam_beta1"], job["adam_beta2"]], "no_decay": ["bias", "norm"]}
-    if schedule != "constant":
-        keys |= {"min_lr": own("min_learning_rate"), "decay_steps": job["decay_steps"]}
-    job.set({f"{section}.{name}": value for name, value in keys.items()})
-
-
-def _ppo(job: Job) -> None:
-    job.set({"kl": job["kl_coeff"], "rl.reward_clip": job["clip_range_score"], "rl.whiten": job["normalize_advantage"]})
-    _optimizer(job, "critic.optim", "critic_")
-    for name in ("lr", "weight_decay", "eps", "clip"):
-        job.keys.setdefault(f"critic.optim.{name}", job.keys[f"optim.{name}"])
-    floor, actors = job.keys.get("critic.optim.min_lr"), job.keys.get("optim.min_lr")
-    if floor != actors:
-        job.differ(
-            "critic_min_learning_rate is honoured; PaddleNLP takes the actor's.", f"critic.optim.min_lr={actors or 0}"
-        )
-
-
-def _grpo(job: Job, algorithm: str) -> None:
-    alone, whiten = job.keys["rollout.group_size"] == 1, job["normalize_advantage"]
-    honoured = "kl_coeff" in job.given and "kl_loss_coeff" not in job.given
-    job.set({"kl": job["kl_coeff" if honoured or algorithm != "grpo" else "kl_loss_coeff"]})
-    if algorithm != "grpo":
-        job.set({"rl.preset": "reinforce++", "rl.reward_clip": job["clip_range_score"]})
-        if "normalize_advantage" in job.given and not whiten:
-            job.set({"rl.whiten": False})
-            job.differ("normalize_advantage is honoured; PaddleNLP's REINFORCE++ always whitens.", "rl.whiten=true")
+def translate(job: Job, stage: str) -> None:
+    if stage == "rl":
+        translate_rl(job)
         return
-    baseline = "group" if not alone else "batch" if whiten or job["normalize_reward"] else "none"
-    job.set({"rl.kl_clip": job["clip_range_score"], "rl.baseline": baseline, "rl.whiten": whiten and not alone})
-    if honoured:
-        job.differ("kl_coeff weighs the KL loss; PaddleNLP's GRPO ignores it.", "kl=0.001")
-    if job["normalize_reward"]:
-        job.differ("normalize_reward is honoured; PaddleNLP's GRPO ignores it.", "rl.normalize_reward=false")
-    if baseline == "batch":
-        job.differ(
-            "With one sample per prompt, normalising makes the batch the baseline; PaddleNLP has none.",
-            "rl.baseline=none",
-        )
-    elif whiten:
-        job.differ("normalize_advantage is honoured; PaddleNLP's GRPO ignores it.", "rl.whiten=false")
+    job.copy_direct(job["loss_type"] if stage == "dpo" else "")
+    job.set({"method": stage.removeprefix("legacy_"), "chat_template": "none"})
+    if stage == "sft":
+        job.set({"chat_template": OWN_TEMPLATE_OR_NONE, "from_scratch": not job["continue_training"]})
+        if job["chat_template"]:
+            set_template(job, "model_name_or_path")
+    elif stage == "dpo":
+        _dpo(job)
+    elif stage == "legacy_reward":
+        job.set({"chat_template": TEMPLATE, "overlong": "cut"})
+        set_score_model(job)
+    replicas = set_trainer(job, lambda split: _sources(job, stage, split))
+    rows = job["per_device_train_batch_size"] * job["gradient_accumulation_steps"] * replicas
+    packed = stage == "dpo" or (stage != "legacy_reward" and job["zero_padding"])
+    job.set({"batch_tokens": rows * job.keys["max_length"]} if packed else {"batch_size": rows})
+    set_optimizer(job)
+    if stage in ("sft", "dpo") and job["lora"]:
+        _lora(job, plus=stage == "dpo" and job["rslora_plus"])
 
 
-def _outputs(job: Job) -> None:
-    strategy = job["save_strategy"]
-    job.set({"checkpoint.every": job["save_steps"] if strategy == "steps" else 0, "log.bar": not job["disable_tqdm"]})
-    job.set({"checkpoint.every_epochs": int(strategy == "epoch"), "checkpoint.keep": job["save_total_limit"] or 10**6})
-    if job["logging_dir"]:
-        job.set({"log.trackers": ["tensorboard"]})
-        job.link("tensorboard", job["logging_dir"])
-    if job["autotuner_benchmark"]:
-        job.keys.pop("epochs", None)
-        job.set({"from_scratch": True, "steps": 5, "save": False, "rollout.min_new_tokens": job["max_dec_len"]})
-    else:
-        job.link("model", job["output_dir"] and str(Path(job["output_dir"], "policy")))
+def _sources(job: Job, stage: str, split: str) -> Any:
+    if stage == "legacy_reward":
+        name = "train_datasets" if split == "train" else "eval_datasets"
+        return job[name] and sources_of(name, job[name])
+    if stage != "sft":
+        return job[f"{split}_dataset_path"]
+    if not (name := job["dataset_name_or_path"]):
+        return None
+    # The folder may hold other scripts' files too, such as DPO's train.jsonl.
+    part = next((path for path in (Path(name, f"{split}.json"), Path(name, split)) if path.exists()), None)
+    return str(part) if part else [{"path": name, "split": split}]
+
+
+def _dpo(job: Job) -> None:
+    loss = job["loss_type"]
+    if loss != "orpo" and job["pref_loss_ratio"] != 1:
+        raise InputError("pref_loss_ratio: the preference loss has the weight 1. Divide sft_loss_ratio by yours.")
+    if job["reference_free"] and loss == "sigmoid":
+        raise InputError("reference_free: the sigmoid loss always has a reference. The loss_type simpo has none.")
+    job.set({"dpo.variant": "dpo" if loss == "sigmoid" else loss})
+    job.set({"dpo.beta": job["pref_loss_ratio" if loss == "orpo" else "beta"]})
+
+
+def _lora(job: Job, *, plus: bool) -> None:
+    rank, rate = job["lora_rank"], 4 if plus else job["lora_plus_scale"]
+    scale = 4 / math.sqrt(rank) if plus or job["rslora"] else 2
+    job.set({"lora.rank": rank, "lora.alpha": scale * rate * rank})
+    if rate != 1:
+        job.differ(f"LoRA+'s rate for B becomes a lora.alpha that is {rate:g} times as large, which trains alike.")

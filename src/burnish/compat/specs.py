@@ -4,6 +4,7 @@ import os
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+OWN_TEMPLATE_OR_NONE = "paddlenlp:auto"  # the tokenizer's chat template if it has one, else the text as it is
 _PATHS = ("config", "vocab", "weights", "delta", "path")
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from burnish.errors import InputError, suggest
 
-_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+_TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_TRUTH |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+NO_LIMIT = 10**6  # for a bound that the other tool does not have
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Key:
     refused: bool = False  # any value but the default
     scopes: tuple[str, ...] = ()  # the algorithms or stages that have it; empty is all
     short: str = ""
+    also: str = ""  # another name for it
     least: float = -math.inf
 
     def convert(self, value: Any) -> Any:
@@ -34,6 +37,8 @@ class Key:
             return choices[text]
         if self.kind is bool and text in _TRUTH:
             return _TRUTH[text]
+        if self.kind is list and isinstance(value, str):
+            return [value]
         if self.kind in (str, list) and isinstance(value, self.kind):
             return value
         number = _number(text)
@@ -75,8 +80,8 @@ def idle(name: str, default: Any, reason: str, **options: Any) -> Key:
     return _key(name, default, options, note=reason)
 
 
-def refused(name: str, advice: str) -> Key:
-    return _key(name, None, {}, note=advice, refused=True)
+def refused(name: str, default: Any, advice: str, **options: Any) -> Key:
+    return _key(name, default, options, note=advice, refused=True)
 
 
 @dataclass
@@ -88,28 +93,38 @@ class Job:
     devices: int | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # Burnish's, dotted
     differences: list[str] = field(default_factory=list)
-    required: list[str] = field(default_factory=lambda: ["model", "data"])  # from the job or an override
+    # Burnish's keys that the job or an override must give, each with its own message or none.
+    required: dict[str, str] = field(default_factory=lambda: {"model": "", "data": ""})
     columns: dict[str, str] = field(default_factory=dict)  # the job's names, also for data that an override gives
     trains: bool = True
     _read: set[str] = field(default_factory=set)
+    _scope: str = ""
 
     @classmethod
     def of(cls, table: Sequence[Key], values: Iterable[tuple[str, Any]], devices: int | None) -> "Job":
         """A repeated key keeps its last value, and null or an empty text stands for the default."""
-        rows, given = {key.name: key for key in table}, {}
+        rows = {key.name: key for key in table}
+        spellings = rows | {key.also: key for key in rows.values() if key.also}
+        given, unknown = {}, []
         for name, value in values:
-            if name not in rows:
-                raise InputError(f"Unknown key '{name}'. {suggest(name, rows)}")
-            given[name] = rows[name].convert(None if value == "" else value)
-            if rows[name].refused and given[name] is not None:
+            if key := spellings.get(name):
+                given[key.name] = key.convert(None if value == "" else value)
+            else:
+                unknown.append(str(name))
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():  # first, since a refused feature comes with keys of its own
+            if rows[name].refused and value != rows[name].default:
                 raise InputError(f"{name}: {rows[name].note}.")
-        return cls(rows, {name: value for name, value in given.items() if value is not None}, devices)
+        if unknown:
+            raise InputError(f"Unknown key '{unknown[0]}'. {suggest(unknown[0], spellings)}")
+        return cls(rows, given, devices)
 
     def __getitem__(self, name: str) -> Any:
         self._read.add(name)
         return self.given.get(name, self.table[name].default)
 
     def copy_direct(self, scope: str = "") -> None:
+        self._scope = scope
         for key in self.table.values():
             if key.direct and (not key.scopes or scope in key.scopes):
                 self.set({key.becomes: self[key.name]})
@@ -128,24 +143,31 @@ class Job:
     def summary(self) -> list[str]:
         reasons: dict[str, list[str]] = {}
         for key in (self.table[name] for name in self.given):
-            if not key.becomes or key.name not in self._read:
-                unused = f"only for {', '.join(key.scopes)}" if key.scopes else "not used by this job"
+            if not key.refused and (not key.becomes or key.name not in self._read):
+                is_foreign = key.scopes and self._scope not in key.scopes
+                unused = f"only for {', '.join(key.scopes)}" if is_foreign else "not used by this job"
                 reasons.setdefault(unused if key.becomes else key.note, []).append(key.name)
         mapped = len(self.given) - sum(map(len, reasons.values()))
         lines = [f"No effect here ({reason}): {', '.join(names)}." for reason, names in reasons.items()]
         return [f"Translated {mapped} of {len(self.given)} settings.", *lines, *self.differences]
 
 
-def markdown(table: Sequence[Key]) -> str:
-    """The table of keys that ends a dialect's page in the docs."""
+def markdown(tables: Mapping[str, Sequence[Key]]) -> str:
+    """The tables of keys that end a dialect's page in the docs, each under its heading."""
 
     def row(key: Key) -> str:
-        names = " ".join(f"`{name}`" for name in (key.short, key.name) if name)
+        names = " ".join(f"`{name}`" for name in (key.short, key.name, key.also) if name)
         default = "" if key.default in (None, "") else " ".join(key.default) if key.kind is list else str(key.default)
-        target = ", ".join(f"`{name}`" for name in key.becomes.split()) or ("Refused" if key.refused else "No effect")
+        target = ", ".join(f"`{name}`" for name in key.becomes.split()) or (
+            "Others refused" if key.refused else "No effect"
+        )
         note = ". ".join(
             filter(None, [key.note[:1].upper() + key.note[1:], f"Only {', '.join(key.scopes)}" * bool(key.scopes)])
         )
         return f"| {names} | {default.lower() if key.kind is bool else default} | {target} | {note} |"
 
-    return "\n".join(["| Key | Default | Becomes | Notes |", "|---|---|---|---|", *map(row, table)]) + "\n"
+    header = ["| Key | Default | Becomes | Notes |", "|---|---|---|---|"]
+    return "\n".join(
+        f"### {title}\n\n" * bool(title) + "\n".join([*header, *map(row, table)]) + "\n"
+        for title, table in tables.items()
+    )
