@@ -20,7 +20,7 @@ from test_launching import alive
 from test_resume import assert_same_run, interrupt
 
 import burnish
-from burnish import BurnishError
+from burnish import BurnishError, Interrupted
 from burnish.config.loading import load_config
 from burnish.config.online import Rl
 from burnish.data.groups import TokenSequence
@@ -155,6 +155,22 @@ def test_repeated_failure_stops_with_the_cause_and_a_checkpoint_that_skips_no_pr
     burnish.train(keys)
     burnish.train(keys | {"rollout": {}}, output="alone")
     assert prompts_of("run") == prompts_of("alone")
+
+
+def test_sigterm_reaches_a_producer_that_waits_for_its_reward(keys):
+    trainer = os.getpid()
+
+    def hangs_later(completion_ids, trainer_state, log_metric):
+        if trainer_state.global_step:
+            os.kill(trainer, signal.SIGTERM)
+            time.sleep(600)
+        log_metric("planned", trainer_state.max_steps)
+        return tiny.checksum(completion_ids)
+
+    with pytest.raises(Interrupted, match="waiting for scores"):
+        burnish.train(keys, reward={"source": hangs_later, "timeout": 600}, rollout={"workers": 1})
+    assert [line["planned"] for line in tiny.read_jsonl(Path("run/metrics.jsonl"))] == [3]
+    assert Path("run/checkpoints/step-1").is_dir()
 
 
 def test_weights_stream_from_a_pipeline_to_a_tensor_parallel_producer(tmp_path, keys):

@@ -76,7 +76,7 @@ def test_the_server_gets_the_whole_url_and_a_code_verifier_its_key(monkeypatch):
 def test_sigterm_ends_the_wait_for_a_server_and_keeps_the_steps_before(grpo, monkeypatch, trouble):
     monkeypatch.setattr(client, "_FIRST_PAUSE", 600)
     monkeypatch.setattr(client, "_LONGEST_PAUSE", 600)
-    monkeypatch.setattr(client, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("burnish.signals._GRACE_SECONDS", 0.5)
     requests, released = [], threading.Event()
 
     def reply(request):

@@ -11,7 +11,7 @@ class BurnishError(RuntimeError):
 
     exit_code = 1
 
-    def __init__(self, message: str = "") -> None:
+    def __init__(self, message: object = "") -> None:
         super().__init__(with_public_urls(str(message)))
 
 

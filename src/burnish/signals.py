@@ -1,8 +1,10 @@
 """Ctrl-C and SIGTERM ask the loop to save and stop."""
 
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,7 +12,7 @@ from burnish.errors import Interrupted, SamplingError
 from burnish.observe.terminal import is_muted
 
 _MESSAGE = b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
-
+_GRACE_SECONDS = 5.0  # that a scorer gets once a stop is requested, well within a scheduler's usual 30
 
 _requested = threading.Event()
 
@@ -25,6 +27,18 @@ class Stopping(Interrupted, SamplingError):
 def stop_is_requested(within: float = 0) -> bool:
     """Waits up to `within` seconds for a request."""
     return _requested.wait(within) if within else _requested.is_set()
+
+
+class Deadline:
+    """A request to stop brings it forward."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._end = time.monotonic() + seconds
+
+    def has_passed(self) -> bool:
+        if stop_is_requested():
+            self._end = min(self._end, time.monotonic() + _GRACE_SECONDS)
+        return time.monotonic() >= self._end
 
 
 def request_stop() -> None:

@@ -22,13 +22,13 @@ from burnish.observe.terminal import note
 from burnish.rewards import protocols
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.protocols import BadMessage
-from burnish.signals import Stopping, stop_is_requested
+from burnish.signals import Deadline, Stopping, stop_is_requested
 from burnish.urls import HIDDEN, public_url, secrets_of
 
 _SECONDS, _RETRIES = 300.0, 9
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0  # nine retries wait a minute in all, which outlasts a restart
 _CONNECTIONS = 8
-_GRACE_SECONDS = 5.0  # of silence from the server, after which a requested stop waits no longer
+_POLL_SECONDS = 0.25
 _MOST_TIMEOUTS = 16  # in a row; then the rest of the batch fails untried
 _MOST_REPLY_BYTES = 2**24
 _BUSY, _REFUSED = (429, 502, 503, 504), (401, 403, 404, 405)
@@ -116,9 +116,10 @@ class RemoteScorer(Scorer):
 
         for _ in batches[:_CONNECTIONS]:
             threading.Thread(target=work, daemon=True).start()
+        deadline = Deadline()
         for reply in replies:
-            while not wait([reply], _GRACE_SECONDS).done:
-                if stop_is_requested():
+            while not wait([reply], _POLL_SECONDS).done:
+                if deadline.has_passed():
                     raise Stopping
             reply.result()  # a stop does not wait for the later ones
         return [reply.result() for reply in replies]

@@ -22,7 +22,7 @@ from burnish.observe.terminal import note
 from burnish.rewards.base import Answer, Scorer, Verdict
 from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
 from burnish.rewards.trainer_state import TrainerState
-from burnish.signals import Stopping, stop_is_requested
+from burnish.signals import Deadline, Stopping, stop_is_requested
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "system_prompt", "trainer_state", "log_metric", "log_extra")
 # After so many time-outs in a row, the rest of a prompt's answers, or of the batch, fail untried.
@@ -74,17 +74,17 @@ class FunctionScorer(Scorer):
             return verdicts
         if len(answers) == 1 or (self.stops_at_timeout and isinstance(verdicts, OutOfTime)):
             return [self._failure(verdicts)] * len(answers)
-        singles = self._score_singly(answers, hung_before=isinstance(verdicts, OutOfTime))
+        singles = self._score_singly(answers)
         if not any(verdict.error for verdict in singles):
             note(f"Warning: {self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}")
         return singles
 
-    def _score_singly(self, answers: Sequence[Answer], *, hung_before: bool) -> list[Verdict]:
-        verdicts = []
+    def _score_singly(self, answers: Sequence[Answer]) -> list[Verdict]:
+        verdicts, deadline = [], Deadline()
         hung: list[str] = []  # the prompt of each time-out since the last call that ended
         most_prompts = 1 if self.stops_at_timeout else _MOST_HUNG_PROMPTS
         for answer in answers:
-            if (hung or hung_before) and stop_is_requested():
+            if deadline.has_passed():
                 raise Stopping
             if hung.count(prompt := answer.prompt_text) >= _MOST_HUNG_ANSWERS or len(set(hung)) >= most_prompts:
                 verdicts.append(self._failure(OutOfTime()))
@@ -103,6 +103,8 @@ class FunctionScorer(Scorer):
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # such as SystemExit and CancelledError
+            if isinstance(error, OutOfTime) and stop_is_requested():
+                raise Stopping from None
             return error
         values = _plain(values)
         if not isinstance(values, list | tuple) or len(values) != len(answers):

@@ -3,10 +3,11 @@
 import ctypes
 import signal
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
+
+from burnish.signals import Deadline
 
 T = TypeVar("T")
 _REPEAT_SECONDS = 0.25
@@ -26,25 +27,24 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
 def _under_signal(seconds: float, function: Callable[[], T]) -> T:
     """A thread wakes a function that blocks. A timer of processor time reaches one that holds the GIL, as a
     regular expression does. Both signal again and again, in case a bare `except` swallows the error."""
-    done, main, deadline = threading.Event(), threading.get_ident(), time.monotonic() + seconds
+    done, main, deadline = threading.Event(), threading.get_ident(), Deadline(seconds)
     running = True
 
     def interrupt(*_: object) -> None:
-        if running and time.monotonic() >= deadline:
+        if running and deadline.has_passed():
             raise OutOfTime
 
     def watch() -> None:
-        delay = seconds
-        while not done.wait(delay):
-            signal.pthread_kill(main, signal.SIGVTALRM)
-            delay = _REPEAT_SECONDS
+        while not done.wait(min(seconds, _REPEAT_SECONDS)):
+            if deadline.has_passed():
+                signal.pthread_kill(main, signal.SIGVTALRM)
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)
     watchdog = threading.Thread(target=watch, daemon=True)
     watchdog.start()
     try:
         # Early, since processor time may run slower than the clock.
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds / 10, _REPEAT_SECONDS)
+        signal.setitimer(signal.ITIMER_VIRTUAL, min(seconds / 10, 5), _REPEAT_SECONDS)
         return function()
     finally:
         running = False
@@ -66,8 +66,10 @@ def call_in_thread(seconds: float, function: Callable[[], T]) -> T:
 
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    if wait([outcome], seconds).done:
-        return outcome.result()
+    deadline = Deadline(seconds)
+    while not deadline.has_passed():
+        if wait([outcome], min(seconds, _REPEAT_SECONDS)).done:
+            return outcome.result()
     # Ends a loop at once. A blocking call ends when it returns, and uses no processor until then.
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(OutOfTime))
     raise OutOfTime

@@ -78,7 +78,7 @@ class Writer:
 
     @property
     def system_prompt(self) -> str | None:
-        return getattr(self._template, "system_prompt", None) or getattr(self._template, "_system", None)
+        return self._template.system_prompt
 
     def write(
         self, prompts: Sequence[Ids], settings: Rollout, key: tuple[int, ...], first_place: int = 0

@@ -14,6 +14,7 @@ from burnish.data.template import Template
 from burnish.model.blueprint import Blueprint, read_blueprint
 from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.memory import Footprint
+from burnish.model.networks import stored_buffers
 from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
 from burnish.parallel.model import place_of
@@ -70,7 +71,7 @@ class BuiltinEngine:
         self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
     ) -> None:
         self._model = load_model(blueprint, config, hardware, longest, frozen=not config.lora)
-        self._weights = dict(self._model.network.named_parameters())
+        self._weights = dict(self._model.network.named_parameters()) | stored_buffers(self._model.network)
         footprint = replace(Footprint.estimate(blueprint, config, hardware, reference=False), optimizer=0)
         self.writer = Writer(
             self._model, template, config.rollout.cache_tokens or footprint.cache_tokens(), config.rollout.engine
