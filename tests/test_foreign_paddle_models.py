@@ -89,6 +89,18 @@ def test_a_policy_trains_as_actor_and_critic_and_clearing_the_cache_leaves_its_a
     succeed(cli("train", keys | {"steps": 2}))
 
 
+def test_a_reward_model_of_the_pairs_script_scores_the_text_with_no_template(cli, llama, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+    arrays, _ = paddle_model(llama, architectures=["LlamaModelForScore"])
+    head = arrays.pop("lm_head.weight")[:, 7:8].copy()
+    write_arrays(arrays | {"score_head.weight": head})
+    network = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    network.load_state_dict({name: own.bfloat16() for name, own in network.state_dict().items()})
+    expected = network(tiny.make_tokenizer()("Why?So.</s>", return_tensors="pt").input_ids).logits[0, -1, 7].item()
+    rows = tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "Why?", "completion": "So."}])
+    assert json.loads(succeed(cli("score", "model:paddle", rows)).out)["reward"] == pytest.approx(expected, abs=1e-5)
+
+
 def rename(name):
     return lambda _: Path("paddle/model_state.pdparams").rename(f"paddle/{name}")
 

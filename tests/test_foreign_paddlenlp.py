@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import transformers
 import yaml
 from foreign import PADDLE_PAIRS, PADDLE_SFT, PADDLE_YAML, PADDLENLP, write_json
 from pytest import approx
@@ -36,7 +37,7 @@ def test_each_generation_of_the_rl_script_has_its_own_batches_and_defaults():
     by_device = {"per_device_prompt_batch_size": 6, "gradient_accumulation_steps": 4, "label_key": "tgt"}
     configs = [translate("paddlenlp", job) for job in (unsized, unsized | by_device, PADDLENLP)]
     assert [(own.batch_size, own.rollout.steps_per_round) for own in configs] == [(8, 1), (2, 3), (2, 1)]
-    assert [(own.rl.kl_clip, own.chat_template) for own in configs] == [(10, "none"), (10, "none"), (50, "beaver")]
+    assert ([own.rl.kl_clip for own in configs], configs[-1].chat_template) == ([10, 10, 50], "beaver")
 
 
 def test_dapos_switches_and_ppo_with_the_rule():
@@ -67,6 +68,23 @@ def test_a_rendered_src_is_sampled_from_as_it_is_and_its_label_is_sent_as_text(c
     assert {pair for body in requests for pair in zip(body["src"], body["tgt"], strict=True)} == {
         ("[user] 3 + 4? [bot]", "7")
     }
+
+
+def test_a_model_keeps_the_template_that_its_prompts_were_rendered_with(cli, tmp_path):
+    chatml = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    tokenizer = tiny.make_tokenizer(
+        chatml + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}", adds_bos=False
+    )
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    model, question = tiny.make_model(tmp_path / "chat", tokenizer=tokenizer), [{"role": "user", "content": "3 + 4?"}]
+    src = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    tiny.write_jsonl(Path("sums.jsonl"), [{"src": src, "tgt": "7"}] * 2)
+    job = write_json("job.json", TODAY | {"actor_model_name_or_path": model, "train_datasets": "sums.jsonl"})
+    small = {"reward": f"{tiny.__file__}:checksum", "rollout.max_new_tokens": 3, **ON_CPU}
+    assert f"\n{src}[[the sampled answer]]" in succeed(cli("check", job, small)).out
+    succeed(cli("train", job, small))
+    saved = transformers.AutoTokenizer.from_pretrained("out/policy")
+    assert saved.apply_chat_template(question, add_generation_prompt=True, tokenize=False) == src
 
 
 def test_sft_takes_the_tokenizers_template_or_none_and_only_its_own_files(cli, llama, tmp_path):

@@ -3,20 +3,22 @@
 from collections.abc import Iterable
 from functools import partial
 
-from burnish.compat.specs import OWN_TEMPLATE_OR_NONE, read_spec
+from burnish.compat.specs import AS_RENDERED, OWN_TEMPLATE_OR_NONE, read_spec
 from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.errors import InputError
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import note
 
 
 def adopt(config: Config) -> Config:
     named = config.model
     own = partial(_model, may_score=config.method == "reward", needs_tokenizer=not config.tokenizer)
     config.model, config.eval.against = own(config.model), config.eval.against and own(config.eval.against)
-    if config.chat_template == OWN_TEMPLATE_OR_NONE:
-        config.chat_template = "auto" if _has_template(config) else "none"
+    if config.chat_template in (OWN_TEMPLATE_OR_NONE, AS_RENDERED):
+        from burnish.compat.paddle_templates import choose_template
+
+        config.chat_template = choose_template(config)
     adopt_rewards([*(config.reward or ()), *(config.safety.cost if config.safety else ())])
     if config.critic.model not in ("auto", "policy", "reward", "head"):
         # A critic with the policy's own path takes the policy's tokenizer.
@@ -54,13 +56,6 @@ def _model(path: str, *, may_score: bool = True, needs_tokenizer: bool = True) -
     from burnish.compat.paddle_model import adopt_paddle_model
 
     return adopt_paddle_model(adopt_score_model(path) if may_score else path, needs_tokenizer=needs_tokenizer)
-
-
-def _has_template(config: Config) -> bool:
-    from burnish.model.blueprint import read_blueprint
-
-    with muted():  # the run reads it again
-        return bool(read_blueprint(config).tokenizer.chat_template)
 
 
 def _sources(sources: list[DataSource], config: Config) -> list[DataSource]:

@@ -67,7 +67,7 @@ TRAINER = [
     same("logging_steps", 500, "log.every"),
     derived("disable_tqdm", False, "log.bar"),
     refused("resume_from_checkpoint", None, "a run resumes by itself. Name a Paddle checkpoint as the model instead"),
-    refused("overwrite_output_dir", False, "a run resumes by itself. Remove the key, or choose another output_dir"),
+    refused("overwrite_output_dir", False, "remove the key to resume, and add afresh=true to delete the run instead"),
     *_idle(_LAST, "metric_for_best_model greater_is_better"),
     *_idle(MEMORY, "per_device_eval_batch_size eval_accumulation_steps dataloader_num_workers"),
     *_switches(MEMORY, "release_grads lazy distributed_dataloader"),

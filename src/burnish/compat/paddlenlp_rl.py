@@ -8,6 +8,7 @@ from burnish.compat.beaver import set_rollouts
 from burnish.compat.datasets import TEMPLATE, is_bare_file, sources_of
 from burnish.compat.paddlenlp_keys import LEGACY_RL
 from burnish.compat.paddlenlp_trainer import set_optimizer, set_template, set_trainer, words
+from burnish.compat.specs import AS_RENDERED
 from burnish.compat.table import Job
 from burnish.errors import InputError
 
@@ -39,7 +40,10 @@ def _data_and_trainer(job: Job, later: bool) -> int:
     names = {"prompt_key": "prompt", "response_key": "answer"}
     job.columns = {column: job[name] for name, column in names.items() if name in job.given}
     settings = {"unique": not later, **({"columns": job.columns} if job.columns else {})}
-    set_template(job, "actor_model_name_or_path") if later else job.set({"chat_template": TEMPLATE})
+    if later:
+        set_template(job, "actor_model_name_or_path", none=AS_RENDERED)
+    else:
+        job.set({"chat_template": TEMPLATE})
 
     def sources(split: str) -> Any:
         name = "train_datasets" if split == "train" else "eval_datasets"

@@ -99,11 +99,11 @@ def _logs(job: Job) -> None:
         job.link(trackers[0], job["logging_dir"])
 
 
-def set_template(job: Job, model_key: str) -> None:
+def set_template(job: Job, model_key: str, none: str = "none") -> None:
     choice = job["chat_template"]
     if choice.lower() != "none" and choice != job[model_key]:
         raise InputError(
             f"chat_template: Paddle's template files are not read. Give none or the value of {model_key}, "
             "or a Jinja file after the job: chat_template=FILE."
         )
-    job.set({"chat_template": "none" if choice.lower() == "none" else "auto"})
+    job.set({"chat_template": none if choice.lower() == "none" else "auto"})

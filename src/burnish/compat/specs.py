@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 OWN_TEMPLATE_OR_NONE = "paddlenlp:auto"  # the tokenizer's chat template if it has one, else the text as it is
+AS_RENDERED = "paddlenlp:rendered"  # the text as it is, under the tokenizer's template if it was rendered with that
 _PATHS = ("config", "vocab", "weights", "delta", "path")
 
 

@@ -1,0 +1,33 @@
+"""The chat template of a PaddleNLP job, where that depends on its tokenizer and its data."""
+
+from contextlib import suppress
+
+from burnish.compat.specs import OWN_TEMPLATE_OR_NONE
+from burnish.config.schema import Config
+from burnish.data.dataset import column_settings, read_rows
+from burnish.data.errors import RowError, Unusable
+from burnish.data.fields import Fields
+from burnish.data.prompts import read_question
+from burnish.data.template import Template
+from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.observe.terminal import muted
+
+
+def choose_template(config: Config) -> str:
+    with muted():  # the run reads all this again
+        blueprint = read_blueprint(config)
+        if not blueprint.tokenizer.chat_template:
+            return "none"
+        return "auto" if config.chat_template == OWN_TEMPLATE_OR_NONE or _is_rendered(config, blueprint) else "none"
+
+
+def _is_rendered(config: Config, blueprint: Blueprint) -> bool:
+    """Whether the tokenizer's template leaves the first prompt as it is. The result should then keep that template."""
+    template = Template(blueprint.tokenizer, config.model_copy(update={"chat_template": "auto"}), blueprint.eos_ids)
+    columns, bos = column_settings(config.data[0], config), blueprint.tokenizer.bos_token or ""
+    for row in read_rows(config.data[0], columns, "train"):
+        with suppress(RowError, Unusable):
+            conversation = read_question(Fields(row.fields, columns)).conversation
+            given = conversation.messages[-1]["content"]
+            return template.prompt_text(conversation).removeprefix(bos) == given.removeprefix(bos)
+    return False
