@@ -222,6 +222,7 @@ def test_json_by_column(texts):
     assert texts("dol.json") == [f"<s>u:q{n}</s>a:a{n}</s>" for n in (1, 2, 3)]
     written("cols.json", '{"prompt":{"0":"a","1":"b","2":"c"},"completion":{"0":"x","1":null,"2":"z"}}')
     assert [tuple(row.values()) for row in rows_of("cols.json")] == [("a", "x"), ("b", None), ("c", "z")]
+    assert len(rows_of(written("d.json", '{"prompt": ["a", "b"], "doc_ids": [7, 8]}'))) == 2
     with pytest.raises(InputError, match=r"prompt has 2, completion has 1"):
         rows_of(written("d.json", '{"prompt": ["a", "b"], "completion": ["x"]}'))
 
@@ -270,7 +271,7 @@ def test_a_column_without_a_name_is_said(capsys):
     assert capsys.readouterr().err.count("column 2 has no name") == 1
 
 
-def test_excel_cells_read_as_they_are_shown():
+def test_excel_cells_read_as_they_are_shown(capsys):
     values = [7, 0.1 + 0.2, 1e-7, True, datetime.date(2026, 1, 2), "#N/A", None, 0.5, 7]
     rows = [["Week 1"], [], ["question", "answer"], *(["q", value] for value in values)]
     book = openpyxl.load_workbook(workbook("d.xlsx", notes=[["Read me"]], sums=rows))
@@ -287,6 +288,7 @@ def test_excel_cells_read_as_they_are_shown():
         "50%",
         "007",
     ]
+    assert "the error #N/A in B9" in capsys.readouterr().err
 
 
 def test_excel_sheets_and_formulas():
@@ -326,6 +328,32 @@ def test_a_damaged_file_is_named(name):
     written(name, Path(name).read_bytes()[:-19])
     with pytest.raises(InputError, match=re.escape(name)):
         rows_of(name)
+
+
+def test_arrows_other_types_of_text(monkeypatch):
+    monkeypatch.setattr("burnish.data.arrow.MOST_ROW_CHARACTERS", 1)  # so that each row is measured
+    for kind in (pa.large_string(), pa.string_view(), pa.dictionary(pa.int8(), pa.string())):
+        pa.feather.write_feather(
+            pa.Table.from_pylist(PAIRS, pa.schema({"prompt": kind, "completion": kind})), "d.arrow"
+        )
+        assert rows_of("d.arrow") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("d.json", '[{"prompt": "a"},\n]', "line 2: not valid JSON.*no comma before a closing bracket"),
+        ("d.jsonl", '// exported\n{"prompt": "a"}', "line 1: not valid JSON.*no comments"),
+        ("d.csv", "prompt\na\nb\0", "line 3: it has a NUL character"),
+        ("d.csv", "prompt,answer\na,1\n```", "line 3: 1 cells under 2 columns, from '```'"),
+        ("c.yaml", "```yaml\nmodel: m\n```", "Remove the lines of ```"),
+        ("c.yaml", "model:\xa0m\ndata: d", "no-break spaces"),
+        ("c.toml", 'model =\xa0"m"', "no-break spaces"),
+    ],
+)
+def test_what_pasting_leaves_is_named(name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        (load_config if name.startswith("c.") else rows_of)(written(name, content))
 
 
 def test_a_layout_function_gives_any_number_of_rows(capsys):

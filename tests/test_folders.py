@@ -85,6 +85,11 @@ def test_held_out_files_are_trained_on_only_by_name():
     assert read("set", split="validation") == read("set/validation") == ["validation/a.csv"]
 
 
+def test_beside_a_training_file_the_others_are_left_out_and_named(capsys):
+    assert read(folder("all.jsonl", "test.jsonl", "train_sft.jsonl")) == ["train_sft.jsonl"]
+    assert "and not all.jsonl, test.jsonl" in capsys.readouterr().err
+
+
 def test_files_that_are_not_read_are_named(capsys):
     assert read(folder("a.jsonl", "b.xls")) == ["a.jsonl"]
     assert "not read, being of another kind: b.xls" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
@@ -74,15 +75,17 @@ def test_rows_stream(name, start, end):
     assert count >= 2000 and peak < Path(name).stat().st_size / 10
 
 
-def test_parquet_and_excel_are_measured_before_they_are_unpacked():
+def test_parquet_arrow_and_excel_are_measured_before_they_are_unpacked():
     long = pa.table({"text": ["a", "a" * (MOST_ROW_CHARACTERS + 1)]})
     pa.parquet.write_table(long, "long.parquet")
-    with refused("row 2: it has over 16,000,000 characters"):
+    with refused(r"^long\.parquet, row 2: it has over 16,000,000 characters"):
         list(read_rows(Path("long.parquet")))
     pa.parquet.write_table(pa.concat_tables([long] * 9), "d.parquet", compression="zstd", use_dictionary=False)
     with zipfile.ZipFile("d.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(130 * 10**6))
-    for name in ("d.parquet", "d.xlsx"):
+    for codec in ("zstd", "lz4"):
+        pa.feather.write_feather(pa.concat_tables([long] * 9), f"{codec}.arrow", compression=codec)
+    for name in ("d.parquet", "d.xlsx", "zstd.arrow", "lz4.arrow"):
         with refused("over 100 times their size"):
             list(read_rows(Path(name)))
 
@@ -99,6 +102,12 @@ def test_a_rows_nesting():
         make_row("row 1", loop)
     with refused("over 16,000,000 characters"):
         make_row("row 1", {"text": wide})
+
+
+def test_a_chat_that_is_too_long_to_tokenise_is_named(llama):
+    rows = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "北" * 1_400_000}]
+    with pytest.raises(InputError, match="row 2: its text has over 4,000,000 bytes"):
+        build_recipe(load_config({"model": llama, "method": "sft", "data": rows}))
 
 
 def test_a_long_document_is_tokenised_in_blocks(llama, monkeypatch):

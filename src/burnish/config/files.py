@@ -15,6 +15,11 @@ from burnish.errors import InputError
 MOST_CONFIG_CHARACTERS = 1_000_000
 
 _TOO_DEEP = f"it is nested over {MOST_NESTING} deep"
+# What copying from a page leaves in a file. A parser's message does not name it.
+_PASTED = {
+    r"^```": "Remove the lines of ``` around the settings",
+    r"^ *\xa0|[:=]\xa0|\xa0=": "It has no-break spaces; replace them with plain ones",
+}
 _DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}""")
 
 
@@ -108,7 +113,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     except RecursionError as error:
         raise InputError(f"{path}: {_TOO_DEEP}") from error
     except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
+        hints = [hint for pattern, hint in _PASTED.items() if re.search(pattern, text, re.MULTILINE)]
+        raise InputError(". ".join([f"{path}: {error}", *hints])) from error
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected settings, such as 'model: NAME', at the top level.")
     return values or {}

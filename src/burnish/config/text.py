@@ -73,14 +73,22 @@ def read_pieces(path: Path, encoding: str | None = None, *, by_line: bool = True
             read = text.readline if by_line else text.read
             while piece := read(PIECE_CHARACTERS):
                 if "\0" in piece or not is_unicode(piece):
-                    line += re.split("[\0\ud800-\udfff]", piece, maxsplit=1)[0].count("\n")
-                    other = ", or set data.encoding to its own, such as cp1252 or gb18030" if encoding else ""
-                    name = codec.upper().removesuffix("-SIG")
-                    raise InputError(f"{path}, line {line}: this is not {name} text. Save the file as UTF-8{other}.")
+                    before, found, _ = re.split("([\0\ud800-\udfff])", piece, maxsplit=1)
+                    line += before.count("\n")
+                    raise InputError(f"{path}, line {line}: {_not_text(found, codec, has_key=bool(encoding))}.")
                 yield piece
                 line += piece.count("\n")
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _not_text(character: str, codec: str, *, has_key: bool) -> str:
+    if character == "\0":
+        problem, examples = "it has a NUL character. Remove that, or save the file as UTF-8", "utf-16-le"
+    else:
+        problem = f"this is not {codec.upper().removesuffix('-SIG')} text. Save the file as UTF-8"
+        examples = "cp1252 or gb18030"
+    return f"{problem}, or set data.encoding to its own, such as {examples}" if has_key else problem
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:

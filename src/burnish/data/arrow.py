@@ -1,8 +1,9 @@
 """Rows from Parquet and Arrow, as they were before Arrow gave them all one schema."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from burnish.data.rows import FileOptions, Row, check_unpacked_size, make_row
 from burnish.errors import InputError, summarize
 
 _BATCH = 8  # rows that are unpacked at once, before their sizes are known
+_FRAME_STARTS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")  # of Zstandard and LZ4
 
 
 def read_parquet(path: Path, _: FileOptions) -> Iterator[Row]:
@@ -33,11 +35,20 @@ def read_arrow(path: Path, _: FileOptions) -> Iterator[Row]:
     import pyarrow
 
     with _reading(path, "Arrow"), pyarrow.memory_map(str(path)) as file:
-        if file.read_at(6, 0) == b"ARROW1":  # `datasets` writes the other form, a stream
-            reader = pyarrow.ipc.open_file(file)
+        content = file.read_buffer()
+        check_unpacked_size(content.size, _unpacked_size(memoryview(content)), str(path))
+        if content[:6].to_pybytes() == b"ARROW1":  # `datasets` writes the other form, a stream
+            reader = pyarrow.ipc.open_file(content)
             yield from _batch_rows(path, map(reader.get_batch, range(reader.num_record_batches)))
         else:
-            yield from _batch_rows(path, pyarrow.ipc.open_stream(file))
+            yield from _batch_rows(path, pyarrow.ipc.open_stream(content))
+
+
+def _unpacked_size(content: memoryview) -> int:
+    """pyarrow does not tell it. In the file, each compressed buffer is aligned and has its size before it."""
+    starts = (match.start() for frame in _FRAME_STARTS for match in re.finditer(re.escape(frame), content))
+    sizes = (int.from_bytes(content[start - 8 : start], "little") for start in starts if start % 8 == 0)
+    return sum(size for size in sizes if size < 2**40)  # a larger one is data that looks like a frame
 
 
 @contextmanager
@@ -46,6 +57,8 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
     try:
         yield
+    except InputError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is not a readable {kind} file ({summarize(error)}).") from error
 
@@ -55,15 +68,23 @@ def _batch_rows(path: Path, batches: Iterable[Any]) -> Iterator[Row]:
     for batch in batches:
         batch.validate(full=True)  # a damaged offset would crash the process
         restore = restore or _row_restorer(batch.schema)
+        is_large = batch.get_total_buffer_size() > MOST_ROW_CHARACTERS
         for start in range(0, batch.num_rows, _BATCH):
             few = batch.slice(start, _BATCH)
-            if few.nbytes > MOST_ROW_CHARACTERS:
-                for index in range(few.num_rows):
-                    # No character or number takes over 8 bytes. `make_row` then counts exactly.
-                    check_row_size(few.slice(index, 1).nbytes // 8, f"{path}, row {number + index + 1}")
+            if is_large:
+                _check_sizes(few, path, number + 1)
             for fields in few.to_pylist(maps_as_pydicts="strict"):
                 number += 1
                 yield make_row(f"{path}, row {number}", restore(fields))
+
+
+def _check_sizes(rows: Any, path: Path, first: int) -> None:
+    """Before they become Python's values. No character or number takes over 8 bytes, and `make_row` counts exactly."""
+    import pyarrow
+
+    with suppress(pyarrow.ArrowTypeError):  # pyarrow cannot measure views, which Polars writes
+        for index in range(rows.num_rows) if rows.nbytes > MOST_ROW_CHARACTERS else ():
+            check_row_size(rows.slice(index, 1).nbytes // 8, f"{path}, row {first + index}")
 
 
 def dataset_rows(label: str, dataset: Any) -> Iterator[Row]:

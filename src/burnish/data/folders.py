@@ -142,6 +142,7 @@ def _splits_of(files: list[Path]) -> dict[Path, str | None]:
 
     names = {file: max(map(_read_name, reversed(_parts(file))), key=weight) for file in files}
     all_named = all(name.split for name in names.values())
+    has_held_out = any(name.split in _HELD_OUT for name in names.values())
     siblings = Counter(others for _, others in {(name.split, name.others) for name in names.values()})
 
     def is_split(file: Path, name: _Name) -> bool:
@@ -149,7 +150,7 @@ def _splits_of(files: list[Path]) -> dict[Path, str | None]:
             return True
         # A text's title may have any word in it. In doubt, a file is kept from training rather than leaked.
         if name.split == "train":
-            return name.ends_in_split and not is_text(file)
+            return (name.ends_in_split or has_held_out) and not is_text(file)
         return name.starts_with_split or name.ends_in_split or not is_text(file)
 
     return {file: name.split if is_split(file, name) else None for file, name in names.items()}

@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 from burnish.config.text import MOST_NESTING, MOST_ROW_CHARACTERS, PIECE_CHARACTERS, read_pieces
 from burnish.data.rows import FileOptions, Row, check_unpacked_size, column_key, make_row
 from burnish.errors import InputError, summarize
+from burnish.observe.terminal import note
 
 MOST_OBJECT_CHARACTERS = 256_000_000  # of a file that is one object, which is held whole
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark inside
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))  # pandas' null
 _MARGIN = 16  # characters. A number, a word or an escape that ends nearer to the window's end may be cut short
+_LAX = re.compile(r",\s*[\]}]|(^|\s)(//|/\*|#|```)")
 _ROLE_KEYS = frozenset({"role", "from"})
-_LIST_COLUMNS = re.compile(r"src|messages|conversations|responses|.*_ids")
+_LIST_COLUMNS = re.compile(r"src|messages|conversations|responses|(.*_)?input_ids|(prompt|chosen|rejected)_ids")
 
 
 class _TooLong(InputError):
@@ -93,7 +95,8 @@ class _Stream:
         lines = self._window.count("\n", self._at, position)
         near = self._window[max(position - 20, 0) : position + 20]
         place = f" on line {self.line + lines}" if lines else ""
-        raise InputError(f"{self.path}, line {self.line}: not valid JSON ({problem}{place}, near {near!r}).")
+        hint = " JSON has no comments, no ``` lines and no comma before a closing bracket." * bool(_LAX.search(near))
+        raise InputError(f"{self.path}, line {self.line}: not valid JSON ({problem}{place}, near {near!r}).{hint}")
 
     def _take(self, options: str) -> str:
         if not (character := self.peek()) or character not in options:
@@ -188,7 +191,10 @@ def _rows_in(whole: dict[str, Any], path: Path, known_columns: Collection[str]) 
         if any(items and isinstance(items[0], dict) for items in lists.values()) or len(lists) == 1:
             if len(lists) > 1:
                 raise InputError(f"{path} holds several lists ({', '.join(lists)}). Save the one to use by itself.")
-            return next(iter(lists.values()))  # rows under a wrapper, as in {"data": [...]}
+            ((name, rows),) = lists.items()  # under a wrapper, as in {"data": [...]}
+            if others := [key for key in whole if key != name]:
+                note(f"{path}: the rows are its list '{name}'. Not read: {', '.join(others[:5])}.")
+            return rows
     if not lists or len(lists) < len(whole) or any(_is_one_value(name, items) for name, items in lists.items()):
         return [whole]
     if len({len(items) for items in values}) > 1:

@@ -117,7 +117,7 @@ def _table_rows(records: Iterator[_Record], advice: str, *, decimal_commas: bool
         if not any(trimmed) or trimmed == header:  # joined files repeat the header
             continue
         if len(cells) < width or any(trimmed[width:]):
-            raise InputError(f"{where}: {len(cells)} cells under {width} columns. {advice}")
+            raise InputError(f"{where}: {len(cells)} cells under {width} columns, from {cells[0][:20]!r}. {advice}")
         for index in [index for index in unnamed if trimmed[index]]:
             note(f"{where}: column {index + 1} has no name, so it is not read.")
             unnamed.remove(index)
@@ -200,6 +200,7 @@ def _sheet_records(path: Path, values: Any, formulas: Any) -> Iterator[_Record]:
     """Those that are not blank."""
     values.reset_dimensions()  # some writers state too few rows
     formulas.reset_dimensions()
+    has_errors = False
     for number, (cells, sources) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
         where = f"{path}, sheet '{values.title}', row {number}"
         if number > _MOST_SHEET_ROWS:
@@ -210,6 +211,9 @@ def _sheet_records(path: Path, values: Any, formulas: Any) -> Iterator[_Record]:
                     f"{where}: the formula in {cell.coordinate} was never computed. "
                     "Open the file in a spreadsheet program and save it, or store the cell as text."
                 )
+            if cell.data_type == "e" and not has_errors:
+                has_errors = True
+                note(f"{where}: the error {cell.value} in {cell.coordinate}, and any other, is read as a blank cell.")
         texts = [_shown(cell) for cell in cells]
         check_row_size(sum(map(len, texts)), where)
         while texts and not texts[-1].strip():
