@@ -1,6 +1,7 @@
 """A figure of an RL run is true or absent."""
 
 import random
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
-from burnish.recipes.jobs import build_recipe, run_evaluation
+from burnish.recipes.jobs import build_recipe
 from burnish.rewards.base import Answer
 from burnish.rewards.figures import score_metrics
 from burnish.rewards.mixture import Reward
@@ -35,7 +36,13 @@ def say(monkeypatch):
 @pytest.fixture
 def evaluate(grpo):
     keys = grpo | {"data": ROWS, "eval.samples": 4, "rollout.max_new_tokens": 40}
-    return lambda **changes: run_evaluation(load_config(keys | changes, training=False))
+
+    def run(**changes):
+        with closing(build_recipe(load_config(keys | changes, training=False), training=False)) as recipe:
+            recipe.load(None)
+            return recipe.evaluate().metrics
+
+    return run
 
 
 def tidy(completions, **_):
