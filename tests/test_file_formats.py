@@ -266,6 +266,13 @@ def test_a_total_line_is_left_out_only_when_the_label_and_the_sum_match(lines, i
     assert ("line 4 is left out" in capsys.readouterr().err) == is_total
 
 
+@pytest.mark.parametrize(("last", "rewards"), [("2,5", [None, 1, None]), ("2.5", [1, 1, 1])])
+def test_a_point_beside_decimal_commas_is_not_taken_for_a_decimal_one(cli, last, rewards):
+    lines = [["question", "answer", "completion"], ["a", "1.250", "1.25"], ["b", "7", "7"], ["c", last, "2.5"]]
+    for name in (written("d.tsv", "\n".join(map("\t".join, lines))), workbook("d.xlsx", sums=lines)):
+        assert [json.loads(line)["reward"] for line in cli("score", "number", name).out.splitlines()] == rewards
+
+
 def test_a_column_without_a_name_is_said(capsys):
     assert rows_of(written("d.csv", "prompt,,completion\nq1,,a1\nq2,x,a2\nq3,y,a3\n")) == PAIRS
     assert capsys.readouterr().err.count("column 2 has no name") == 1

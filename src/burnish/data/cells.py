@@ -35,7 +35,7 @@ class BlankCell(Cell):
 
 
 class CommaCell(Cell):
-    """Has a comma or a point between digits, in a table of the kind that is saved where the comma is decimal."""
+    """Has a comma or a point between digits, in a table or a column where the comma may be decimal."""
 
     __slots__ = ()
 

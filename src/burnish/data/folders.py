@@ -53,7 +53,7 @@ def is_glob(name: str) -> bool:
 
 def find_files(name: str, given: str | None, split: str, *, text: bool) -> Found:
     """`given` is the source's own split, and `split` the one to take otherwise. `text` takes text files too."""
-    path, pattern, notes = Path(name), "", []
+    path, pattern, notes = Path(name), "", list[str]()
     matches = [path]
     if (path / "dataset_dict.json").is_file():
         names = [entry.parent.name for entry in path.glob("*/state.json")]

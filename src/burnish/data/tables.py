@@ -24,6 +24,9 @@ _HEADER_LINES = 10
 _MOST_SHEET_ROWS = 2**20  # Excel's own limit
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|[合总總][计計])\s*[:\uff1a]?", re.IGNORECASE)
 _NUMBER = re.compile(r"[$€£¥]?\s?(-?\d[\d.,]{0,30})\s?[%€]?")
+_DECIMAL_COMMA = re.compile(r"[^\d.,(\[{]{0,3}(\d+,\d\d?|\d{1,3}([.\s]\d{3})+,\d+)\D{0,3}")
+_THOUSANDS_POINT = re.compile(r"\D{0,3}[1-9]\d{0,2}\.\d{3}\D{0,3}")
+_LOOK_AHEAD = 200_000  # characters
 
 _Record = tuple[str, list[str]]  # where it is, and its cells
 
@@ -44,7 +47,7 @@ def read_csv(path: Path, options: FileOptions, delimiters: str = ",;\t|") -> Ite
         dialect["quoting"] = csv.QUOTE_NONE
     records = _csv_records(path, chain(start[skipped:], lines), skipped, dialect)
     advice = f"Give every column a cell, and quote text that contains {delimiter!r}."
-    return _without_total(_table_rows(records, advice, decimal_commas=delimiter == ";"))
+    return _without_total(_with_doubtful_points(_table_rows(records, advice, decimal_commas=delimiter == ";")))
 
 
 def read_tsv(path: Path, options: FileOptions) -> Iterator[Row]:
@@ -125,6 +128,25 @@ def _table_rows(records: Iterator[_Record], advice: str, *, decimal_commas: bool
         yield Row(where, {name: make_cell(cell, decimal_commas=decimal_commas) for name, cell in named})
 
 
+def _with_doubtful_points(rows: Iterator[Row]) -> Iterator[Row]:
+    """In a column that has a number like 2,5, one like 1.250 may be 1250, whatever the table's delimiter."""
+    columns: set[str] = set()
+    while True:
+        ahead, size = [], 0
+        for row in rows:
+            ahead.append(row)
+            columns.update(name for name, cell in row.fields.items() if _DECIMAL_COMMA.fullmatch(cell))
+            if (size := size + sum(len(cell) + 1 for cell in row.fields.values())) > _LOOK_AHEAD:
+                break
+        if not ahead:
+            return
+        for row in ahead:
+            row.fields.update(
+                {n: CommaCell(row.fields[n]) for n in columns if _THOUSANDS_POINT.fullmatch(row.fields[n])}
+            )
+            yield row
+
+
 def _without_total(rows: Iterator[Row]) -> Iterator[Row]:
     """Leaves out a last row that is labelled as a total, and is one."""
     sums: dict[str, float] = {}
@@ -173,7 +195,7 @@ def read_xlsx(path: Path, options: FileOptions) -> Iterator[Row]:
             titles = [options.sheet] if options.sheet else titles
             sheets = {title: _sheet_records(path, values[title], formulas[title]) for title in titles}
             records = _from_header(path, sheets, options.known_columns)
-            yield from _without_total(_table_rows(records, "Give every column a name."))
+            yield from _without_total(_with_doubtful_points(_table_rows(records, "Give every column a name.")))
     except InputError:
         raise
     except Exception as error:  # a damaged workbook raises anything

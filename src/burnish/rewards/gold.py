@@ -62,7 +62,7 @@ def gold_number(text: str) -> Number | None:
 def doubt_about(gold: Any, text: str) -> str | None:
     """Why no rule can use this gold answer, whose `gold_text` is `text`."""
     if isinstance(gold, CommaCell) and _EITHER_MARK.fullmatch(gold):
-        return "a gold answer like 1.200, which in a table with semicolons may mean 1200 or 1.2"
+        return "a gold answer like 1.200, which beside semicolons or decimal commas may mean 1200 or 1.2"
     boxes = BOX.split(gold)[1:] if isinstance(gold, str) else []
     if len(set(map(box_content, boxes))) > 1:
         return "a gold solution with several different boxes"
