@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 
+from burnish.compat.adoption import adopt
 from burnish.config.loading import flatten, load_config, parse_overrides
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
@@ -55,7 +56,7 @@ def _chat_config(name: str, settings: list[str]) -> Config:
     if saved := config_of_run(name):  # a run's model is prompted as it was trained
         values |= {"system_prompt": saved.system_prompt, "template_kwargs": saved.template_kwargs}
         values |= {"rollout.stop": saved.rollout.stop, "rollout.eos_ids": saved.rollout.eos_ids}
-    return load_config(values, settings, training=False)
+    return adopt(load_config(values, settings, training=False))
 
 
 def _lines() -> Iterator[str]:

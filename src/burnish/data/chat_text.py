@@ -9,6 +9,7 @@ from burnish.data.renderer import NOTICES, Renderer
 from burnish.data.turn_markers import TurnMarkers, shared_start
 
 _MARK = "\U0010fffd"  # a private-use character, which no template treats in a special way
+_NO_HISTORY = [probes.USER]
 
 
 class ChatText:
@@ -92,7 +93,9 @@ class ChatText:
 
     def alone(self, reply: Message, tools: Tools) -> str:
         """A reply's text, at a cost that does not grow with its history."""
-        return self._exchange([probes.USER], reply, tools)[1]
+        if tools or self.reasoning.switch_for(reply):
+            return self._exchange(_NO_HISTORY, reply, tools)[1]
+        return self._reply(self.markers.prompt, _NO_HISTORY, reply, None, {})
 
     def lost_of(self, reply: Message, text: str) -> str | None:
         return first_lost(reply_parts(reply, self.reasoning.open_tag), text)
@@ -111,8 +114,7 @@ class ChatText:
         return text
 
     def _exchange(self, history: list[Message], reply: Message, tools: Tools) -> tuple[str, str]:
-        ending, is_templated = self.markers.ending(reply), self.is_templated([*history, reply])
-        if is_templated:
+        if self.is_templated([*history, reply]):
             prompt = self._asking(history, tools, {})
             return prompt, self._after_templated(prompt, reply, tools)
         if switch := self.reasoning.switch_for(reply):
@@ -121,23 +123,30 @@ class ChatText:
                 f"Set template_kwargs.{self.reasoning.switch_name}=true to use and save it for all."
             )
         prompt = self._asking(history, tools, switch)
+        return prompt, self._reply(prompt, history, reply, tools, switch)
+
+    def _reply(self, prompt: str, history: list[Message], reply: Message, tools: Tools, switch: dict[str, bool]) -> str:
         for render in (self._rendered, self._shielded):
             whole = render(history, reply, tools, switch)
             if whole.startswith(prompt):
                 text = whole[len(prompt) :]
             else:  # the template rewrote the history, or it opens a reply otherwise than its prompt does
-                asked = self.renderer.render([probes.USER], tools, ask=True, **switch).rpartition(probes.QUESTION)[2]
-                text = render([probes.USER], reply, tools, switch).partition(probes.QUESTION)[2]
+                asked = prompt
+                if history is not _NO_HISTORY:
+                    asked = self.renderer.render(_NO_HISTORY, tools, ask=True, **switch)
+                    whole = render(_NO_HISTORY, reply, tools, switch)
+                asked, text = asked.rpartition(probes.QUESTION)[2], whole.partition(probes.QUESTION)[2]
                 text = self.reasoning.continuing(prompt, text.removeprefix(shared_start(asked, text)), reply)
             if (single := self.reasoning.without_empty_block(text)) != text:
                 text = self.reasoning.continuing(prompt, single, reply)
             if not (lost := self.lost_of(reply, text)):
                 break
         self._refuse(lost)
+        ending = self.markers.ending(reply)
         text = ending.end(text)
         if "own_stop" in reply and not self.markers.header:  # with no template, the row knows best
             text = text.removesuffix(ending.stop) + reply["own_stop"]
-        return prompt, text
+        return text
 
     def _after_templated(self, prompt: str, reply: Message, tools: Tools) -> str:
         if "tool_calls" in reply or reply.get("reasoning_content"):

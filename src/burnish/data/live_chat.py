@@ -50,4 +50,4 @@ class LiveChat:
         if (place := gap.find(reply)) < 0 or gap[:place].strip():
             return whole
         end = len(self._prompt) + place + len(reply)
-        return np.concatenate([self._ids, self._template.encode_after(prompt[:end], prompt[end:])])
+        return np.concatenate([self._ids, self._template.encoder.encode_after(prompt[:end], prompt[end:])])

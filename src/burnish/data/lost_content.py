@@ -10,7 +10,7 @@ from burnish.data.conversation import Message, Tools
 Part = tuple[str, str]  # what it is, and its text
 
 _WORD = re.compile(r"\w+|\S")
-_MODE_FLAG = re.compile(r"/(?:no_?)?think\b|/system_override")  # commands to the template, which may consume them
+MODE_FLAG = re.compile(r"(?<!<)/(?:(?:no_?)?think\b|system_override)")  # commands that a template may consume
 
 
 def first_lost(parts: Iterable[Part], text: str) -> str | None:
@@ -47,7 +47,7 @@ def context_parts(messages: list[Message], tools: Tools, close_tag: str) -> Iter
             yield "an earlier reply", content.rpartition(close_tag)[2].rpartition("</think>")[2]
         else:
             name = "a tool's result" if role == "tool" else f"a {role} turn"
-            yield from ((name, piece) for piece in _MODE_FLAG.split(content))
+            yield from ((name, piece) for piece in MODE_FLAG.split(content))
 
 
 def _call_parts(message: Message) -> Iterator[Part]:

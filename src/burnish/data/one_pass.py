@@ -1,17 +1,19 @@
-"""A whole chat from one rendering and one call of the tokenizer, for templates that only append turn after turn."""
+"""A whole chat from one rendering and one call of the tokenizer, so that it costs its length and not its square."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from burnish.data import probes
-from burnish.data.chat_text import ChatText
 from burnish.data.conversation import Message, Tools
 from burnish.data.errors import RowError
 from burnish.data.groups import Group, Ids, TokenSequence
+from burnish.data.lost_content import MODE_FLAG
 from burnish.data.tree import shared_length
+from burnish.data.turn_by_turn import TurnByTurn
 
 _BY_ROLE = {message["role"]: message for message in (probes.SYSTEM, probes.DEVELOPER, probes.USER, probes.TOOL)}
 
@@ -26,58 +28,61 @@ class _Reply(NamedTuple):
 
 
 _Kind = _Reply | str  # of a turn: any other is known by its role
+_Way = Callable[[list[Message], Tools, list[int], int | None], Group]
 
 
 class OnePass:
-    """Replies are found between the template's header and its stop tokens. That is trusted only for chats of a shape
-    on which it gives what `turn_by_turn` gives, which is tried once for each shape on a made-up chat."""
+    """Replies are found by the template's header. A way of doing so is trusted only for chats of a shape on which it
+    gives what `TurnByTurn` gives, which is tried once for each shape on a made-up chat."""
 
-    def __init__(
-        self,
-        text: ChatText,
-        stop_ids: dict[str, int],
-        encode: Callable[[str], Ids],
-        turn_by_turn: Callable[[list[Message], Tools, list[int]], Group],
-    ) -> None:
-        self._text, self._stop_ids, self._encode, self._turn_by_turn = text, stop_ids, encode, turn_by_turn
-        self._header, prompt = text.markers.header, text.markers.prompt
-        ids = encode(prompt)
-        self._header_ids = ids[shared_length(encode(prompt.removesuffix(self._header)), ids) :].tobytes()
+    def __init__(self, plain: TurnByTurn) -> None:
+        self._plain, self._text, self._encode = plain, plain.text, plain.encoder.encode
+        markers = plain.text.markers
+        self._header, self._bare_header = markers.header, markers.bare_header
+        before = markers.prompt.removesuffix(self._header)
+        bare_length = self._header.find(self._bare_header) + len(self._bare_header)
+        ids, bare = self._encode(markers.prompt), self._encode(before + self._header[:bare_length])
+        start = shared_length(self._encode(before), ids)
+        self._header_ids, self._bare_header_ids = ids[start:], ids[start : shared_length(bare, ids)]
+        self._reads_flags = any(map(MODE_FLAG.search, plain.text.renderer.dated.values()))
         self._way_for = lru_cache(4096)(self._find_way)
 
-    def sequence(self, messages: list[Message], tools: Tools, trained: list[int]) -> TokenSequence | None:
-        """None where the chat has to be read turn by turn."""
-        kinds = [self._kind(message) for message in messages]
-        if not self._header_ids or any("prefill" in message or "thinks" in message for message in messages):
-            return None
-        if self._text.reasoning.is_off and any(isinstance(k, _Reply) and (k.has_field or k.has_tags) for k in kinds):
-            return None
-        ask = self._way_for(_shape(kinds), bool(tools))
-        return None if ask is None else self._read(messages, tools, trained, ask)
+    def read(self, messages: list[Message], tools: Tools, trained: list[int], max_length: int | None) -> Group:
+        """Empty where the chat has to be read turn by turn."""
+        if not len(self._header_ids) or self._text.is_templated(messages) or any(map(self._has_own_prompt, messages)):
+            return []
+        way = self._way_for(_shape([self._kind(message) for message in messages]), bool(tools))
+        return way(messages, tools, trained, max_length) if way else []
+
+    def _has_own_prompt(self, message: Message) -> bool:
+        if message["role"] != "assistant":
+            return self._reads_flags and bool(MODE_FLAG.search(message["content"]))
+        if self._text.reasoning.is_off and (message.get("reasoning_content") or self._has_tags(message)):
+            return True
+        return "prefill" in message or "thinks" in message
+
+    def _has_tags(self, reply: Message) -> bool:
+        return self._text.reasoning.open_tag in reply["content"] or self._text.reasoning.close_tag in reply["content"]
 
     def _kind(self, message: Message) -> _Kind:
         if message["role"] != "assistant":
             return str(message["role"])
-        content, reasoning = message["content"], self._text.reasoning
-        has_tags = reasoning.open_tag in content or reasoning.close_tag in content
-        has_text = bool(content.rpartition(reasoning.close_tag)[2].strip())
-        return _Reply(has_text, "tool_calls" in message, bool(message.get("reasoning_content")), has_tags)
+        has_text = bool(message["content"].rpartition(self._text.reasoning.close_tag)[2].strip())
+        has_field = bool(message.get("reasoning_content"))
+        return _Reply(has_text, "tool_calls" in message, has_field, self._has_tags(message))
 
-    def _find_way(self, shape: tuple[_Kind, ...], has_tools: bool) -> bool | None:
-        """Whether to render with a generation prompt, or None if neither way is right."""
+    def _find_way(self, shape: tuple[_Kind, ...], has_tools: bool) -> _Way | None:
         messages, tools = [self._example(kind) for kind in shape], probes.TOOLS if has_tools else None
         trained = [index for index in _replies(messages) if index]
         try:
-            expected, *others = self._turn_by_turn(messages, tools, trained)
+            expected = _tokens(self._plain.read(messages, tools, trained))
         except RowError:
             return None
-        for ask in () if others else (True, False):
-            try:
-                found = self._read(messages, tools, trained, ask)
-            except RowError:
-                continue
-            if found and np.array_equal(found.ids, expected.ids) and np.array_equal(found.trained, expected.trained):
-                return ask
+        ways: list[_Way] = [partial(self._as_one, True), partial(self._as_one, False), self._from_last_prompt]
+        for way in ways:
+            with suppress(RowError):
+                if _tokens(way(messages, tools, trained, None)) == expected:
+                    return way
         return None
 
     def _example(self, kind: _Kind) -> Message:
@@ -91,35 +96,57 @@ class OnePass:
             reply["content"] = reasoning.opening + probes.REASONING + reasoning.closing + reply["content"]
         return reply
 
-    def _read(self, messages: list[Message], tools: Tools, trained: list[int], ask: bool) -> TokenSequence | None:
+    def _as_one(self, ask: bool, messages: list[Message], tools: Tools, trained: list[int], _: int | None) -> Group:
+        """For a template that only appends. With `ask`, it also shows that this row's header is the usual one."""
         replies, ending = _replies(messages), self._text.markers.ending
         opening, *pieces = self._text.renderer.render(messages, tools, ask=ask).split(self._header)
-        if ask and (not pieces or pieces.pop()):  # a row can change the header, as SmolLM3's /no_think does
-            return None
+        if ask and (not pieces or pieces.pop()):
+            return []
         if len(pieces) != len(replies):  # such as where a message quotes the header
-            return None
+            return []
         pieces[-1] = ending(messages[-1]).end(pieces[-1])
         stops = [ending(messages[index]).stop for index in replies]
         for index, piece, stop in zip(replies, pieces, stops, strict=True):
-            if stop not in self._stop_ids or stop not in piece or stop in messages[index]["content"]:
-                return None
+            if not stop or stop not in piece or stop in messages[index]["content"]:
+                return []
             if self._text.lost_of(messages[index], piece.partition(stop)[0]):
-                return None
+                return []
         text = self._header.join([opening, *pieces])
         self._text.check_context([message for message in messages if message["role"] != "assistant"], tools, text)
-        wanted = set(trained)
-        return self._masked(self._encode(text), stops, [index in wanted for index in replies])
 
-    def _masked(self, ids: Ids, stops: list[str], are_trained: list[bool]) -> TokenSequence | None:
-        """None where a token spans the start or the end of a reply."""
+        ids, wanted = self._encode(text), set(trained)
         data, mask, end = ids.tobytes(), np.zeros(len(ids), bool), 0
-        for stop, is_trained in zip(stops, are_trained, strict=True):
+        for index, stop in zip(replies, stops, strict=True):
             start = _end_of(self._header_ids, data, end)
-            end = start and _end_of(np.int32(self._stop_ids[stop]).tobytes(), data, start)
-            if not end:
-                return None
-            mask[start:end] = is_trained
-        return TokenSequence(ids, mask) if end == len(ids) else None
+            end = start and _end_of(np.int32(self._plain.stop_ids[stop]), data, start)
+            if not end:  # a token spans the start or the end of a reply
+                return []
+            mask[start:end] = index in wanted
+        return [TokenSequence(ids, mask)] if end == len(ids) else []
+
+    def _from_last_prompt(
+        self, messages: list[Message], tools: Tools, trained: list[int], max_length: int | None
+    ) -> Group:
+        """For a template that writes the last reply otherwise than earlier ones, as Qwen3's does.
+        Each prompt is a start of the last one, and each reply is rendered alone."""
+        replies, text = _replies(messages), self._text.renderer.render(messages[:-1], tools, ask=True)
+        if not len(self._bare_header_ids) or text.count(self._bare_header) != len(replies):
+            return []
+        self._text.check_context(messages[:-1], tools, text)
+        ids, rest = self._encode(text), self._header_ids[len(self._bare_header_ids) :]
+        data, ends, end = ids.tobytes(), {}, 0
+        for index in replies:
+            if not (end := _end_of(self._bare_header_ids, data, end)):
+                return []
+            ends[index] = end
+        if not np.array_equal(ids[end:], rest):
+            return []
+        exchanges = ((np.append(ids[: ends[i]], rest), self._plain.alone(messages[i], tools)) for i in trained)
+        return self._plain.chained(exchanges, [messages[index] for index in trained], tools, max_length)
+
+
+def _tokens(group: Group) -> list[tuple[bytes, bytes]]:
+    return [(sequence.ids.tobytes(), sequence.trained.tobytes()) for sequence in group]
 
 
 def _replies(messages: list[Message]) -> list[int]:
@@ -142,8 +169,9 @@ def _shape(kinds: list[_Kind]) -> tuple[_Kind, ...]:
     return tuple(kept)
 
 
-def _end_of(pattern: bytes, ids: bytes, start: int) -> int:
+def _end_of(wanted: Ids | np.int32, ids: bytes, start: int) -> int:
     """The index after the first match from `start` on, or 0. Searching bytes is far quicker than NumPy."""
+    pattern = wanted.tobytes()
     place = ids.find(pattern, 4 * start)
     while place > 0 and place % 4:
         place = ids.find(pattern, place + 1)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from burnish.config.schema import Config
-from burnish.config.text import is_unicode, read_text
+from burnish.config.text import read_text
 from burnish.data import probes
 from burnish.data.chat_text import ChatText
-from burnish.data.conversation import Conversation, Message, Tools
+from burnish.data.conversation import Conversation, Message
+from burnish.data.encoder import Encoder
 from burnish.data.errors import RowError
 from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.one_pass import OnePass
@@ -21,11 +22,11 @@ from burnish.data.reasoning import Reasoning
 from burnish.data.renderer import NOTICES, TODAY, Renderer
 from burnish.data.saved_template import Preamble, reads, unwrap
 from burnish.data.tree import shared_length
+from burnish.data.turn_by_turn import TurnByTurn
 from burnish.data.turn_markers import TurnMarkers
 from burnish.errors import InputError
 from burnish.observe.terminal import note
 
-MOST_TOKENISED_BYTES = 4_000_000  # tokenising takes about 170 times a text's size in memory
 _BUILT_IN = {
     "plain": (
         "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -43,13 +44,15 @@ _BUILT_IN = {
         "{% elif message.role == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
     ),
 }
+_HOLDS_OWN = "Some prompts hold the model's own chat template already."
+_REPLACES_OWN = "Under chat_template=none, some prompts have no turns, so the model is saved without its own template."
 
 
 class Template:
     """Sets the chosen template on the tokenizer, so that the trained model is saved with it."""
 
     def __init__(self, tokenizer: Any, config: Config, eos_ids: frozenset[int]) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
         start = tokenizer("a")["input_ids"][:1]
         self.bos: list[int] = start if start == [tokenizer.bos_token_id] else []  # if the tokenizer adds one
         self.eos: list[int] = sorted(eos_ids)[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -59,40 +62,48 @@ class Template:
         self.notices: set[str] = set()  # about rows; whoever reads the rows shows them
         self._renderer: Renderer | None = None
         self._settings: object = None
+        self._data_notices: set[str] = set()
         if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
             return
 
-        sources, preamble = self._choose(config)
+        self._own, (sources, preamble) = tokenizer.chat_template, self._choose(config)
         renderer = self._renderer = Renderer(tokenizer, sources, preamble, _pin_date(config, sources))
         try:
             renderer.render([probes.USER], ask=True)
         except RowError as error:
             raise InputError(f"{error}. Check chat_template, template_kwargs and system_prompt.") from error
         self.source, tokenizer.chat_template = _as_stored(sources), _as_stored(renderer.saved(NOTICES))
-        self.system_prompt, self._used_rewrites = preamble.system_prompt, set[str]()
-        self._settings = renderer.dated, preamble.system_prompt, preamble.template_kwargs
+        self.system_prompt = preamble.system_prompt
+        self._settings = renderer.dated, preamble.system_prompt, preamble.template_kwargs, self._own
 
         controls = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         known = {token for token, index in controls.items() if index in self.stop_ids}
         bos, eos = tokenizer.bos_token or "", self.decode(self.eos, special=True)
         markers = TurnMarkers(renderer, set(controls), known, eos, bos)
-        self._stops = {stop: controls[stop] if stop in controls else self.eos[0] for stop in markers.stops}
-        self.stop_ids |= set(self._stops.values())
+        stops = {stop: controls[stop] if stop in controls else self.eos[0] for stop in markers.stops}
+        self.stop_ids |= set(stops.values())
         self._text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(config), bos)
         self.notices = self._text.notices
-        self._one_pass = OnePass(self._text, self._stops, self.encode, self._turn_by_turn)
+        self._turn_by_turn = TurnByTurn(self._text, self.encoder, stops)
+        self._one_pass = OnePass(self._turn_by_turn)
+        self._own_markers: TurnMarkers | None = None
+        if config.chat_template == "none" and "default" in _by_name(self._own or {}) and not config.system_prompt:
+            own = Renderer(tokenizer, _by_name(self._own), Preamble(), None)
+            self._own_markers = TurnMarkers(own, set(controls), known, eos, bos)
 
     def fit_to_data(self, notices: Collection[str]) -> None:
         """Leaves out of the saved template what no source needs. `notices` are those of one source."""
-        if self._renderer:
-            self._used_rewrites |= {name for name, notice in NOTICES.items() if notice in notices}
-            self.tokenizer.chat_template = _as_stored(self._renderer.saved(self._used_rewrites))
+        self._data_notices.update(notices)
+        if _HOLDS_OWN in self._data_notices and _REPLACES_OWN not in self._data_notices:
+            self.tokenizer.chat_template = self._own
+        elif self._renderer:
+            used = [name for name, notice in NOTICES.items() if notice in self._data_notices]
+            self.tokenizer.chat_template = _as_stored(self._renderer.saved(used))
 
     def _choose(self, config: Config) -> tuple[dict[str, str], Preamble]:
         """The templates by name. Defaults that a model was saved with hold until they are set again."""
-        own = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
         sources, saved = {}, Preamble()
-        for name, template in own.items():
+        for name, template in _by_name(self.source or "").items():
             sources[name], preamble = unwrap(template)
             saved = saved.under(preamble)
         if config.chat_template != "auto" or not self.source:
@@ -128,20 +139,7 @@ class Template:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def encode(self, text: str) -> Ids:
-        """The template writes the special tokens, so the tokenizer adds none."""
-        if not is_unicode(text):
-            raise RowError("the text has half of a surrogate pair, such as \\ud83d. Repair or remove it")
-        if len(text.encode()) > MOST_TOKENISED_BYTES:
-            raise RowError(f"its text has over {MOST_TOKENISED_BYTES:,} bytes, too much to tokenise at once. Split it")
-        return np.array(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-
-    def encode_after(self, before: str, text: str) -> Ids:
-        """A text that continues another. Encoded alone, it would gain a space under SentencePiece's tokenizers."""
-        for context in (before[-64:], "0", "\n"):  # the first that shares no token with the text
-            start, whole = self.encode(context), self.encode(context + text)
-            if shared_length(start, whole) == len(start):
-                return whole[len(start) :]
-        return self.encode(text)
+        return self.encoder.encode(text)
 
     def decode(self, ids: Any, *, special: bool = False) -> str:
         ids = np.asarray(ids).tolist()
@@ -159,9 +157,15 @@ class Template:
         start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
         return TokenSequence.from_parts([], [*start, *ids, *end])
 
+    def _prepared(self, conversation: Conversation) -> list[Message]:
+        if self._own_markers:
+            holds_own = self._own_markers.is_templated(conversation.messages[0]["content"])
+            self.notices.add(_HOLDS_OWN if holds_own else _REPLACES_OWN)
+        return self._text.prepared(conversation)
+
     def prompt_text(self, conversation: Conversation) -> str:
         """What sampling starts from. A last assistant's message with a prefill is continued."""
-        return self._text.prompt(self._text.prepared(conversation), conversation.tools)
+        return self._text.prompt(self._prepared(conversation), conversation.tools)
 
     def prompt_ids(self, conversation: Conversation) -> Ids:
         return self.encode(self.prompt_text(conversation))
@@ -175,7 +179,7 @@ class Template:
 
     def closed_sequence(self, prompt: Conversation, replies: list[Message]) -> TokenSequence:
         """The whole conversation as the template closes it, trained after the prompt."""
-        whole = self.encode(self._text.closed(self._text.prepared(prompt.followed_by(replies)), prompt.tools))
+        whole = self.encode(self._text.closed(self._prepared(prompt.followed_by(replies)), prompt.tools))
         start = shared_length(self.prompt_ids(prompt), whole)
         return TokenSequence.from_parts(whole[:start], whole[start:])
 
@@ -188,37 +192,13 @@ class Template:
         trained = [i for i, m in turns if i >= max(first, 1) and m["role"] == "assistant" and m.get("weight") != 0]
         if not trained:
             return []
-        messages, tools = self._text.prepared(conversation)[: trained[-1] + 1], conversation.tools
-        sequence = None if self._text.is_templated(messages) else self._one_pass.sequence(messages, tools, trained)
-        return [sequence] if sequence else self._turn_by_turn(messages, tools, trained, max_length)
+        messages, tools = self._prepared(conversation)[: trained[-1] + 1], conversation.tools
+        quick = self._one_pass.read(messages, tools, trained, max_length)
+        return quick or self._turn_by_turn.read(messages, tools, trained, max_length)
 
-    def _turn_by_turn(
-        self, messages: list[Message], tools: Tools, trained: list[int], max_length: int | None = None
-    ) -> Group:
-        group: Group = []
-        for count, index in enumerate(trained, 1):
-            prompt, reply = self._text.exchange(messages[:index], messages[index], tools)
-            start, answer = self.encode(prompt), self._reply_ids(prompt, reply)
-            is_past_the_end = max_length is not None and len(start) >= max_length
-            if is_past_the_end:
-                later = (self.encode_after(prompt, self._text.alone(messages[i], tools)) for i in trained[count:])
-                answer = np.concatenate([answer, *later])
-            sequence = TokenSequence.from_parts(start, answer)
-            if group and shared_length(start, group[-1].ids) == len(group[-1].ids):
-                earlier = group.pop()
-                sequence.trained[: len(earlier.ids)] |= earlier.trained
-            group.append(sequence)
-            if is_past_the_end:
-                break
-        return group
 
-    def _reply_ids(self, prompt: str, reply: str) -> Ids:
-        ids = self.encode_after(prompt, reply)
-        stop = next((stop for stop in self._stops if reply.endswith(stop)), None)
-        if stop is None or ids[-1] == self._stops[stop]:
-            return ids
-        # Some tokenizers know a control token only after a space, and would spell it out.
-        return np.append(self.encode_after(prompt, reply.removesuffix(stop)), np.int32(self._stops[stop]))
+def _by_name(stored: str | dict[str, str]) -> dict[str, str]:
+    return stored if isinstance(stored, dict) else {"default": stored}
 
 
 def _as_stored(templates: dict[str, str]) -> str | dict[str, str]:

@@ -53,8 +53,8 @@ class TurnMarkers:
         first_units = (_UNIT.match(start.removeprefix(bos).lstrip()) for start in starts)
         self._starts = tuple(unit[0] for unit in first_units if unit)
         common = shared_start(after_question, earlier.partition(probes.QUESTION)[2])
-        self._bare_header = common[max(0, len(after_question) - len(self.header)) :].strip()
-        self._has_controls = bool(self._controls_in(self._bare_header))
+        self.bare_header = common[max(0, len(after_question) - len(self.header)) :].strip()
+        self._has_controls = bool(self._controls_in(self.bare_header))
         self._after_question, self._user_end = after_question, after_question.removesuffix(self.header).strip()
 
     def ending(self, reply: Message) -> Ending:
@@ -68,7 +68,7 @@ class TurnMarkers:
         return text, found
 
     def is_templated(self, text: str) -> bool:
-        header = self._bare_header
+        header = self.bare_header
         starts = text.removeprefix(self._bos).lstrip().startswith(self._starts)
         asks = bool(header) and text.rstrip().endswith((header, self.header.rstrip()))
         if not self._has_controls:  # plain words, such as "Assistant:", also occur in a transcript that is asked about
@@ -86,9 +86,9 @@ class TurnMarkers:
     def without_header(self, reply: str) -> str:
         """The reply to such a prompt has the header instead."""
         reply = reply.removeprefix(self._bos)
-        if not reply.lstrip().startswith(self._bare_header):
+        if not reply.lstrip().startswith(self.bare_header):
             return reply
-        return reply.lstrip().removeprefix(self._bare_header).lstrip("\n")
+        return reply.lstrip().removeprefix(self.bare_header).lstrip("\n")
 
     def _is_unasked(self, prompt: str) -> bool:
         return bool(self._user_end) and prompt.rstrip().endswith(self._user_end)
