@@ -11,6 +11,7 @@ import pytest
 import tiny
 import transformers
 
+import burnish
 from burnish.rollout.builtin import TreeSampler
 
 
@@ -161,3 +162,7 @@ def test_a_precision_that_the_cpu_lacks_is_replaced_aloud(cli, grpo, monkeypatch
     done = cli("check", "--json", grpo | {"precision": "bf16"})
     assert json.loads(done.out)["config"]["precision"] == "fp32"
     assert "running in float32" in done.err
+
+
+def test_the_version_is_printed(cli):
+    assert cli("--version").out == f"burnish {burnish.__version__}\n"

@@ -14,6 +14,7 @@ LAYERS = [
     "model",
     "objectives",
     "data",
+    "store",
     "observe",
     "config",
 ]

@@ -84,7 +84,7 @@ def test_evaluation_does_not_depend_on_its_batches(offline, cli, monkeypatch):
     keys = offline | {"method": "rrhf"}
     whole = json.loads(cli("eval", keys).out)
     monkeypatch.setattr("burnish.recipes.offline._EVALUATION_BATCH", 5)
-    assert json.loads(cli("eval", keys).out) == approx(whole, rel=1e-5)
+    assert json.loads(cli("eval", keys).out) == approx(whole)
 
 
 def test_dpo_runs_its_reference_once_per_record_and_starts_at_ln_2(offline, monkeypatch):

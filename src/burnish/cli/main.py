@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from burnish import __version__
 from burnish.errors import BurnishError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
@@ -31,13 +32,33 @@ ConfigAndSettings = Annotated[
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Dotted keys.")]
 
 
-def _config(arguments: list[str] | None, *, training: bool = True) -> "Config":
+def _split(arguments: list[str] | None) -> tuple[str | None, list[str]]:
+    """The config file, if there is one, and the settings."""
+    arguments = arguments or []
+    has_file = bool(arguments) and ("=" not in arguments[0] or os.path.exists(arguments[0]))  # noqa: PTH110 - never raises
+    return arguments[0] if has_file else None, arguments[has_file:]
+
+
+def _config(arguments: list[str] | None) -> "Config":
     from burnish.compat.adoption import adopt
     from burnish.compat.dialects import any_config
 
-    arguments = arguments or []
-    has_file = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))  # noqa: PTH113 - never raises
-    return adopt(any_config(arguments[0] if has_file else None, arguments[has_file:], training=training))
+    return adopt(any_config(*_split(arguments)))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"burnish {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -65,15 +86,21 @@ def check(
     """Show the config, a rendered sample, data counts and memory. Loads no weights."""
     config = _config(arguments)
     from burnish.cli.check import run_check
+    from burnish.training.inputs import refuse_output_in_model
+    from burnish.training.resuming import take_prompting
 
+    refuse_output_in_model(config)
+    take_prompting(config, config.model)
     run_check(config, as_json=as_json)
 
 
 @app.command(name="eval")
 def evaluate(arguments: ConfigAndSettings = None) -> None:
-    """Evaluate `model` on `data`, and print the metrics as JSON."""
-    config = _config(arguments, training=False)
-    from burnish.recipes.jobs import run_evaluation
+    """Evaluate a model or a run, and print the metrics as JSON."""
+    from burnish.cli.evaluate import evaluation_config
+
+    config = evaluation_config(*_split(arguments))
+    from burnish.recipes.evaluation import run_evaluation
 
     print(to_json(run_evaluation(config)))
 
@@ -92,11 +119,12 @@ def chat(
 def score(
     reward: Annotated[str, typer.Argument(help="As for the key `reward`.")],
     file: Annotated[Path, typer.Argument(help="Rows with `prompt`, `completion` and any other columns.")],
+    settings: Settings = None,
 ) -> None:
-    """Print {"reward": x} for each row, or null where scoring failed."""
+    """Print {"reward": x} for each row, with "rewards" if it has several replies, or null if it cannot be scored."""
     from burnish.cli.score import run_score
 
-    run_score(reward, file)
+    run_score(reward, file, settings or [])
 
 
 @app.command()
@@ -123,11 +151,14 @@ def export(
     target: Annotated[Path, typer.Argument(metavar="DIR")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")] = "fp32",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the base model's own code, to merge.")
+    ] = False,
 ) -> None:
     """Write a plain Hugging Face folder."""
     from burnish.training.export import export
 
-    export(source, target, merge=merge, precision=precision)
+    export(source, target, merge=merge, precision=precision, trust_remote_code=trust_remote_code)
     print(target)
 
 
@@ -135,7 +166,7 @@ def export(
 def translate(
     dialect: Annotated[str, typer.Argument(help="paddlenlp, safe-rlhf, bmtrain or colossalchat.")],
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS... [key=value ...]", help="Its file or flags.")
+        list[str] | None, typer.Argument(metavar="ARGS... [key=value ...]", help="Its command line, file or flags.")
     ] = None,
     only_print: Annotated[bool, typer.Option("--print", help="Write Burnish's YAML instead of running.")] = False,
     devices: Annotated[int | None, typer.Option(min=1, help="How many devices the job had.")] = None,
@@ -172,7 +203,7 @@ def timeline(
 
 @app.command(name="clear-cache")
 def clear_cache() -> None:
-    """Delete the cached tokens and converted models, and print how much that freed."""
+    """Delete the cached tokens, and print how much that freed. Converted models stay, since runs name them."""
     from burnish.data.cache import clear_cache
 
     print(f"Freed {clear_cache() / 2**20:,.1f} MiB.")

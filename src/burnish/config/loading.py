@@ -37,13 +37,19 @@ def load_config(
     keys: Mapping[str, Any] | None = None,
     *,
     training: bool = True,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
+    """Each wins over the one before: `defaults`, `base`, `overrides`, `keys`."""
     file = None if base is None or isinstance(base, Mapping) else Path(base)
     values = read_config_file(file) if file else base if isinstance(base, Mapping) else {}
+    if file and file.is_dir() and "format" in values:  # a run is where it is now, even if it was made elsewhere
+        values = {**values, "output": file}
     layers = (parse_overrides(overrides), keys or {})
     if "format" in values:
         values = _without_implied(values, merge(*layers))
-    config = validate(Config, merge(values, *layers), file)
+    given = merge(values, *layers)
+    config = validate(Config, merge(_without_implied(defaults, given), values, *layers) if defaults else given, file)
+    config.mark_given(flatten(given))
     if training:
         try:
             config.check_training()
@@ -88,7 +94,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             parse = structured or text == "null" or key.startswith("template_kwargs.")
             values[key] = parse_yaml(text) if parse else text
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{key}: cannot read '{text}' as YAML ({error}).") from error
+            raise InputError(f"{key}: cannot read '{text[:80]}' as YAML ({error}).") from error
     return values
 
 
@@ -100,7 +106,10 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             if layer.get(key) is not None and other not in layer:
                 merged.pop(other, None)
         for key, value in layer.items():
-            _assign(merged, str(key).split("."), value)
+            try:
+                _assign(merged, str(key).split("."), value)
+            except RecursionError:
+                raise InputError(f"{str(key)[:40]}: it is nested too deep, or holds itself.") from None
     return merged
 
 

@@ -1,13 +1,14 @@
 """A run's settings, and the rules that tie them together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, keeping
 from burnish.config.layout import Cluster, Parallel
@@ -31,13 +32,20 @@ from burnish.config.sources import DataSource, Sources
 FORMAT = 2  # of the run folder
 
 
+@dataclass(frozen=True)
+class _Given:
+    keys: tuple[str, ...] = field(default=(), compare=False)  # equal settings are equal however they came about
+
+
 class Config(Section):
+    _given: _Given = PrivateAttr(_Given())
+
     format: PositiveInt = FORMAT
     """The run folder's version. Written by Burnish."""
     method: Method = "grpo"
     """How the model is trained."""
     model: Location
-    """A hub id, a model or adapter folder, a finished run or a checkpoint."""
+    """A hub id, a model or adapter folder, a run or a checkpoint."""
     tokenizer: Location | None = None
     """Another hub id or folder to take it from. Unset: the model's."""
     from_scratch: bool = False
@@ -49,7 +57,7 @@ class Config(Section):
     eval_data: Sources | None = None
     """What to evaluate on. Unset: a task's held-out rows, else nothing."""
     columns: Columns = {}
-    """Your names for the standard columns, for all sources."""
+    """Your names for the standard columns, and under `ignore` those to pass over, for all sources."""
     system_prompt: str | None = None
     """For rows that have none of their own."""
     chat_template: Annotated[Location, keeping("auto", "plain", "beaver", "none")] = "auto"
@@ -60,6 +68,8 @@ class Config(Section):
     """For a template that writes the date. Unset: the first day of the run."""
     output: Folder = ""
     """The run folder. Unset: `runs/METHOD`."""
+    afresh: Annotated[bool, Field(exclude=True)] = False
+    """Deletes what an earlier run wrote in `output`, and starts at step 0. It is not stored."""
     steps: PositiveInt | None = None
     """Optimizer steps, in place of `epochs`."""
     epochs: PositiveInt | None = None
@@ -158,6 +168,13 @@ class Config(Section):
             ]
         return self
 
+    def mark_given(self, keys: Iterable[str]) -> None:
+        self._given = _Given(tuple(keys))
+
+    def was_given(self, key: str) -> bool:
+        """Whether the user set this dotted key, one inside it, or its whole section."""
+        return any(f"{own}.".startswith(f"{key}.") or key.startswith(f"{own}.") for own in self._given.keys)
+
     def _fill_unset(self, values: dict[str, Any]) -> None:
         for key, value in values.items():
             section, _, name = key.rpartition(".")
@@ -187,14 +204,6 @@ class Config(Section):
         for key in LOSS_KEYS if self.objective else ():
             if self._is_set(key):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
-        if self.eval.against and self.eval.split:
-            raise ValueError(
-                "eval.split goes by token ids, so two models may get other rows; give the test rows as data"
-            )
-        if self.eval.against and self.method == "dpo" and self.dpo.variant in ("dpo", "ipo"):
-            raise ValueError(
-                "DPO's metrics compare with a reference already, so remove eval.against, or set method=rrhf"
-            )
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
         if self.reward_model.freeze_backbone and self.lora:

@@ -159,15 +159,15 @@ class Eval(Section):
     every_epochs: NonNegativeInt = 0
     """Also evaluates every so many epochs."""
     split: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of `data` to hold out, in place of `eval_data`."""
+    """The share of `data` to hold out, on average: a hash of the user's own text picks the same rows in every stage."""
     limit: PositiveInt | None = None
     """Evaluates this many records, evenly spread. Unset: all."""
     samples: PositiveInt = 1
     """Answers sampled per prompt. Every evaluation uses the same random streams."""
     passing: float = 1.0
-    """The least reward that counts for `pass@k`."""
+    """The least score of the `correctness` parts for `pass@k`. With none marked, a value but 1 is for the sum."""
     against: Location | None = None
-    """For `burnish eval`: a second model to compare with."""
+    """For `burnish eval`: a second model to compare with, or DPO's reference."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. Unset: the rollout's."""
 

@@ -16,6 +16,7 @@ from burnish.config.schema import Config
 from burnish.errors import InputError, summarize
 from burnish.model.adapters import Adapter, read_adapter
 from burnish.observe.terminal import note
+from burnish.store.result import base_of, has_model, result_in
 
 Heads = Literal["language", "score", "both"]
 
@@ -109,10 +110,10 @@ def find_file(path: str, name: str) -> str | None:
 def model_folder(path: str) -> str:
     """A run folder or a checkpoint stands for the model inside it."""
     folder = Path(path)
-    if (folder / "model").is_dir() and not (folder / "config.json").exists():
+    if result := result_in(folder):
+        return str(result)
+    if (folder / "model").is_dir() and not has_model(folder):
         return str(folder / "model")
-    if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
-        raise InputError(f"The run {path} has not finished. Name one of its checkpoints, or resume it.")
     is_config = folder.suffix == ".json" and folder.is_file()
     if not folder.is_dir() and not is_config and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
         raise InputError(f"model: '{path}' is neither a folder nor a hub id.")
@@ -124,7 +125,7 @@ def read_blueprint(config: Config) -> Blueprint:
     with loading(named):
         file = None if Path(named, "config.json").is_file() else find_file(named, "adapter_config.json")
         adapter = read_adapter(named, file) if file else None
-        path = str(adapter.settings["base_model_name_or_path"]) if adapter else named
+        path = base_of(named, str(adapter.settings["base_model_name_or_path"])) if adapter else named
     with loading(path):
         model_config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
     if model_config.is_encoder_decoder:

@@ -1,6 +1,7 @@
 """One offline page about one or several runs. Its size, and the time to write it, do not grow with a run."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
@@ -10,7 +11,7 @@ from typing import IO, Any
 from burnish.config.loading import flatten
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.observe.logs import to_json
+from burnish.observe.logs import is_private, latest_series, to_json
 from burnish.observe.timeline import PHASES, Timeline
 
 _MOST_POINTS = 1000  # per curve
@@ -25,6 +26,27 @@ def render(runs: Sequence[tuple[Path, Config]]) -> str:
     return page.replace("DATA_GOES_HERE", to_json(data).replace("<", "\\u003c"))
 
 
+def reported_runs(page: str) -> list[str] | None:
+    """The folders in which the runs of a page were made. None for a page that is no report of Burnish's."""
+    data = re.search(r'<title>Burnish report</title>.*?id="data">(.*?)</script>', page, re.DOTALL)
+    try:
+        return [run["config"]["output"] for run in json.loads(data[1])["runs"]] if data else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def read_page(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def is_report(path: Path) -> bool:
+    return reported_runs(read_page(path)) is not None
+
+
+def shows_private_text(runs: Sequence[Path]) -> bool:
+    return any(is_private(run / name) for run in runs for name in ("samples.jsonl", "warnings.jsonl"))
+
+
 def _describe(folder: Path, config: Config) -> dict[str, Any]:
     metrics = list(_spread(folder / "metrics.jsonl", _MOST_POINTS, 1))
     for line in metrics:
@@ -33,7 +55,7 @@ def _describe(folder: Path, config: Config) -> dict[str, Any]:
         "name": folder.absolute().name,
         "config": {key: to_json(value) for key, value in flatten(config.as_dict()).items()},
         "metrics": metrics,
-        "evaluations": list(_spread(folder / "eval.jsonl", _MOST_POINTS, 1)),
+        "evaluations": latest_series(list(_spread(folder / "eval.jsonl", _MOST_POINTS, 1))),
         "warnings": list(_spread(folder / "warnings.jsonl", _MOST_POINTS, 1)),
         "groups": _groups(folder / "samples.jsonl"),
         "timeline": _timeline(folder / "trace.json", config),

@@ -55,4 +55,4 @@ def verdict(exits: dict[int, int | None], reports: dict[int, Report], timeout: f
     if silent and (seen is None or re.search("timed? ?out", seen, re.IGNORECASE)):
         advice = "If it was only slow, raise parallel.timeout."
         raise BurnishError(f"Rank {silent} was silent for over {timeout:g} s. {advice} {seen or ''}".strip())
-    raise BurnishError(seen)
+    raise BurnishError(seen or "The ranks ended without a result.")

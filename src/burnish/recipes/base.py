@@ -1,6 +1,8 @@
 """What all recipes share. Building one reads and checks the data, and loads no weights."""
 
 import hashlib
+import pickle
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,19 +21,20 @@ from burnish.data.held_out import choose_held_out, hold_out, report_overlap
 from burnish.data.order import Order
 from burnish.data.records import Reader
 from burnish.data.template import Template
+from burnish.errors import InputError
 from burnish.model.adapters import resolve
 from burnish.model.blueprint import read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
 from burnish.model.memory import Footprint
 from burnish.observe.advice import dropped_rows
-from burnish.observe.terminal import note
+from burnish.observe.terminal import muted, note
 from burnish.observe.trace import Trace
 from burnish.parallel.loading import load_model
-from burnish.parallel.mesh import current_mesh
+from burnish.parallel.mesh import alone, current_mesh
 from burnish.parallel.saving import save_model
 from burnish.recipes.stored_data import StoredData
-from burnish.training.checkpoints import Checkpoint
+from burnish.store.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Learner, Work
 
 R = TypeVar("R")
@@ -170,7 +173,23 @@ class Recipe(Generic[R]):
         stored, then = checkpoint.manifest["data"], self.stored.format1
         if then and checkpoint.manifest["format"] == 1:
             return self.stored.upgrade(checkpoint, is_recognised=stored == self._with_template(then.fingerprint))
+        columns = checkpoint.manifest.get("columns", self.config.columns)
+        if columns != self.config.columns:
+            return self._reads_the_same_under(columns, stored)
         return stored == self.fingerprint
+
+    def _reads_the_same_under(self, columns: dict[str, Any], fingerprint: str) -> bool:
+        """Whether these columns give that fingerprint, and the records that today's give."""
+        earlier = copy(self)
+        earlier.config = self.config.model_copy(update={"columns": columns})
+        try:
+            with muted(), alone():
+                earlier.data, _ = earlier.read_data()
+        except InputError:
+            return False
+        if earlier.fingerprint != fingerprint or len(earlier.data) != len(self.data):
+            return False
+        return all(pickle.dumps(then) == pickle.dumps(now) for then, now in zip(earlier.data, self.data, strict=True))
 
     def held_out_indices(self) -> list[int]:
         """With a limit, evenly spread, so that every source has its share."""

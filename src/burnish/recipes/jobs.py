@@ -1,6 +1,7 @@
-"""Training and evaluation, from a checked config."""
+"""Training, from a checked config."""
 
 import errno
+import os
 import shutil
 from contextlib import ExitStack, closing
 from functools import partial
@@ -9,9 +10,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
-from burnish.model.blueprint import read_blueprint
-from burnish.objectives.estimates import normal_interval
-from burnish.observe.terminal import note
+from burnish.observe.terminal import muted, note
 from burnish.observe.trackers import check_installed
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
@@ -22,9 +21,12 @@ from burnish.recipes.pretrain import Pretrain
 from burnish.recipes.ranks import on_ranks
 from burnish.recipes.reward import RewardModel
 from burnish.recipes.sft import Sft
+from burnish.store.result import has_model, run_of
 from burnish.training.export import save_base
+from burnish.training.inputs import Inputs, refuse_output_in_model
 from burnish.training.loop import Outcome, train
-from burnish.training.method import Evaluation
+from burnish.training.origin import Origin, evaluation_label, function_digests, has_private_data
+from burnish.training.resuming import hold_settings, keep_automatic_choices, refuse_changes, take_prompting
 from burnish.training.run_folder import RunFolder
 
 RECIPES: dict[str, type[Recipe[Any]]] = {
@@ -47,52 +49,49 @@ def build_recipe(config: Config, *, training: bool = True) -> Recipe[Any]:
 
 
 def run_training(config: Config) -> Outcome:
-    return on_ranks(_train, _prepare_training, config)
+    with muted(os.environ.get("RANK", "0") != "0"):  # under torchrun, every rank gets here
+        folder, saved = _open_folder(config)
+    resolved = folder.origin.inputs.resolved(config)
+    return on_ranks(partial(_train, folder), partial(_prepare_training, folder, saved), resolved)
 
 
-def run_evaluation(config: Config) -> dict[str, Any]:
-    """With `eval.against`, also that model's metrics, and the difference in the main one."""
-
-    def evaluate(own: Config) -> Evaluation:
-        return on_ranks(_evaluate, partial(build_recipe, training=False), own)
-
-    changes = {"model": config.eval.against, "tokenizer": None, "rollout": config.rollout.model_copy()}
-    if other := config.eval.against and config.model_copy(update=changes):
-        read_blueprint(other)  # a wrong name fails before the first evaluation
-    ours = evaluate(config)
-    if not other:
-        return ours.metrics
-    theirs = evaluate(other)
-    paired = [value - theirs.by_prompt[place] for place, value in ours.by_prompt.items() if place in theirs.by_prompt]
-    main = next(name for name in ("reward", "accuracy", "loss") if name in ours.metrics)
-    difference = sum(paired) / len(paired) if paired else ours.metrics[main] - theirs.metrics[main]
-    if len(paired) < len(ours.by_prompt) or ours.metrics["records"] != theirs.metrics["records"]:
-        note("Warning: the models were not scored on all the same rows. Only rewards are compared on those they share.")
-    bounds = dict(zip(("difference_low", "difference_high"), normal_interval(paired) or (), strict=False))
-    return {
-        **ours.metrics,
-        **{f"against/{k}": v for k, v in theirs.metrics.items()},
-        "difference": difference,
-        **bounds,
-    }
-
-
-def _prepare_training(config: Config) -> Recipe[Any]:
+def _open_folder(config: Config) -> tuple[RunFolder, Config | None]:
+    """Also gives the stored settings, if there is a run to go on with, and fills in `config` from them."""
+    refuse_output_in_model(config)
     folder = RunFolder(config.output)
-    saved = folder.adopt(config)
+    saved = folder.run_to_continue(config)
+    record = folder.record() if saved else None
+    if saved and record:
+        hold_settings(saved, config, took_from_run="model" in record.kept or bool(run_of(config.model)))
+    else:
+        take_prompting(config, config.model)
+    if saved and saved.model != config.model:  # which says more than that the weights differ
+        refuse_changes(saved, saved.model_copy(update={"model": config.model, "output": config.output}))
+    inputs = Inputs.find(config, folder.path, record)
+    if saved:
+        inputs.note_newer_weights()
+    origin = Origin(inputs, function_digests(config), private=has_private_data(config))
+    return RunFolder(folder.path, origin), saved
+
+
+def _prepare_training(folder: RunFolder, saved: Config | None, config: Config) -> Recipe[Any]:
+    if saved:
+        keep_automatic_choices(saved, config)
     current_mesh().world.wait()  # the first rank is about to change the folder
     with ExitStack() as on_failure:
         recipe = on_failure.enter_context(closing(build_recipe(config)))
         if saved:
-            folder.refuse_changes(saved, config)
+            refuse_changes(saved, folder.origin.inputs.as_given(config))
         on_failure.pop_all()
     return recipe
 
 
-def _train(recipe: Recipe[Any]) -> Outcome:
+def _train(folder: RunFolder, recipe: Recipe[Any]) -> Outcome:
     from safetensors import SafetensorError
 
-    config, folder, hardware = recipe.config, RunFolder(recipe.config.output), recipe.hardware
+    config, hardware = recipe.config, recipe.hardware
+    if recipe.held_out is not None:
+        folder.origin.evaluated = evaluation_label(config, recipe.held_out.fingerprint)
     with ExitStack() as stack:
         current_mesh().world.once(lambda: stack.enter_context(folder.locked()))
         where = f"{hardware.device}" + f" x {config.parallel.ranks}" * (config.parallel.ranks > 1)
@@ -102,7 +101,7 @@ def _train(recipe: Recipe[Any]) -> Outcome:
         try:
             outcome = train(recipe, folder)
             if config.lora and config.lora.save_base:
-                current_mesh().world.once(lambda: save_base(recipe.blueprint, folder.path / "base"))
+                current_mesh().world.once(lambda: _save_base(recipe, folder))
             return outcome
         except (OSError, SafetensorError) as error:
             if isinstance(error, OSError) and not _is_failed_write(error, folder.path):
@@ -110,15 +109,14 @@ def _train(recipe: Recipe[Any]) -> Outcome:
             raise BurnishError(f"Writing to {folder.path} failed: {error}. Earlier checkpoints are whole.") from error
 
 
+def _save_base(recipe: Recipe[Any], folder: RunFolder) -> None:
+    if not has_model(folder.path / "base"):
+        with folder.replacing("base") as draft:
+            save_base(recipe.blueprint, draft)
+
+
 def _is_failed_write(error: OSError, folder: Path) -> bool:
     """As opposed to, say, a file that a user's objective misses. A write to an open file fails without a name."""
     if names := [Path(name) for name in (error.filename, error.filename2) if isinstance(name, str | Path)]:
         return any(name.resolve().is_relative_to(folder.resolve()) for name in names)
     return error.errno in _DISK_FAULTS or isinstance(error, shutil.Error)
-
-
-def _evaluate(recipe: Recipe[Any]) -> Evaluation:
-    rows = "the eval.split of data" if recipe.config.eval.split else "data"
-    note(f"Evaluating {recipe.config.model} on {rows}; eval_data, output and the training settings play no part.")
-    recipe.load(None)
-    return recipe.evaluate()

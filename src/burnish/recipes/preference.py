@@ -11,14 +11,12 @@ import torch
 
 from burnish.data.dataset import Dataset
 from burnish.data.groups import Group
-from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.model.blueprint import Blueprint, find_file, read_blueprint
 from burnish.model.forward import Model
 from burnish.objectives import preference
 from burnish.objectives.terms import Objective, Wants
-from burnish.observe.terminal import note
 from burnish.parallel.loading import load_model
 from burnish.recipes.offline import OfflineRecipe
-from burnish.training.run_folder import config_of_run
 
 
 class Rrhf(OfflineRecipe):
@@ -61,13 +59,11 @@ class Dpo(OfflineRecipe):
         self._needed = (len(self.data) if self.training else 0) + (len(self.held_out_indices()) if self.held_out else 0)
 
     def _starting_model(self) -> Blueprint:
-        """For `burnish eval`: the model that the evaluated one's run began with."""
-        run = config_of_run(self.config.model)
-        if run is None:
-            note("The model is not in a run folder, so it is its own reference, and every margin is 0.")
-            return self.blueprint
-        note(f"The reference is the model that the run started from: {run.model}.")
-        return read_blueprint(self.config.model_copy(update={"model": run.model, "tokenizer": run.tokenizer}))
+        """For `burnish eval`. It reads the evaluated model's token ids."""
+        config = self.config
+        has_tokenizer = find_file(config.model, "tokenizer_config.json")
+        tokenizer = config.tokenizer or (config.model if has_tokenizer else None)
+        return read_blueprint(config.model_copy(update={"model": config.eval.against, "tokenizer": tokenizer}))
 
     def groups(self, data: Dataset[Group], indices: Sequence[int]) -> list[Group]:
         groups, known = super().groups(data, indices), self._known[data]

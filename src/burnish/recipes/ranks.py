@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from burnish.config.functions import fresh_start
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, InputError
 from burnish.model.hardware import choose_hardware, tf32_products
@@ -16,23 +17,23 @@ from burnish.model.memory import advice
 from burnish.observe.terminal import muted, note
 from burnish.parallel.cluster import check_ray
 from burnish.parallel.launcher import launch
-from burnish.parallel.mesh import arranged, process_group
+from burnish.parallel.mesh import arranged
 from burnish.parallel.placement import launch_on_cluster
+from burnish.parallel.torchrun import needs_torchrun_group, torchrun_group
 from burnish.recipes.base import Recipe
 
 T = TypeVar("T")
 Prepare = Callable[[Config], Recipe[Any]]
 
 
+@fresh_start()
 def on_ranks(job: Callable[[Recipe[Any]], T], prepare: Prepare, config: Config) -> T:
     layout = config.parallel
+    if needs_torchrun_group():
+        with torchrun_group(_device_type(config, int(os.environ["LOCAL_WORLD_SIZE"])), layout.timeout):
+            return _as_rank(job, prepare, config)
     if dist.is_initialized() and (layout.needs_group or config.cluster.address):  # the caller's own process group
         return _as_rank(job, prepare, config)
-    if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
-        with process_group(
-            _device_type(config, int(os.environ["LOCAL_WORLD_SIZE"])), int(os.environ["LOCAL_RANK"]), layout.timeout
-        ):
-            return _as_rank(job, prepare, config)
     if config.cluster.address:
         check_ray()
         prepare(config.model_copy(deep=True, update={"device": "cpu"})).close()  # this machine may have no GPU

@@ -14,8 +14,8 @@ from burnish.data.format1 import Reading
 from burnish.data.held_out import Masks
 from burnish.data.sources import local_files
 from burnish.observe.terminal import note
-from burnish.training.checkpoints import Checkpoint, list_checkpoints
-from burnish.training.files import write_text
+from burnish.store.checkpoints import Checkpoint, list_checkpoints
+from burnish.training.files import update_text
 
 
 class StoredData:
@@ -25,7 +25,7 @@ class StoredData:
         self, config: Config, parts: list[Part[Any]], read_as_format1: Callable[[], Reading], *, training: bool
     ) -> None:
         self._config, self._parts, self._file = config, parts, Path(config.output, "held_out.json")
-        is_continued = not getattr(config, "afresh", False) and (training or bool(config.eval.split))
+        is_continued = not config.afresh and (training or bool(config.eval.split))
         self.format1 = read_as_format1() if is_continued and _is_format1(self._file.parent) else None
         self._rows = self.format1.held_out if self.format1 else self._read_rows() if is_continued else None
 
@@ -48,7 +48,7 @@ class StoredData:
             if not is_recognised:
                 note("Warning: its rows now read so differently that some of the held-out ones may have changed sides.")
             fingerprints = [part.fingerprint for part in self._parts]
-            write_text(self._file, json.dumps({"data": fingerprints, "rows": self._rows}))
+            update_text(self._file, json.dumps({"data": fingerprints, "rows": self._rows}))
         return True
 
     def _is_older_than(self, checkpoint: Checkpoint) -> bool:

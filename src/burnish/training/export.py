@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 from burnish.errors import BurnishError, InputError
 from burnish.model.portable import make_portable, os_errors, write_json
 from burnish.observe.terminal import note
-from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
+from burnish.store.result import has_model, result_in
 from burnish.training.files import new_folder, unfinished
-from burnish.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from burnish.model.blueprint import Blueprint
@@ -112,19 +111,12 @@ def _merge(adapter: Path, draft: Path, trust: bool) -> None:
 
 
 def _model_in(source: Path) -> Path:
-    run = RunFolder(source)
-    if list_checkpoints(run.checkpoints) and (checkpoint := newest_whole(run.checkpoints)):
-        note(f"Exporting step {checkpoint.step}.")
-        return checkpoint.path / "model"
-    if run.config_file.is_file() and run.model.is_dir():
-        return run.model
-    if (source / "adapter_config.json").exists() or (source / "config.json").exists():
-        return source
-    if not run.model.is_dir():
+    model = result_in(source) or source
+    if not has_model(model):
         raise InputError(f"{source} is neither a run with a checkpoint nor a checkpoint.")
-    if damage := Checkpoint(source).damage():
-        raise InputError(f"The checkpoint {source} is damaged: {damage}. Export another one.")
-    return run.model
+    if model.parent.parent == source / "checkpoints":
+        note(f"Exporting step {model.parent.name.removeprefix('step-')}.")
+    return model
 
 
 def save_base(blueprint: "Blueprint", target: Path) -> None:

@@ -21,6 +21,11 @@ class Journal:
         self._folder, self._config, self._total, self._writes = folder, config, total_steps, writes
         earlier, warnings = (folder.metrics.read(), folder.warnings.read()) if writes else ([], [])
         self._advisor = Advisor(config, earlier, [line["kind"] for line in warnings])
+        # Figures of other data get a curve of their own in a tracker.
+        labels = [*(folder.evaluations.read() if writes else ()), folder.origin.evaluated]
+        fingerprints = [label.get("fingerprint") for label in labels]
+        number = list(dict.fromkeys(fingerprints)).index(fingerprints[-1]) + 1
+        self._evaluation_curve = f"eval-{number}" if number > 1 else "eval"
 
     @contextmanager
     def opened(self, step: int) -> Iterator[Self]:
@@ -38,10 +43,11 @@ class Journal:
 
     def evaluation(self, step: int, result: Evaluation) -> None:
         self._log(self._folder.eval_samples, step, result.samples if self._config.log.samples else [])
-        self._log(self._folder.evaluations, step, [result.metrics])
-        self._track(step, {f"eval/{name}": value for name, value in result.metrics.items()})
+        label = self._folder.origin.evaluated
+        self._log(self._folder.evaluations, step, [result.metrics | label])
+        self._track(step, {f"{self._evaluation_curve}/{name}": value for name, value in result.metrics.items()})
         headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
-        note(f"evaluation at step {step}  {format_metrics(headline)}")
+        note(f"evaluation at step {step} on {label['data']}  {format_metrics(headline)}")
 
     def warn(self, step: int, warnings: dict[str, str]) -> None:
         self._log(self._folder.warnings, step, [{"kind": kind, "text": text} for kind, text in warnings.items()])
@@ -55,7 +61,7 @@ class Journal:
     def report(self) -> None:
         try:
             if self._writes:
-                self._folder.write_report(self._config)
+                self._folder.write_report()
         except Exception as error:  # a page is not worth a run
             note(f"Warning: report.html was not written. {summarize(error)}")
 

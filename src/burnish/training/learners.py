@@ -13,7 +13,7 @@ from burnish.config.sections import LossScale
 from burnish.errors import InputError, summarize
 from burnish.model.forward import Model
 from burnish.observe.terminal import note
-from burnish.training.checkpoints import Checkpoint, list_checkpoints
+from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.training.method import Learner
 from burnish.training.optimizer import Optimizer
 from burnish.training.schedules import learning_rate
@@ -104,5 +104,5 @@ class Learners:
     def restore(self, state: dict[str, Any], checkpoint: Path) -> None:
         for own, optimizer in self._optimizers:
             optimizer.restore(state[f"{own.prefix}optimizer"], checkpoint / f"{own.prefix}optimizer")
-        for scale, saved in zip(self._scales.values(), state.get("loss_scales", ()), strict=False):
+        for scale, saved in zip(self._scales.values(), state["loss_scales"], strict=False):
             scale.value, scale.good_steps = saved

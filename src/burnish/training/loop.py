@@ -11,7 +11,9 @@ from burnish.observe.terminal import note, progress
 from burnish.parallel.mesh import current_mesh
 from burnish.seeds import seed_everything
 from burnish.signals import stop_requests
-from burnish.training.checkpoints import Checkpoint, prune, save_checkpoint
+from burnish.store.checkpoints import Checkpoint
+from burnish.store.upgrade import upgrade
+from burnish.training.checkpoints import prune, save_checkpoint
 from burnish.training.export import copy_model
 from burnish.training.journal import Journal
 from burnish.training.learners import Learners
@@ -27,23 +29,47 @@ class Outcome:
     output: Path
     model: Path
     metrics: list[dict[str, Any]]  # one per step
-    evaluations: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]  # on the data that the run evaluates on now
 
 
 def train(method: Method, folder: RunFolder) -> Outcome:
     config, total, once = method.config, method.total_steps, current_mesh().patient.once
-    last = once(lambda: folder.resume_point(method.has_same_data, total))
-    if last and last.step == total and (not config.evaluates or once(lambda: folder.has_evaluated(total))):
+    last, is_finished = (None, False) if config.afresh else once(lambda: _starting_point(method, folder))
+    if is_finished:
         note(f"This run finished at step {total}. Raise steps to train on.")
-        once(lambda: folder.begin(config, total))  # a kill may have cut its tidying short
+        if edited := once(folder.edited_functions):
+            note(
+                f"Warning: the function of {', '.join(edited)} has changed since, and these are the old one's results. "
+                "Set afresh=true to train with the new one."
+            )
+        once(lambda: folder.tidy(config, total))  # a kill may have cut its tidying short
         once(lambda: prune(folder.checkpoints, total, config.checkpoint.keep))
     else:
         last = Loop(method, folder, last).run()
     if last and last.step == total:
-        once(lambda: copy_model(last.path / "model", folder.model, config.save_precision))
+        once(lambda: _write_result(folder, last, config.save_precision))
     elif last:
         note(f"save is false, so {folder.path} has no weights from after step {last.step}.")
-    return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.evaluations.read()))
+    return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.current_evaluations(config)))
+
+
+def _starting_point(method: Method, folder: RunFolder) -> tuple[Checkpoint | None, bool]:
+    """The checkpoint to go on from, and whether the run ends there."""
+    last = folder.last_checkpoint(method.config, method.total_steps)
+    checkpoint = last or folder.resume_point(method.total_steps)
+    if checkpoint and not method.has_same_data(checkpoint):
+        raise InputError(
+            f"data: the rows or their template differ from those that {folder.path} was trained on. Restore them to "
+            f"resume, start a new run from it with model={folder.path} and another output, or set afresh=true."
+        )
+    return checkpoint, bool(last)
+
+
+def _write_result(folder: RunFolder, checkpoint: Checkpoint, precision: str) -> None:
+    if not folder.has_result(checkpoint.step, precision):
+        with folder.replacing("model") as draft:
+            copy_model(checkpoint.path / "model", draft, precision)
+        folder.mark_result(checkpoint.step, precision)
 
 
 class Loop:
@@ -56,7 +82,7 @@ class Loop:
             method.load(checkpoint.path if checkpoint else None)
         self.learners = Learners(method.learners(), self.config.parallel, self.config.start_step)
         if checkpoint:
-            state = checkpoint.state()
+            state = upgrade(checkpoint, self.config.rollout.temperature)
             self.learners.restore(state, checkpoint.path)
             method.restore(state["method"])
             self.skips = state["skips"]
@@ -67,16 +93,20 @@ class Loop:
                 )
         else:
             self.learners.borrow_states()
-        self.ranks.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
+        edited = self.ranks.once(folder.edited_functions) if checkpoint else []
+        current_mesh().patient.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
         self.journal = Journal(folder, self.config, self.total, writes=self.leads)
+        if edited:
+            text = f"The function of {', '.join(edited)} has changed. Steps up to {self.step} used the old one."
+            self.journal.warn(self.step, {"edited_function": text})
 
     def run(self) -> Checkpoint | None:
         config = self.config
         with stop_requests() as stop, self.journal.opened(self.step):
             self.journal.warn(0, self.method.data_warnings() if self.step == 0 else {})
-            if self.due(config.eval) and not self.ranks.once(lambda: self.folder.has_evaluated(self.step)):
+            if self.ranks.once(self.owes_evaluation):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
-                self.evaluate()  # the first, or one that a stop came before
+                self.evaluate()
             with progress(self.step, self.total, bar=config.log.bar, every=config.log.every) as show:
                 while self.step < self.total and not self.agree(stop.is_set()):
                     try:
@@ -102,6 +132,11 @@ class Loop:
     @property
     def saved_step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    def owes_evaluation(self) -> bool:
+        """The first on this data, or one that a stop came before."""
+        steps = [line["step"] for line in self.folder.current_evaluations(self.config)]
+        return self.config.evaluates and self.step not in steps and (not steps or self.due(self.config.eval))
 
     def unsaved(self) -> str:
         return f"save is false, so the same command starts again from step {self.saved_step}."
@@ -170,13 +205,17 @@ class Loop:
         if not (self.config.save and self.between_steps and self.step > self.saved_step):
             return
 
+        origin = self.folder.origin
+
         def write(draft: Path) -> dict[str, Any]:
             self.method.save(draft)
+            self.ranks.wait()
+            self.ranks.once(lambda: origin.inputs.name_bases(draft))
             return {**self.learners.state(draft), "method": self.method.state(), "skips": self.skips}
 
         with self.method.trace.span("save"):
             self.journal.sync()  # a checkpoint must never be ahead of the logs
-            facts = {"steps": self.total, "data": self.method.fingerprint}
-            self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write)
+            facts = {"steps": self.total, "data": self.method.fingerprint, "columns": self.config.columns}
+            self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write, private=origin.private)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
             self.journal.report()

@@ -11,7 +11,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import Optim
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
-from burnish.training.checkpoints import Checkpoint
+from burnish.store.checkpoints import Checkpoint
 from burnish.training.passes import Pass
 
 

@@ -1,133 +1,116 @@
-"""The run folder: its lock, its saved config, its logs, and the rules for resuming in it."""
+"""The run folder: its lock, its saved config and record, and its logs. Only what Burnish wrote is ever replaced."""
 
 import fcntl
+import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
 
-from burnish.config.files import read_config_file
-from burnish.config.loading import flatten, validate
-from burnish.config.rewards import RewardPart
-from burnish.config.schema import Config
-from burnish.config.sections import Eval
+from burnish.config.schema import FORMAT, Config
 from burnish.errors import InputError
-from burnish.observe.logs import StepLog
-from burnish.observe.report import render
+from burnish.observe.logs import StepLog, latest_series, to_line
+from burnish.observe.report import is_report, render, shows_private_text
 from burnish.observe.terminal import note
+from burnish.store.checkpoints import Checkpoint, list_checkpoints
+from burnish.store.checksums import checksums, has_checksum
+from burnish.store.record import RECORD, Record, saved_config
+from burnish.store.result import INPUTS, config_of_run, has_model, read_record
+from burnish.store.upgrade import named_evaluations
 from burnish.training import files
-from burnish.training.checkpoints import Checkpoint, list_checkpoints, newest_whole
+from burnish.training.checkpoints import newest_whole, remove_checkpoint
+from burnish.training.inputs import Inputs
 from burnish.training.links import make_links
+from burnish.training.origin import Origin
 
-# These change how long, where or how visibly a run goes on, not what it computes.
-HARMLESS = (
-    *("steps", "epochs", "output", "format", "checkpoint", "log", "eval_data"),
-    *(f"eval.{key}" for key in Eval.model_fields if key != "split"),
-    *(
-        "micro_tokens",
-        "recompute",
-        "forward",
-        "rollout.cache_tokens",
-        "device",
-        "precision",
-        "parallel",
-        "trust_remote_code",
-    ),
-    *("cluster", *(f"rollout.{key}" for key in ("workers", "tensor", "timeout", "python", "gpu_share", "allow_long"))),
-    *(
-        "critic.recompute",
-        "tf32",
-        "save",
-        "lora.save_base",
-        "save_precision",
-        "optim.loss_scale",
-        "critic.optim.loss_scale",
-    ),
-    *("data", "ptx.data"),  # compared by content instead, so that a file may move
-)
-_OURS = (
-    "config.yaml",
-    "model",
-    "checkpoints",
-    "metrics.jsonl",
-    "eval.jsonl",
-    "samples.jsonl",
-    "eval_samples.jsonl",
-    "statistics.jsonl",
-    *("warnings.jsonl", "report.html", "trace.json"),
-)
+__all__ = ["RunFolder", "config_of_run", "dump_yaml"]
+
+_OTHER_FILES = ("trace.json", "held_out.json")
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, origin: Origin | None = None) -> None:
         self.path = Path(path)
-        self.config_file = self.path / "config.yaml"
+        self.origin = origin or Origin(Inputs(self.path))
+        self.config_file, self.report = self.path / "config.yaml", self.path / "report.html"
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
-        self.metrics, self.evaluations = StepLog(self.path / "metrics.jsonl"), StepLog(self.path / "eval.jsonl")
-        self.samples, self.eval_samples = (
-            StepLog(self.path / "samples.jsonl"),
-            StepLog(self.path / "eval_samples.jsonl"),
+        self.metrics, self.evaluations, self.statistics = (
+            StepLog(self.path / f"{name}.jsonl") for name in ("metrics", "eval", "statistics")
         )
-        self.statistics = StepLog(self.path / "statistics.jsonl")
-        self.warnings = StepLog(self.path / "warnings.jsonl")
+        self.samples, self.eval_samples, self.warnings = (  # these quote rows
+            StepLog(self.path / f"{name}.jsonl", private=self.origin.private)
+            for name in ("samples", "eval_samples", "warnings")
+        )
         self.logs = (self.metrics, self.evaluations, self.samples, self.eval_samples, self.statistics, self.warnings)
 
-    def has_evaluated(self, step: int) -> bool:
-        return any(line["step"] == step for line in self.evaluations.read())
-
     def saved_config(self) -> Config | None:
-        if not self.config_file.is_file() or "format" not in (values := read_config_file(self.config_file)):
-            return None
-        return validate(Config, values, self.config_file)
+        return saved_config(self.path)
 
     def required_config(self) -> Config:
         if (config := self.saved_config()) is None:
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml of Burnish's.")
         return config
 
-    def write_report(self, config: Config) -> None:
-        files.write_text(self.path / "report.html", render([(self.path, config)]))
+    def record(self) -> Record:
+        return read_record(self.path)
 
-    def adopt(self, config: Config) -> Config | None:
-        """Refuses a folder that `config` cannot continue, and fills in the automatic choices that it stored."""
+    def write_record(self, record: Record) -> None:
+        files.update_text(self.path / RECORD, json.dumps(asdict(record), indent=1))
+
+    def current_evaluations(self, config: Config) -> list[dict[str, Any]]:
+        """Those of the data that the run evaluates on now."""
+        label = self.origin.evaluated
+        lines = latest_series(named_evaluations(self.evaluations.read(), self.path, config, label))
+        return [line for line in lines if line.get("fingerprint") == label.get("fingerprint")]
+
+    def has_evaluated(self, config: Config, step: int) -> bool:
+        return any(line["step"] == step for line in self.current_evaluations(config))
+
+    def edited_functions(self) -> list[str]:
+        before = self.record().functions
+        return [key for key, digest in self.origin.functions.items() if before.get(key, digest) != digest]
+
+    def write_report(self) -> None:
+        if self.report.exists() and not is_report(self.report):
+            raise InputError(f"{self.report} is another page. Move it, or run burnish report with --output.")
+        page = render([(self.path, self.required_config())])
+        files.write_text(self.report, page, private=self.origin.private or shows_private_text([self.path]))
+
+    def run_to_continue(self, config: Config) -> Config | None:
+        """The settings of the run that `config` goes on with. Refuses a folder that it cannot use."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output: {self.path} is a file. Choose a folder.")
         saved = self.saved_config()
         if saved is None:
-            ours = [*_OURS, "base"] if config.lora and config.lora.save_base else _OURS
-            if taken := [name for name in ours if (self.path / name).exists()]:
+            ours = [self.config_file, self.model, self.checkpoints, self.report, *(log.path for log in self.logs)]
+            ours += [self.path / name for name in _OTHER_FILES]
+            ours += [] if self._has_own_record() else [self.path / RECORD]  # which a first start writes first
+            ours += [self.path / "base"] if config.lora and config.lora.save_base else []
+            if taken := [path.name for path in ours if path.exists()]:
                 raise InputError(f"output: {self.path} holds {taken[0]} but no Burnish run. Choose another folder.")
             return None
+        if config.afresh:
+            return None
         if not list_checkpoints(self.checkpoints):
-            if self.model.exists():
-                raise InputError(f"output: {self.path} has a finished model and no checkpoint. Choose another folder.")
+            if has_model(self.model) and "model" in self.record().files:
+                raise InputError(
+                    f"output: {self.path} has a finished model and no checkpoint. "
+                    "Choose another folder, or replace the model with afresh=true."
+                )
             if not self.metrics.read():  # it failed before its first step, so there is nothing to protect
                 return None
-        if (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks):
-            config.micro_tokens = config.micro_tokens or saved.micro_tokens
-            config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
-        config.precision = saved.precision if config.precision == "auto" else config.precision
-        config.overlong = saved.overlong if config.overlong == "auto" else config.overlong
-        config.reward = config.reward or saved.reward
-        config.template_date = config.template_date or saved.template_date
         return saved
 
-    def refuse_changes(self, saved: Config, config: Config) -> None:
-        before, now = _settings(saved), _settings(config)
-        changed = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in before | now
-            if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in HARMLESS)
-        ]
-        if changed:
-            raise InputError(
-                f"{self.path} holds a run with other settings: {'; '.join(changed[:5])}. "
-                "Restore them to resume, or choose another output."
-            )
+    def _has_own_record(self) -> bool:
+        try:
+            self.record()
+        except InputError:
+            return False
+        return True
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -145,50 +128,103 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def resume_point(self, has_same_data: Callable[[Checkpoint], bool], total_steps: int) -> Checkpoint | None:
+    def last_checkpoint(self, config: Config, total_steps: int) -> Checkpoint | None:
+        """Of a run that has nothing left to do. Only its weights need be whole."""
+        newest = list_checkpoints(self.checkpoints)[-1:]
+        if not newest or newest[0].step != total_steps or newest[0].damage("model/"):
+            return None
+        return newest[0] if not config.evaluates or self.has_evaluated(config, total_steps) else None
+
+    def resume_point(self, total_steps: int) -> Checkpoint | None:
         for draft in files.unfinished(self.checkpoints, "step-*"):
             note(f"Warning: the run was killed while saving, so {draft} is discarded.")
         checkpoint = newest_whole(self.checkpoints)
-        if checkpoint and not has_same_data(checkpoint):
-            raise InputError(
-                f"data: the rows or their template differ from those that {self.path} was trained on. "
-                f"Restore them to resume, or start a new run from it with model={checkpoint.path} and another output."
-            )
-        if checkpoint and checkpoint.step > total_steps:
-            raise InputError(f"steps: {self.path} is at step {checkpoint.step} already, beyond {total_steps}.")
+        if checkpoint and (reached := max(checkpoint.step, self.record().step or 0)) > total_steps:
+            raise InputError(f"steps: {self.path} is at step {reached} already, beyond {total_steps}.")
         return checkpoint
 
     def begin(self, config: Config, step: int) -> None:
-        """Winds the folder back to just after `step`; -1 is before the first evaluation."""
-        files.remove_unfinished(self.path)
-        files.remove_unfinished(self.checkpoints)
-        files.write_text(self.config_file, dump_yaml(config.as_dict()))
+        """Before training on from `step`; -1 is before the first evaluation."""
+        if config.afresh and self.saved_config():
+            self._clear()
+        inputs, record = self.origin.inputs, self.record()
+        if config.save:
+            inputs.keep()
+        facts = {"weights": inputs.weights, "kept": inputs.kept if config.save else record.kept}
+        self._store(config, replace(record, **facts, functions=self.origin.functions))
+        self._rewind(config, step)
+        for log in self.logs:
+            log.protect()
+
+    def tidy(self, config: Config, step: int) -> None:
+        """For a run that finished at `step`. Unless a kill came before, or a setting differs, nothing is written."""
+        if self._stored_form(self.required_config()) != self._stored_form(self.origin.inputs.as_given(config)):
+            self._store(config, self.record())
+        self._rewind(config, step)
+
+    def _stored_form(self, config: Config) -> str:
+        return dump_yaml(config.as_dict() | {"format": FORMAT})
+
+    def _store(self, config: Config, record: Record) -> None:
+        """The config comes last, since what an older format does not say is worked out from it."""
+        lines = self.evaluations.read()
+        if (named := named_evaluations(lines, self.path, config, self.origin.evaluated)) != lines:
+            files.write_text(self.evaluations.path, "".join(map(to_line, named)))
+        self.write_record(record)
+        files.update_text(self.config_file, self._stored_form(self.origin.inputs.as_given(config)))
+
+    def _rewind(self, config: Config, step: int) -> None:
+        parts = (self.checkpoints, self.model, self.path / "base", self.path / INPUTS)
+        for folder in (self.path, *parts, *self.checkpoints.glob("step-*")):
+            files.remove_unfinished(folder)
         for log in self.logs:
             log.rewind(step)
         make_links(self.path, config.log.links)
 
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """Yields a draft of `model` or `base`. Its files take the place of those that Burnish wrote there."""
+        with files.new_folder(self.path / name) as draft:
+            yield draft
+            written = checksums(draft)
+            self._remove_written(name)
+            record = self.record()
+            self.write_record(replace(record, files=record.files | {name: written}))
 
-def _settings(config: Config) -> dict[str, Any]:
-    """A reward server may come back at another address, and how long it is waited for changes no score."""
+    def has_result(self, step: int, precision: str) -> bool:
+        record = self.record()
+        needed = (name for name in record.files.get("model", ()) if name.endswith((".safetensors", "config.json")))
+        return (record.step, record.precision) == (step, precision) and all((self.model / n).exists() for n in needed)
 
-    def lasting(part: RewardPart) -> RewardPart:
-        source = f"server:{urlsplit(str(part.source)).path.rstrip('/')}" if part.is_remote else part.source
-        return part.model_copy(update={"source": source, "timeout": None, "retries": None, "token_env": None})
+    def mark_result(self, step: int, precision: str) -> None:
+        self.write_record(replace(self.record(), step=step, precision=precision))
 
-    changes: dict[str, Any] = {"reward": config.reward and [lasting(part) for part in config.reward]}
-    if config.safety:
-        changes["safety"] = config.safety.model_copy(update={"cost": [lasting(part) for part in config.safety.cost]})
-    return flatten(config.model_copy(update=changes).as_dict())
+    def _remove_written(self, name: str) -> None:
+        record = self.record()
+        if name == "model":
+            self.write_record(replace(record, step=None))
+        written = record.files.get(name, {})
+        unedited = [own for own in written if has_checksum(self.path / name / own, written[own])]
+        # Without its config, nothing loads what is left of a model.
+        files.remove_files(self.path / name, sorted(unedited, key=lambda own: not own.endswith("config.json")))
 
-
-def config_of_run(model: str) -> Config | None:
-    """The config of the run that `model` names: the run itself, its result or one of its checkpoints."""
-    path = Path(model).absolute()
-    for run in map(RunFolder, (path, *path.parents[:3]) if path.is_dir() else ()):
-        inside = path == run.path or any(path.is_relative_to(part) for part in (run.model, run.checkpoints))
-        if inside and (saved := run.saved_config()):
-            return saved
-    return None
+    def _clear(self) -> None:
+        record, checkpoints = self.record(), list_checkpoints(self.checkpoints)
+        note(f"Starting afresh: what Burnish wrote in {self.path} is deleted.")
+        for name in record.files:
+            self._remove_written(name)
+        usual_files = {name for checkpoint in checkpoints for name in checkpoint.files}
+        for checkpoint in checkpoints:
+            remove_checkpoint(checkpoint, usual_files or ["state.json"])
+        doomed = [*(log.path for log in self.logs), *(self.path / name for name in (*_OTHER_FILES, "wandb/run-id"))]
+        doomed += [*self.path.glob("tensorboard/events.out.tfevents.*"), *filter(is_report, [self.report])]
+        for path in doomed:
+            path.unlink(missing_ok=True)
+        # A copy of the old adapter, wherever it is, names its base here.
+        needed = [record.kept.get(key) for key in ("model", "model/base") if self.required_config().lora]
+        for name in set(record.kept.values()) - {*needed, *self.origin.inputs.kept.values()}:
+            files.remove_folder(self.path / INPUTS / name)
+        self.write_record(Record())
 
 
 def dump_yaml(values: dict[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""What a run folder says of itself. Nothing here writes to one."""

@@ -1,0 +1,104 @@
+"""Which settings a resumed run may change, and which it keeps when they are left out."""
+
+from operator import attrgetter
+from typing import Any
+
+from burnish.config.functions import IN_MEMORY
+from burnish.config.loading import flatten
+from burnish.config.methods import KEY_METHODS
+from burnish.config.schema import Config
+from burnish.config.sections import Checkpoint, Eval, Log
+from burnish.errors import InputError
+from burnish.observe.logs import to_json
+from burnish.observe.terminal import note
+from burnish.store.result import config_of_run
+
+_EVALUATION = ("eval_data", *(f"eval.{key}" for key in Eval.model_fields if key != "split"))
+# These change how long or how visibly a run goes on, not what it computes. Left out, they keep their stored values.
+_HELD = (
+    *("steps", "epochs", "save_precision", "lora.save_base", "forward", "tf32", "recompute", "critic.recompute"),
+    *("optim.loss_scale", "critic.optim.loss_scale", "columns", *_EVALUATION),
+    *(f"checkpoint.{key}" for key in Checkpoint.model_fields),
+    *(f"log.{key}" for key in Log.model_fields),
+)
+# These are for one start on one machine, so leaving them out asks for their defaults.
+_OF_ONE_START = (
+    *("output", "format", "save", "trust_remote_code", "device", "parallel", "cluster"),
+    *(f"rollout.{key}" for key in ("workers", "tensor", "timeout", "python", "gpu_share", "allow_long")),
+)
+_AUTOMATIC = ("micro_tokens", "rollout.cache_tokens", "precision")
+_BY_CONTENT = ("data", "ptx.data")  # the rows are compared instead, so that a file may move
+HARMLESS = (*_HELD, *_OF_ONE_START, *_AUTOMATIC, *_BY_CONTENT)
+
+PROMPTING = ("system_prompt", "template_kwargs", "rollout.stop", "rollout.eos_ids")
+_WANDB = ("log.project", "log.name", "log.group")
+
+
+def hold_settings(saved: Config, config: Config, *, took_from_run: bool) -> None:
+    """Fills in the stored settings that `config` leaves out. A model from another run brought its prompting."""
+    from_the_model = PROMPTING if took_from_run else ()
+    if held := _take(saved, config, [*_HELD, "overlong", *from_the_model]):
+        note(f"The run keeps its stored {held}.")
+
+
+def take_prompting(config: Config, model: str) -> None:
+    """A run's model is prompted as it was trained, except where `config` says otherwise."""
+    if (saved := config_of_run(model)) and (taken := _take(saved, config, list(PROMPTING))):
+        note(f"From the run of {model} come {taken}.")
+
+
+def _take(saved: Config, config: Config, keys: list[str]) -> str:
+    """Returns the settings that changed, as they are written in a command."""
+    stored, taken = flatten(saved.as_dict()), []
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        before, now = (attrgetter(section)(own) if section else own for own in (saved, config))
+        if before and now and _can_take(key, saved, config) and getattr(before, name) != getattr(now, name):
+            setattr(now, name, getattr(before, name))
+            taken.append(f"{key}={to_json(stored[key]):.80}" if key in stored else key)
+    return ", ".join(taken)
+
+
+def _can_take(key: str, saved: Config, config: Config) -> bool:
+    methods = KEY_METHODS.get(key) or KEY_METHODS.get(key.partition(".")[0])
+    if config.was_given(key) or (methods and not {saved.method, config.method} <= set(methods)):
+        return False
+    if key in ("steps", "epochs"):
+        return not config.was_given("steps") and not config.was_given("epochs")
+    if key == "eval_data":
+        named = [own for source in saved.eval_data or () for own in (source.path, source.layout)]
+        return not config.eval.split and not any(str(name).startswith(IN_MEMORY) for name in named)
+    if key in _EVALUATION:
+        return config.evaluates
+    return key not in _WANDB or "wandb" in config.log.trackers
+
+
+def keep_automatic_choices(saved: Config, config: Config) -> None:
+    """Once the number of ranks is known, since the budgets depend on it."""
+    if (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks):
+        config.micro_tokens = config.micro_tokens or saved.micro_tokens
+        config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
+    config.precision = saved.precision if config.precision == "auto" else config.precision
+    config.reward = config.reward or saved.reward
+    config.template_date = config.template_date or saved.template_date
+
+
+def refuse_changes(saved: Config, config: Config) -> None:
+    before, now = _settings(saved), _settings(config)
+    changed = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in HARMLESS)
+    ]
+    if changed:
+        raise InputError(
+            f"{config.output} holds a run with other settings: {'; '.join(changed[:5])}. "
+            "Restore them to resume, choose another output, or start again with afresh=true."
+        )
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    changes: dict[str, Any] = {"reward": config.reward and [part.lasting() for part in config.reward]}
+    if config.safety:
+        changes["safety"] = config.safety.model_copy(update={"cost": [part.lasting() for part in config.safety.cost]})
+    return flatten(config.model_copy(update=changes).as_dict())

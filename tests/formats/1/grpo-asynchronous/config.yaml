@@ -1,0 +1,142 @@
+format: 1
+method: grpo
+model: start
+tokenizer: null
+from_scratch: false
+trust_remote_code: false
+data: rows.jsonl
+eval_data: null
+columns: {}
+system_prompt: null
+chat_template: auto
+template_kwargs: {}
+template_date: null
+output: grpo-asynchronous
+steps: 5
+epochs: null
+start_step: 0
+save: true
+batch_size: 2
+drop_last: false
+micro_tokens: 16384
+max_length: null
+shuffle: true
+seed: 0
+device: cpu
+precision: fp32
+tf32: false
+save_precision: fp32
+forward: auto
+recompute: false
+objective: null
+reward: reward.py:checksum
+kl: 0.0
+lora: null
+optim:
+  lr: 0.01
+  schedule: constant
+  warmup: 0.0
+  decay_steps: null
+  decay_epochs: null
+  counting: done
+  hold: 1
+  min_lr: 0.0
+  betas:
+  - 0.9
+  - 0.95
+  eps: 1.0e-05
+  weight_decay: 0.0
+  no_decay: null
+  state: null
+  clip: 1.0
+  loss_scale:
+    initial: 65536.0
+    min: 1.0
+    max: 16777216.0
+    growth_interval: 1000
+rollout:
+  group_size: 2
+  max_new_tokens: 3
+  min_new_tokens: 0
+  temperature: 1.0
+  final_temperature: null
+  temperature_steps: null
+  temperature_epochs: null
+  max_prompt_tokens: null
+  top_p: 1.0
+  top_k: 0
+  repetition_penalty: 1.0
+  stop: []
+  eos_ids: []
+  cache_tokens: null
+  steps_per_round: 1
+  passes: 1
+  engine: builtin
+  workers: 1
+  max_staleness: 1
+  tensor: 1
+  timeout: 1800.0
+  python: null
+  allow_long: false
+  gpu_share: null
+rl:
+  preset: null
+  baseline: group
+  scale: true
+  scale_eps: 1.0e-06
+  whiten: false
+  statistics: step
+  average: token
+  loss: clipped
+  ratio: token
+  clip: 0.2
+  clip_high: null
+  importance_cap: 2.0
+  kl_in: loss
+  kl_clip: null
+  entropy: 0.0
+  truncated: train
+  truncated_reward: null
+  refill: 0
+  length_penalty: 0.0
+  length_buffer: null
+  normalize_reward: false
+  reward_bias: 0.0
+  reward_clip: null
+ptx: null
+eval:
+  every: 0
+  every_epochs: 0
+  split: null
+  limit: null
+  samples: 1
+  passing: 1.0
+  against: null
+  temperature: null
+checkpoint:
+  every: 50
+  every_epochs: 0
+  keep: 1
+log:
+  every: 1
+  bar: true
+  links: []
+  samples: true
+  statistics_every: 0
+  trackers: []
+  project: null
+  name: null
+  group: null
+parallel:
+  data: 1
+  tensor: 1
+  pipeline: 1
+  shard: none
+  sequence: false
+  offload: []
+  timeout: 1800.0
+cluster:
+  address: null
+  cpus: null
+  trainer_resources: {}
+  producer_resources: {}
