@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_compatibility import unpack
 from test_faults import largest_file
 from test_weights import IDS, Causal, edit_json, with_new_tokens, with_router_bias
 from torch.testing import assert_close
@@ -16,6 +17,9 @@ from torch.testing import assert_close
 import burnish
 
 LORA = pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+TURNS = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 def mode_of(path):
@@ -42,6 +46,38 @@ def test_generate_stops_at_the_eos_of_another_tokenizer_and_at_the_runs_own(offl
 
     following = burnish.train(offline, model="run", method="dpo", steps=1, output="next")
     assert stops_at(following.model, 260) and stops_at(following.model, 50)
+
+
+def test_generate_stops_where_the_template_ends_a_reply(offline):
+    tokenizer = tiny.make_tokenizer(TURNS)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<end>"]})
+    base = tiny.make_model("base", tokenizer=tokenizer, vocab_size=261)
+    assert not stops_at(base, 260)
+    assert stops_at(burnish.train(offline, model=base, method="sft", steps=1).model, 260)
+
+
+@LORA
+def test_an_export_has_the_system_prompt_and_template_arguments_of_its_run(offline, cli, lora):
+    keys = {"system_prompt": "Be 'brief'.", "template_kwargs": {"enable_thinking": True}}
+    burnish.train(offline | keys, method="sft", lora=lora, steps=1)
+    burnish.train(offline, model="run", method="dpo", steps=1, output="next")
+    for run in ("run", "next"):
+        assert cli("export", "--merge", run, f"{run}-plain").code == 0
+        assert prompt_of(f"{run}-plain") == "<s>s:Be 'brief'.</s>u:Why?</s>a:<think>"
+
+
+def prompt_of(folder):
+    question = [{"role": "user", "content": "Why?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+
+
+def test_the_export_of_a_run_in_format_1_gains_what_only_its_config_had(cli):
+    unpack(1, "ppo")
+    assert cli("export", "ppo", "stops").code == 0
+    assert stops_at("stops", 7) and stops_at("stops", tiny.EOS) and not stops_at("ppo/model", 7)
+    assert cli("export", "--merge", "sft-lora", "merged").code == cli("export", "sft-lora", "adapter").code == 0
+    assert "Hi." in prompt_of("merged") == prompt_of("adapter") and "Hi." not in prompt_of("sft-lora/model")
 
 
 def gemma_3(folder):
@@ -90,6 +126,14 @@ def test_saved_files_have_the_modes_that_the_umask_gives(offline, cli, umask, mo
 
 
 @pytest.mark.parametrize("flags", [[], ["--merge"]], ids=["copied", "merged"])
+def test_an_empty_folder_keeps_its_mode(offline, cli, flags):
+    burnish.train(offline, method="sft", lora={"rank": 2}, steps=1)
+    Path("private").mkdir(0o700)
+    assert cli("export", *flags, "run", "private").code == 0
+    assert mode_of("private") == 0o700 and tiny.weights(Path("private"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]], ids=["copied", "merged"])
 def test_a_full_disk_gets_a_plain_message_and_leaves_nothing(offline, cli, flags):
     burnish.train(offline, method="sft", lora={"rank": 2}, steps=1)
     Path("exports").mkdir()
@@ -116,3 +160,28 @@ def test_a_16_bit_export_keeps_a_routers_bias_exact(cli):
     assert cli("export", "--precision", "bf16", "model", "half").code == 0
     exact = {name: value for name, value in tiny.weights(Path("half")).items() if value.dtype != torch.bfloat16}
     assert_close(exact, {name: value for name, value in source.items() if "correction_bias" in name}, atol=0, rtol=0)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_an_adapter_on_a_model_with_its_own_code_merges_once_that_is_trusted(offline, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    Path(tiny.make_model("base"), "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_json("base/config.json", model_type="own", auto_map=classes)
+    outcome = burnish.train(offline, model="base", method="sft", lora={"rank": 2}, trust_remote_code=True)
+    done = cli("export", "--merge", "run", "merged")
+    assert done.code == 2 and "--trust-remote-code" in done.err
+    assert cli("export", "--merge", "--trust-remote-code", "run", "merged").code == 0
+    expected = tiny.load(str(outcome.model), trust_remote_code=True, lora={}, forward="plain").network(IDS).logits
+    Path("base").rename("gone")
+    assert_close(Causal.from_pretrained("merged", trust_remote_code=True)(IDS).logits, expected, atol=1e-4, rtol=0)

@@ -6,12 +6,14 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError, InputError
 from burnish.model.portable import make_portable, os_errors, write_json
 from burnish.observe.terminal import note
-from burnish.store.result import has_model, result_in
+from burnish.store.record import saved_config
+from burnish.store.result import has_model, result_in, run_of
+from burnish.store.upgrade import unsaved_prompting
 from burnish.training.files import new_folder, unfinished
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ def export(
                 _merge(model, draft, trust_remote_code)
             else:
                 _copy_contents(model, draft)
+            if (run := run_of(model)) and (config := saved_config(run)):
+                keys = unsaved_prompting(model, run)  # a run that went on may still have an old checkpoint
+                if keys or config.format == 1:
+                    _add_prompting(draft, keys, trust_remote_code)
             narrow_weights(draft, precision)
             make_portable(draft)
     except InputError as error:  # this command takes flags, not keys
@@ -108,6 +114,29 @@ def _merge(adapter: Path, draft: Path, trust: bool) -> None:
     save_network(network, blueprint, draft)
     if card:
         card.write(draft)
+
+
+def _add_prompting(draft: Path, keys: dict[str, Any], trust: bool) -> None:
+    """Format 1 kept the template's defaults and the stop tokens only in the run's config and its tokenizer."""
+    from transformers import GenerationConfig
+
+    from burnish.config.fields import as_list
+    from burnish.config.loading import load_config
+    from burnish.data.template import Template
+    from burnish.model.blueprint import loading, read_tokenizer
+    from burnish.model.saving import save_generation_config
+    from burnish.model.score_card import ScoreCard
+
+    config, tokenizer = load_config({"model": draft, "data": "none", **keys}), read_tokenizer(str(draft), trust)
+    with loading(str(draft)):
+        has_settings = (draft / "generation_config.json").is_file()
+        settings = GenerationConfig.from_pretrained(draft) if has_settings else GenerationConfig()
+    stops = frozenset([*as_list(settings.eos_token_id), *as_list(tokenizer.eos_token_id), *config.rollout.eos_ids])
+    if tokenizer.chat_template:
+        Template(tokenizer, config, stops)
+        tokenizer.save_pretrained(draft)
+    if has_settings or not ScoreCard.read(str(draft)):
+        save_generation_config(settings, stops, draft)
 
 
 def _model_in(source: Path) -> Path:
