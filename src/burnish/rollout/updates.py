@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,19 @@ from torch import Tensor
 
 from burnish.data.groups import Ids, TokenSequence
 from burnish.errors import SamplingError
+from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Model
+from burnish.model.networks import stored_buffers
 from burnish.objectives.terms import Wants
 from burnish.parallel.model import mesh_of
 from burnish.parallel.saving import whole_weights
 
 _BUCKET_BYTES = 2**27
-_PROBE_TOKENS = 16
-_TOLERANCE = {True: 5e-3, False: 1.0}  # in float32, and in 16 bits, where only a gross fault shows
+_PROBE_TOKENS = 32
+_EXACT_TOLERANCE = 5e-3  # of the largest gap, in float32
+# In 16 bits rounding is large at a few tokens, so the mean is judged. Rounding alone brings it to about 0.1.
+_ROUNDED_TOLERANCE = 0.25  # of the mean gap, or a tenth of the log-probs' standard deviation if that is more
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Bucket = dict[str, tuple[np.ndarray, torch.dtype]]  # integer views, which travel between processes without pickling
 
@@ -38,9 +44,11 @@ class Version:
 
     def verify(self, checksums: dict[str, int], logprobs: list[float], *, exact: bool) -> float:
         """Takes what a sampler finds in its own model. Returns the largest gap in the log-probs."""
-        gap = float(np.abs(np.subtract(logprobs, self.probe_logprobs)).max())
+        gaps, spread = np.abs(np.subtract(logprobs, self.probe_logprobs)), float(np.std(self.probe_logprobs))
+        gap = float(gaps.max())
+        agrees = gap <= _EXACT_TOLERANCE if exact else gaps.mean() <= max(_ROUNDED_TOLERANCE, spread / 10)
         problems = [f"the checksum of {name} differs" for name, own in checksums.items() if own != self.checksums[name]]
-        problems = problems[:1] + [f"its log-probs differ by {gap:.2g}"] * (not gap <= _TOLERANCE[exact])
+        problems = problems[:1] + [f"its log-probs differ by {gap:.2g}"] * (not agrees)
         if problems:
             raise StaleWeights(
                 f"The sampler does not have the weights of step {self.number}: {', and '.join(problems)}."
@@ -50,12 +58,16 @@ class Version:
 
 def publish(model: Model, number: int, prompt: Ids, put: Callable[[Bucket], Any]) -> Version:
     """Every rank takes part. The first hands each bucket to `put`, and only its result is complete."""
-    probe = np.resize(prompt[-_PROBE_TOKENS:], max(2, min(len(prompt), _PROBE_TOKENS))).tolist()
+    probe = np.resize(prompt, probe_length(model.blueprint)).tolist()  # from its start: many models need their BOS
     version = Version(number, [], {}, probe, probe_logprobs(model, probe))
     for bucket in _arriving(model):
         version.checksums.update((name, checksum(array)) for name, (array, _) in bucket.items())
         version.buckets.append(put(bucket))
     return version
+
+
+def probe_length(blueprint: Blueprint) -> int:
+    return max(2, min(_PROBE_TOKENS, blueprint.max_length - 1))
 
 
 def probe_logprobs(model: Model, ids: list[int]) -> list[float]:
@@ -67,7 +79,7 @@ def checksum(bits: np.ndarray) -> int:
 
 
 def bits_of(tensor: Tensor) -> np.ndarray:
-    return tensor.cpu().contiguous().view(torch.int32 if tensor.element_size() == 4 else torch.int16).numpy()
+    return tensor.cpu().contiguous().view(_INTEGERS[tensor.element_size()]).numpy()
 
 
 def tensors_of(bucket: Bucket) -> dict[str, Tensor]:
@@ -82,8 +94,9 @@ def _arriving(model: Model) -> Iterator[Bucket]:
     # An adapter stays in float32, as it is in the trainer's forward pass.
     dtype = torch.float32 if model.adapter else model.hardware.dtype
     weights = ((name, weight.to(dtype)) for name, weight in whole_weights(model, trained_only=bool(model.adapter)))
+    buffers = stored_buffers(model.network) if mesh.leads and not model.adapter else {}
     # Joining a weight takes all its ranks, so those that send nothing must still run through the generator.
-    for bucket in _in_buckets(weights if speaks else filter(lambda _: False, weights)):
+    for bucket in _in_buckets(chain(weights, buffers.items()) if speaks else filter(lambda _: False, weights)):
         if mesh.leads:
             yield bucket
         else:

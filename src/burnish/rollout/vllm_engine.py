@@ -22,10 +22,13 @@ from torch import Tensor
 from burnish.config.schema import Config
 from burnish.data.template import Template
 from burnish.errors import InputError, SamplingError
+from burnish.model.adapters import add_adapter
 from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
 from burnish.model.networks import random_network
+from burnish.model.token_rows import end_names
 from burnish.parallel.mesh import Mesh
+from burnish.rollout import updates, vllm_process
 from burnish.rollout.producer import Writer
 from burnish.rollout.samples import Rules, Sample
 
@@ -39,6 +42,16 @@ def check_vllm(config: Config, blueprint: Blueprint, longest: int) -> None:
     if longest > limit and not rollout.allow_long and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise InputError(
             f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
+        )
+    tensors = blueprint.adapter.shapes if blueprint.adapter else {}
+    others = [
+        name for name in tensors if not name.endswith(("lora_A.weight", "lora_B.weight")) and ".score." not in name
+    ]
+    if config.lora and (blueprint.new_tokens or others):
+        raise InputError(
+            f"rollout.engine: vLLM takes only an adapter's low-rank matrices, and this one also has "
+            f"{others[0] if others else 'the rows of new tokens'}. "
+            "Use rollout.engine=builtin, or start from a merged model."
         )
     if config.cluster.address:  # it runs on other nodes
         return
@@ -115,11 +128,18 @@ class VllmEngine:
         self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
     ) -> None:
         self._config, self._blueprint, self._hardware, self._longest = config, blueprint, hardware, longest
+        self._dtype = str(hardware.dtype).removeprefix("torch.")
         self._home = tempfile.TemporaryDirectory(prefix="burnish-vllm-")
         self._process = _Process(config.rollout.python or sys.executable, Path(self._home.name), config.rollout.timeout)
         self.writer: Writer = _VllmWriter(blueprint, template, self._process)
         self._shares_gpu = hardware.device.type == "cuda" and not config.rollout.workers
-        self._loads, self._sizes = 0, dict[str, int]()
+        self._loads = self._rank = 0
+        self._received: dict[str, int] = {}  # each tensor's checksum as it came
+        self._written: dict[str, tuple[int, int]] = {}  # and as vLLM should hold it, with its size
+        with torch.device("meta"):
+            self._skeleton = random_network(blueprint)
+            if config.lora:
+                add_adapter(self._skeleton, config.lora, blueprint.adapter.settings if blueprint.adapter else None)
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         self._loads += 1
@@ -133,68 +153,68 @@ class VllmEngine:
             self._process.call("reload", str(folder))
         shutil.rmtree(folder.with_name(str(self._loads - 1)), ignore_errors=True)
 
+    def _record(self, name: str, received: Tensor, written: Tensor) -> None:
+        self._received[name] = updates.checksum(updates.bits_of(received))
+        self._written[name] = vllm_process.checksum(written, self._dtype), written.numel()
+
     def _write_model(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
-        """Untied: vLLM reloads a tied model's embedding, and goes on with the old output layer."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        config = copy.deepcopy(self._blueprint.config)
-        with torch.device("meta"):
-            skeleton = random_network(self._blueprint)
-        names: dict[Any, list[str]] = {}
-        for name, weight in skeleton.named_parameters(remove_duplicate=False):
-            names.setdefault(weight, []).append(name)
-        copies = {other: first for first, *rest in names.values() for other in rest}
         for index, bucket in enumerate(buckets):
-            self._sizes |= {name: tensor.numel() for name, tensor in bucket.items()}
-            tied = {name: bucket[source].clone() for name, source in copies.items() if source in bucket}
-            named = revert_weight_conversion(skeleton, bucket | tied)  # as a checkpoint has them
+            for name, tensor in bucket.items():
+                self._record(name, tensor, tensor)
+            named = revert_weight_conversion(self._skeleton, bucket)  # as a checkpoint has them
             save_file(
                 {name: tensor.contiguous() for name, tensor in named.items()},
                 folder / f"model-{index}.safetensors",
                 {"format": "pt"},
             )
-        config.architectures = [type(skeleton).__name__]
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config = copy.deepcopy(self._blueprint.config)
+        config.architectures = [type(self._skeleton).__name__]
+        tied = not all(f"{end}.weight" in self._written for end in end_names(self._skeleton))
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
         config.save_pretrained(folder)
 
     def _write_adapter(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
-        tensors = {f"base_model.model.{n.replace('.default', '')}": t for bucket in buckets for n, t in bucket.items()}
+        """With each layer's scale multiplied in, so that vLLM holds just what is written."""
+        tensors = {}
+        for name, tensor in (item for bucket in buckets for item in bucket.items()):
+            layer, is_second, _ = name.partition(".lora_B.")
+            scaled = tensor * self._skeleton.get_submodule(layer).scaling["default"] if is_second else tensor
+            tensors[f"base_model.model.{name.replace('.default', '')}"] = scaled
+            self._record(name, tensor, scaled)
         save_file(tensors, folder / "adapter_model.safetensors")
-        lora, start = self._config.lora, self._blueprint.adapter
-        assert lora
-        settings = {
-            "r": lora.rank,
-            "lora_alpha": lora.alpha,
-            "target_modules": sorted({n.split(".")[-3] for n in tensors}),
-        }
-        (folder / "adapter_config.json").write_text(json.dumps({**(start.settings if start else {}), **settings}))
+        self._rank = max(min(tensor.shape) for tensor in tensors.values())
+        targets = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in tensors})
+        settings = {"r": self._rank, "lora_alpha": self._rank, "target_modules": targets}
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
 
     def _options(self, model: str) -> dict[str, Any]:
         config, rollout, on_gpu = self._config, self._config.rollout, self._hardware.device.type == "cuda"
         self._blueprint.tokenizer.save_pretrained(tokenizer := Path(self._home.name, "tokenizer"))
+        longest = max(self._longest, updates.probe_length(self._blueprint) + 1)
         options = {
             **{"model": model, "tokenizer": str(tokenizer), "skip_tokenizer_init": not rollout.stop},
-            **{
-                "dtype": str(self._hardware.dtype).removeprefix("torch."),
-                "trust_remote_code": config.trust_remote_code,
-            },
+            **{"dtype": self._dtype, "trust_remote_code": config.trust_remote_code},
             **{"generation_config": "vllm", "logprobs_mode": "raw_logprobs", "enable_prefix_caching": True},
-            **{"max_model_len": self._longest, "tensor_parallel_size": rollout.tensor, "enforce_eager": not on_gpu},
+            **{"max_model_len": longest, "tensor_parallel_size": rollout.tensor, "enforce_eager": not on_gpu},
         }
-        if self._longest > getattr(self._blueprint.text_config, "max_position_embeddings", self._longest):
-            options["hf_overrides"] = {"max_position_embeddings": self._longest}  # its rotary table has this length
+        if longest > getattr(self._blueprint.text_config, "max_position_embeddings", longest):
+            options["hf_overrides"] = {"max_position_embeddings": longest}  # its rotary table has this length
         if on_gpu:
             share = rollout.gpu_share or (0.4 if self._shares_gpu else 0.85)
             options |= {"gpu_memory_utilization": share, "enable_sleep_mode": self._shares_gpu}
         if config.lora:
             options |= {
                 "enable_lora": True,
-                "max_lora_rank": next((r for r in _LORA_RANKS if r >= (config.lora.rank or 1)), 512),
+                "max_lora_rank": next((r for r in _LORA_RANKS if r >= self._rank), 512),
             }
         return options
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
-        return self._process.call("checksums", {name: self._sizes[name] for name in names if name in self._sizes})
+        """A tensor that vLLM holds as it was written has the checksum that it came with. Any other has another."""
+        matches = self._process.call("matches", {name: self._written[name] for name in names}, self._dtype)
+        return {name: self._received[name] + (not same) for name, same in matches.items()}
 
     def logprobs(self, ids: list[int]) -> list[float]:
         return self._process.call("logprobs", ids)

@@ -11,6 +11,14 @@ from queue import SimpleQueue
 from typing import Any
 
 
+def checksum(tensor: Any, dtype: str) -> int:
+    """The sum of its bits in the model's type, since vLLM holds some tensors in float32 whatever that type is."""
+    import torch
+
+    values = tensor.data.to(getattr(torch, dtype))
+    return int(values.view(torch.int32 if values.element_size() == 4 else torch.int16).sum(dtype=torch.int64))
+
+
 class Extension:
     """Mixed into each of vLLM's workers."""
 
@@ -22,18 +30,36 @@ class Extension:
             if type(module).__name__ == "LogitsProcessor":
                 module.scale = vars(module).setdefault("burnish_scale", module.scale) / temperature
 
-    def burnish_checksums(self, names: list[str]) -> dict[str, tuple[int, int]]:
-        """The sum of the bits and the size of each weight that vLLM has not fused or packed away."""
-        import torch
+    def burnish_refresh_output_layer(self) -> None:
+        """A reload passes over a tied output layer, which on a CPU multiplies by a packed copy of the old weights."""
+        modules = list(self.model_runner.get_model().modules())
+        embeddings = [module.weight for module in modules if type(module).__name__ == "VocabParallelEmbedding"]
+        for module in modules:
+            if type(module).__name__ == "ParallelLMHead" and any(module.weight is own for own in embeddings):
+                module.quant_method.process_weights_after_loading(module)
 
+    def burnish_checksums(self, names: list[str], dtype: str) -> dict[str, tuple[int, int]]:
+        """The sum of the bits and the size of each tensor that vLLM has not fused or packed away."""
+        model = self.model_runner.get_model()
+        held = dict(model.named_parameters()) | dict(model.named_buffers())
         return {
-            name: (
-                int(own.data.view(torch.int32 if own.element_size() == 4 else torch.int16).sum(dtype=torch.int64)),
-                own.numel(),
-            )
-            for name, own in self.model_runner.get_model().named_parameters()
-            if name in names and own.numel()
+            name: (checksum(held[name], dtype), held[name].numel())
+            for name in names
+            if name in held and held[name].numel()
         }
+
+    def burnish_adapter_checksums(self, number: int, dtype: str) -> dict[str, int]:
+        """From the slot that the layers multiply by. A fused layer has one slice for each of its parts."""
+        manager, found = self.model_runner.lora_manager._adapter_manager, {}
+        slot = manager.lora_index_to_id.index(number)
+        for name, layer in manager.modules.items():
+            parts = manager.packed_modules.get(name, [name])
+            for half in ("A", "B"):
+                slices = getattr(layer, f"lora_{half.lower()}_stacked", None)
+                if isinstance(slices, tuple) and len(slices) == len(parts):
+                    for part, values in zip(parts, slices, strict=True):
+                        found[f"{part}.lora_{half}.default.weight"] = checksum(values[slot], dtype)
+        return found
 
 
 class Server:
@@ -58,6 +84,7 @@ class Server:
 
     def reload(self, folder: str) -> None:
         self._awake().collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        self._llm.collective_rpc("burnish_refresh_output_layer")
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which the old weights filled")
 
@@ -68,15 +95,25 @@ class Server:
         if self._adapter:
             self._awake().llm_engine.remove_lora(self._adapter.lora_int_id)
         self._adapter = LoRARequest(f"version-{number}", number, folder)
+        self._awake().llm_engine.add_lora(self._adapter)
 
-    def checksums(self, sizes: dict[str, int]) -> dict[str, int]:
-        """A weight is whole on every rank, or split so that the sums add up. A vocabulary is padded with zeros."""
-        ranks, found = self._awake().collective_rpc("burnish_checksums", args=(list(sizes),)), {}
-        for name, (first, size) in ranks[0].items():
-            if size >= sizes[name]:
-                found[name] = first
-            elif sum(own[name][1] for own in ranks) == sizes[name] or "embed" in name:
-                found[name] = sum(own[name][0] for own in ranks)
+    def matches(self, written: dict[str, tuple[int, int]], dtype: str) -> dict[str, bool]:
+        """Takes each tensor's checksum and size. Says of those that can be read back whether they are as written."""
+        call, found = self._awake().collective_rpc, {}
+        if self._adapter:  # each rank has a part or a copy, padded with zeros
+            ranks = call("burnish_adapter_checksums", args=(self._adapter.lora_int_id, dtype))
+            copies = [count for count in range(1, len(ranks) + 1) if len(ranks) % count == 0]
+            for name in written.keys() & ranks[0].keys():
+                found[name] = sum(own[name] for own in ranks) in [written[name][0] * count for count in copies]
+            return found
+        # A weight is whole on every rank, or split so that the sums add up. A vocabulary is padded with zeros.
+        ranks = call("burnish_checksums", args=(list(written), dtype))
+        for name, (first, held) in ranks[0].items():
+            expected, size = written[name]
+            if held >= size:
+                found[name] = first == expected
+            elif sum(own[name][1] for own in ranks) == size or "embed" in name:
+                found[name] = sum(own[name][0] for own in ranks) == expected
         return found
 
     def _generate(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
@@ -107,6 +144,8 @@ def _read(requests: SimpleQueue[str]) -> None:
 
 
 if __name__ == "__main__":
+    if os.fork():  # Ray kills an actor's children with it, and then nobody would remove the folder
+        os._exit(0)
     waiting, server = SimpleQueue[str](), Server()
     threading.Thread(target=_read, args=(waiting,), daemon=True).start()
     with os.fdopen(int(sys.argv[1]), "w") as replies:
