@@ -16,6 +16,7 @@ from burnish.data.messages import are_messages, is_transcript, text_of, to_messa
 # A worked solution comes before a bare answer.
 REPLY_COLUMNS = ("completion", "output", "response", "solution", "answer", "tgt", "target", "gold")
 _PAIR, _RANKING = ("chosen", "rejected"), ("responses", "scores")
+_PAIRS = (_PAIR, ("chosen_response", "rejected_response"), ("preferred_output", "non_preferred_output"))
 _ASSISTANT = "\n\nAssistant:"
 
 
@@ -102,7 +103,22 @@ def split_answers(fields: Fields, answers: list[Any]) -> tuple[Conversation | No
         shared += 1
     if not shared or any(reply[shared]["role"] != "assistant" for reply in replies):
         raise Unusable("answers to different prompts")
-    return complete(fields, replies[0][:shared]), [reply[shared:] for reply in replies]
+    opening = [*_earlier_turns(fields, replies[0]), *replies[0][:shared]]
+    return complete(fields, opening), [reply[shared:] for reply in replies]
+
+
+def _earlier_turns(fields: Fields, chat: list[Message]) -> list[Message]:
+    """A prompt column of messages comes before answers that have user turns, unless they repeat it."""
+    value = unpack_cell(fields.get("prompt"))
+    if "prompt" not in fields.remaining(["prompt"]) or not are_messages(value):
+        return []
+    turns = to_messages(value, fields)
+    while turns and turns[-1] in chat:
+        turns.pop()
+    if not turns or chat[0]["role"] == "system" or turns[-1]["role"] == "user":
+        return []
+    fields.take("prompt", "holds the earlier turns")
+    return turns
 
 
 def _is_whole_chat(value: Any) -> bool:
@@ -153,7 +169,7 @@ def _judged_pair(fields: Fields, names: tuple[str, str], verdict: str, *, first_
 
 
 def _pair(fields: Fields) -> list[Any] | None:
-    for chosen, rejected in (_PAIR, ("chosen_response", "rejected_response")):
+    for chosen, rejected in _PAIRS:
         if chosen in fields and rejected in fields:
             return [fields.take(chosen, "is the better answer"), fields.take(rejected, "is the worse answer")]
     # In ms-swift's rows, the better answer is the row's own reply.

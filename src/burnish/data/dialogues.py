@@ -9,7 +9,7 @@ from burnish.data.errors import RowError, Unusable
 from burnish.data.fields import Fields, is_empty
 from burnish.data.groups import Group
 from burnish.data.layouts import CHAT_COLUMNS, Opening, check_weight, is_undesirable, read_opening
-from burnish.data.messages import are_messages, text_of
+from burnish.data.messages import are_messages, is_transcript, text_of
 from burnish.data.records import Limits, Record, prompt_tokens_as_text
 from burnish.data.template import Template
 from burnish.data.token_ids import labelled_ids
@@ -72,7 +72,8 @@ def read_dialogue(fields: Fields, *, transcripts: bool = True) -> Dialogue | str
         text = text_of(fields.take("text", "is trained whole"))
         fields.find_repeats(text)
         return text
-    is_ranked = (column is None and chat is None) or "other_answer" in fields or "sort" in fields
+    has_verdict = any(name in fields for name in ("other_answer", "sort", "preferred_output"))
+    is_ranked = (column is None and chat is None) or has_verdict
     if not named and is_ranked and "chosen" not in fields and (ranking := read_ranking(fields)):
         return _after(ranking.prompt, ranking.best)
 
@@ -101,8 +102,11 @@ def _with_reply(fields: Fields, opening: Opening, column: str, *, replaces_last:
         fields.fates["a chat's last reply"] = "gives way to columns.answer"
         prompt = prompt.without_last()
     reply = reply_messages(fields.take(column, "is the reply"), fields)
-    if not reply[-1]["content"].strip() and "tool_calls" not in reply[-1]:
+    has_call = "tool_calls" in reply[-1] or any(fields.remaining(("tool_calls", "function_call")))
+    if not reply[-1]["content"].strip() and not has_call:
         raise Unusable("an empty reply")
+    if opening.text is None and is_transcript(fields.get(opening.column)):  # the space belongs to "Assistant: "
+        reply[0] = reply[0] | {"content": reply[0]["content"].removeprefix(" ")}
     if reply[: len(prompt.messages)] == prompt.messages:  # the whole chat, prompt and all
         reply = reply[len(prompt.messages) :] or reply
     for name in fields.remaining(("reasoning", "reasoning_content")):

@@ -13,7 +13,10 @@ from burnish.errors import suggest
 UNUSED, IGNORED, REPEATED = "is not used", "is ignored", "repeats what the row already has"
 
 MEDIA_COLUMNS = ("image", "images", "image_url", "image_path", "pixel_values", "video", "videos", "audio", "audios")
-SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
+SYSTEM_COLUMNS = (
+    *("system", "system_prompt", "system_message", "system_instruction", "sys_prompt"),
+    *("systemprompt", "systemmessage", "systeminstruction"),  # as in systemPrompt
+)
 CONTEXT_COLUMNS = ("context", "contexts", "passage", "passages", "document", "documents")
 WEIGHT_COLUMNS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "response_mask")
@@ -67,6 +70,11 @@ class Fields:
             self.row |= instances[0]
             self._names |= {_key(name): name for name in instances[0]}
             self.take("instances", "gives the input and the output")
+        request = parse_cell(self.get("input")) if "preferred_output" in self else None
+        if isinstance(request, Mapping) and "input" not in settings.ignored:  # OpenAI's pairs
+            self.row |= request
+            self._names |= {_key(name): name for name in request}
+            self.take("input", "holds the conversation")
         named = {standard: self._find(standard, name) for standard, name in settings.named.items()}
         for key in settings.ignored:
             if key in self._names:

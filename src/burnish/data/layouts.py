@@ -38,6 +38,7 @@ KNOWN_COLUMNS = frozenset(
 # The texts that make up a prompt, in the order in which they are joined.
 _PARTS = ("instruction", "prompt", "src", *CONTEXT_COLUMNS, "question", "problem", "query", "input")
 _SHORT = 20  # characters. So short a text may stand inside a prompt by chance
+_SHORT_QUESTION = 3  # a prompt beside a question is mostly made from it
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ def _joined(fields: Fields, column: str, text: str) -> str:
             continue  # turns or a structure, which others read or refuse
         part = _flattened(value)
         is_alpaca = name == "input" and fields.own_name(column).lower() == "instruction"
-        if not is_alpaca and any(_repeats(part, other) for other in parts.values()):
+        is_question = name in ("question", "problem", "query")
+        if not is_alpaca and any(_repeats(part, other, is_question=is_question) for other in parts.values()):
             fields.take(name, REPEATED)
             continue
         fields.take(name, "follows the instruction" if is_alpaca else "joins the prompt")
@@ -148,9 +150,10 @@ def _joined(fields: Fields, column: str, text: str) -> str:
     return fields.settings.separator.join(parts[name] for name in order)
 
 
-def _repeats(part: str, text: str) -> bool:
+def _repeats(part: str, text: str, *, is_question: bool = False) -> bool:
     part, text = squeezed(part), squeezed(text)
-    return part in text if len(part) >= _SHORT else text == part or text.endswith(f" {part}")
+    is_distinctive = len(part) >= (_SHORT_QUESTION if is_question else _SHORT)
+    return part in text if is_distinctive else text == part or text.endswith(f" {part}")
 
 
 def _flattened(value: Any) -> str:
@@ -233,7 +236,9 @@ def _tools(fields: Fields) -> Tools:
         if not all(isinstance(tool, dict) for tool in listed):
             own = fields.own_name(name)
             raise RowError(f"'{own}' should be a list of JSON function definitions. {how_to_ignore(own)}")
-        tools += [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+        for tool in listed:
+            function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+            tools.append(tool if "function" in tool else {"type": "function", "function": function})
     return tools or None
 
 
@@ -246,6 +251,11 @@ def check_weight(fields: Fields) -> None:
                 raise Unusable("a weight of 0")
     if "is_system" in fields and as_flag(fields.get("is_system")) is False:
         fields.take("is_system", "is false")
+
+
+def is_marked_wrong(fields: Fields) -> bool:
+    """Like `is_undesirable`, for a method that leaves the label to its rewards."""
+    return as_flag(fields.get("kto_tag")) is False or str(fields.get("label")).strip().lower() == "false"
 
 
 def is_undesirable(fields: Fields) -> bool:

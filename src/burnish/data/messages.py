@@ -18,11 +18,12 @@ _CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "bot", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "ai", "bot", "model", *_CALLERS), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training", "trainable")
+_TEXT_PARTS = {"text", "input_text", "output_text"}
 _PREFILLS = ("prefix", "partial")
 _UNSUPPORTED = {
     **dict.fromkeys(MEDIA_COLUMNS, "holds images or other media, which are not supported"),
@@ -60,7 +61,33 @@ def _turns_in(item: Any) -> list[Mapping[str, Any]]:
         raise RowError(f"a message needs a role and content, but one is {item!r:.60}")
     if item and all(key in _ROLES for key in item) and "function_call" not in item:  # {"human": ..., "assistant": ...}
         return [{"role": role, "content": text} for role, text in item.items() if text is not None]
-    return [item]
+    if not {"role", "from"} & set(map(column_key, item)):
+        raise RowError(f"expected text or a message with a role, found {item!r:.60}. A data.layout can reshape it")
+    return _from_blocks(item) if _are_parts(item.get("content")) else [item]
+
+
+def _from_blocks(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Anthropic's messages, among others, have reasoning, calls and results as parts of their content."""
+    results: list[Mapping[str, Any]] = []
+    rest: dict[str, Any] = {**turn, "content": []}
+    for part in turn["content"]:
+        kind = part.get("type")
+        if kind == "tool_result":
+            call_id, result = part.get("tool_use_id"), part.get("content")
+            results.append({"role": "tool", "tool_call_id": call_id, "content": "" if result is None else result})
+        elif kind == "tool_use":
+            rest["tool_calls"] = [*(rest.get("tool_calls") or ()), part]
+        elif kind in _REASONING:
+            rest[kind] = (rest.get(kind) or "") + text_of(part.get(kind) or part.get("text", part))
+        else:
+            rest["content"].append(part)
+    return [*results, rest] if rest["content"] or not results else results
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and ("type" in part or "text" in part) for part in content
+    )
 
 
 def _message(turn: Mapping[str, Any], fields: Fields) -> Message:
@@ -81,13 +108,15 @@ def _message(turn: Mapping[str, Any], fields: Fields) -> Message:
         calls, content = [*calls, *as_list(parse_cell(content))], ""
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in calls]
-    if reasoning := "\n\n".join(dict.fromkeys(text_of(item.pop(key)) for key in _REASONING if key in item)).strip():
+    thoughts = [text_of(item.pop(key)) for key in _REASONING if key in item and message["role"] == "assistant"]
+    if reasoning := "\n\n".join(dict.fromkeys(thoughts)).strip():
         message["reasoning_content"] = reasoning
     if content is None and len(message) == 1:
         raise RowError(f"a message from '{speaker}' has no content")
     message["content"] = "" if content is None else _content(content, message["role"], fields)
 
-    for key in item.keys() & _WEIGHTS:
+    is_labelled = isinstance(item.get("label"), bool)  # any other label is a class or a grade
+    for key in item.keys() & {*_WEIGHTS, *["label"] * (is_labelled and message["role"] == "assistant")}:
         message |= _weight(key, item.pop(key), message["role"])
         fields.fates[f"a message's {key}"] = "says whether its turn is trained"
     if any([as_flag(item.pop(key, False)) for key in _PREFILLS]):  # noqa: C419 - each is popped
@@ -104,9 +133,11 @@ def _content(content: Any, role: str, fields: Fields) -> str:
     is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
     if role == "tool" and isinstance(content, list | Mapping) and not is_parts:
         return json.dumps(content, ensure_ascii=False)
-    if not is_parts:
+    if not _are_parts(content):
         return text_of(content)
-    others = {column_key(part["type"]) for part in content if part.get("text") is None}
+    # A table gives an image's part an empty text, and some formats give one part both.
+    others = {column_key(part.get("type") or "text") for part in content if not part.get("text")} - _TEXT_PARTS
+    others |= {key for part in content for key in MEDIA_COLUMNS if part.get(key) and part.get("text")}
     for kind in sorted(others):
         if kind not in fields.settings.ignored:
             raise RowError(f"a message has a part of type '{kind}', and only text is supported. {how_to_ignore(kind)}")

@@ -12,7 +12,7 @@ from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import Unusable
 from burnish.data.fields import UNUSED, WEIGHT_COLUMNS, Fields
 from burnish.data.groups import Ids
-from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, read_opening
+from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, is_marked_wrong, read_opening
 from burnish.data.messages import is_transcript
 from burnish.data.records import Record
 from burnish.data.template import Template
@@ -35,7 +35,7 @@ class Prompt:
 class Question:
     conversation: Conversation
     value: str | list[Message]
-    reply: str | None = None  # the row's own, which was taken off
+    reply: Message | None = None  # the row's own, which was taken off
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class PromptReader:
         else:
             question = read_question(fields, transcripts=self.transcripts)
             ids, value = self.template.prompt_ids(question.conversation), question.value
-            user_texts, gold = question.conversation.user_texts, gold_answer(fields, question.reply)
+            reply = question.reply["content"] if question.reply else None
+            user_texts, gold = question.conversation.user_texts, gold_answer(fields, reply)
         fields.close(trains_replies=False, for_rewards=self.reward_arguments)
         fields.fates |= {name: TO_REWARDS for name, fate in fields.fates.items() if fate == UNUSED}
         if not len(ids):
@@ -77,13 +78,13 @@ class PromptReader:
         return Record(prompt, user_texts, len(ids), len(ids))
 
 
-def read_question(fields: Fields, *, transcripts: bool = True) -> Question:
+def read_question(fields: Fields, column: str | None = None, *, transcripts: bool = True) -> Question:
     """Of a ranked row, only the prompt is used. Of a worked row, the last reply is taken off."""
     if (not has_prompt(fields) or is_transcript(fields.get("chosen"))) and (ranking := read_ranking(fields)):
         if ranking.prompt is None:
             raise Unusable("answers with no prompt")
         return Question(ranking.prompt, ranking.prompt.messages)
-    opening = read_opening(fields, transcripts=transcripts)
+    opening = read_opening(fields, column, transcripts=transcripts)
     conversation, last = opening.conversation, opening.conversation.messages[-1]
     if opening.text is not None:
         return Question(conversation, opening.text)
@@ -92,7 +93,7 @@ def read_question(fields: Fields, *, transcripts: bool = True) -> Question:
     if len(conversation.messages) == 1:
         raise Unusable("empty prompt")
     fields.fates["a prompt's last assistant turn"] = "is taken off, and the model writes that turn anew"
-    return Question(conversation.without_last(), conversation.messages[:-1], last["content"])
+    return Question(conversation.without_last(), conversation.messages[:-1], last)
 
 
 def gold_answer(fields: Fields, reply: str | None = None) -> Any:
@@ -103,6 +104,8 @@ def gold_answer(fields: Fields, reply: str | None = None) -> Any:
         return nested["ground_truth"]
     is_ranked = "sort" in fields  # in PaddleNLP's pairs, no reply is a gold answer
     names = [name for name in GOLD_COLUMNS if not (is_ranked and name in ("tgt", "response"))]
+    if is_marked_wrong(fields) and (reply is not None or "completion" in fields):  # KTO's undesirable reply
+        names, reply = [name for name in names if name != "completion"], None
     column = fields.first(name for name in names if fields.is_named(name) or not fields.is_taken(name))
     if column is None or fields.get(column) is None:
         return reply

@@ -44,7 +44,7 @@ def gold_text(gold: Any) -> str | None:
         number = Decimal(str(gold))
         return format(number, "f") if number.is_finite() else None
     if not isinstance(gold, str):
-        return None
+        return str(gold) if isinstance(gold, bool) or (gold and isinstance(gold, list | dict)) else None
     *before, rest = BOX.split(gold := with_decimal_point(gold))
     return (before and box_content(rest)) or gold.rpartition("####")[2].strip() or gold.strip() or None
 
@@ -63,6 +63,8 @@ def doubt_about(gold: Any, text: str) -> str | None:
     """Why no rule can use this gold answer, whose `gold_text` is `text`."""
     if isinstance(gold, CommaCell) and _EITHER_MARK.fullmatch(gold):
         return "a gold answer like 1.200, which beside semicolons or decimal commas may mean 1200 or 1.2"
+    if isinstance(gold, dict) or (isinstance(gold, list) and len(gold) > 1):
+        return "a list or an object in place of one gold answer"
     boxes = BOX.split(gold)[1:] if isinstance(gold, str) else []
     if len(set(map(box_content, boxes))) > 1:
         return "a gold solution with several different boxes"

@@ -59,6 +59,7 @@ _BOUND_BEFORE = re.compile(
             rf"(?:\d|{_NUMERAL}|{_SCALE}){_JOINT}",
             rf"\d ?{UNIT}(?: and)? ?",  # 2 hours 30 minutes
             r"[(\[{] ?-?[\d./]+(?:, ?-?[\d./]+)*, ?",  # a point or an interval
+            r"\d, \d+, (?:and |or )?|(?:\d|(?<![a-z<])[a-z])[<>] ?",  # 3, 4, 5 and x>5
             r"(?:[\^_/√∛±÷≤≥≠]|[<>]=| [<>]|\\[a-z]+|根号|分之) ?[({\[]?|[}\]]\{",
             rf"{_OPERAND} ?[-+*] ?\(?|\d[(x]|[a-z][-*(]|\S [-+*] ",
             r"-\(|\|-|正负",
@@ -79,6 +80,7 @@ _BOUND_AFTER = re.compile(
             rf"[)}}]*[ -]?(?:{_SCALE}|{MONTH}|of {MONTH})|个?半|多(?!少)|余|分之|的(?:平方|立方|.{{1,3}}次方|倒数)",
             r"[ -](?:squared|cubed|factorial|pi|sqrt|halves|thirds|[a-z]+illion|mil|[bm]n|k"
             r"|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+            r"|(?:half|third|fourth|fifth)(?![ -][a-z])"
             r"|and (?:a|one)[ -](?:half|third|quarter)|or (?:more|less|fewer)|below zero)\b",
         )
     ),
