@@ -47,8 +47,10 @@ def test_a_full_disk_keeps_the_last_checkpoint(offline, cli):
 
 
 def test_a_read_only_folder(offline, cli, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EROFS, "Read-only file system")
+    def refuse(path, *arguments, mkdir=Path.mkdir, **keywords):
+        if path.name == "run":
+            raise OSError(errno.EROFS, "Read-only file system")
+        mkdir(path, *arguments, **keywords)
 
     monkeypatch.setattr(Path, "mkdir", refuse)  # permissions do not bind root, whom tests often run as
     done = cli("train", offline, "method=sft")

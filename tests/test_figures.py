@@ -1,5 +1,6 @@
 """A figure of an RL run is true or absent."""
 
+import json
 import random
 from contextlib import closing
 from itertools import count
@@ -187,3 +188,9 @@ def test_a_check_that_runs_out_of_time_scores_0_and_is_counted(evaluate, say):
     say("\\boxed{9^{9^{9^{9}}}}", *["\\boxed{7}"] * 7)
     metrics = evaluate(reward={"source": "boxed", "timeout": 1})
     assert (metrics["reward"], metrics["timed_out"], metrics["failed"]) == (7 / 8, 1 / 8, 0)
+
+
+def test_samples_keep_chinese_readable(grpo):
+    rows = [{"prompt": "一加一\N{LINE SEPARATOR}等于几", "answer": "二"}]
+    lines = (burnish.train(grpo, data=rows, steps=1, batch_size=1).output / "samples.jsonl").read_text().splitlines()
+    assert "一加一" in lines[0] and [json.loads(line)["prompt"] for line in lines] == [rows[0]["prompt"]] * 4

@@ -1,7 +1,9 @@
 """Burnish deletes or replaces only what it wrote, and makes no copy of private text that others can read."""
 
 import json
+import os
 import shutil
+import signal
 import stat
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import yaml
 
 import burnish
 from burnish import InputError
+from burnish.objectives.terms import Term
 from burnish.observe.logs import StepLog
 
 THEIRS = {"model/README.md": "mine", "model/q4.gguf": "GGUF", "model/.git/HEAD": "ref", "notes.txt": "n"}
@@ -108,6 +111,15 @@ def test_afresh_replaces_the_run_once_and_keeps_a_users_files(sft):
     assert names[0] == names[1] | set(THEIRS) and found("run", THEIRS) == THEIRS
     assert "afresh" not in yaml.safe_load(Path("run/config.yaml").read_text())
     assert burnish.train("run", steps=3).metrics[:2] == again.metrics
+
+
+def test_a_stopped_run_does_not_advise_a_command_that_would_delete_it(sft):
+    def stopping(results):
+        os.kill(os.getpid(), signal.SIGINT)
+        return {"loss": Term(-results[0].logprobs.sum(), "token", 1.0)}
+
+    with pytest.raises(burnish.Interrupted, match="same command without afresh=true resumes"):
+        burnish.train(sft, afresh=True, objective=stopping, batch_size=1)
 
 
 @pytest.mark.parametrize(

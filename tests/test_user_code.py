@@ -59,6 +59,27 @@ def test_a_function_keeps_the_modes_that_its_file_set():
     assert not load_function(spec, "reward")() and load_function(spec, "objective")() and torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_notebook_with_gradients_off_still_learns_and_keeps_its_mode(offline, mode):
+    with mode():
+        outcome = burnish.train(offline, method="sft", steps=1)
+        assert not torch.is_grad_enabled()
+    assert outcome.metrics[0]["grad_norm"] > 0
+
+
+def test_a_files_functions_share_one_import_for_each_job(keys):
+    written(
+        "multi.py",
+        "open('imports', 'a').write('x')\nCACHE = {}\n"
+        "def first(completions):\n    CACHE['seen'] = CACHE.get('seen', 0) + 1\n    return [0] * len(completions)\n"
+        "def second(completions):\n    return [CACHE.get('seen', 0)] * len(completions)\n",
+    )
+    for output in ("a", "b"):
+        outcome = burnish.train(keys, reward=["multi.py:first", "./multi.py:second"], output=output)
+        assert column(outcome, "reward/second") == [1, 2]
+    assert Path("imports").read_text() == "xx"
+
+
 def test_a_digest_follows_a_files_code_and_its_neighbours_but_not_comments():
     written("limits_of_mine.py", "MOST = 5\n")
     first = function_digest(spec := written("own.py", "import limits_of_mine\ndef f(): return 1\n") + ":f")

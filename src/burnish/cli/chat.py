@@ -8,7 +8,7 @@ from burnish.config.loading import flatten, load_config, parse_overrides
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
 from burnish.observe.terminal import note, printable
-from burnish.training.run_folder import config_of_run
+from burnish.store.result import config_of_run
 
 _KEYS = (
     *("system_prompt", "chat_template", "template_kwargs", "max_length", "seed"),

@@ -10,7 +10,7 @@ from burnish.compat.specs import write_spec
 from burnish.compat.table import NO_LIMIT, Job, Key
 from burnish.data.readers import is_text
 from burnish.errors import InputError, suggest
-from burnish.training.run_folder import config_of_run
+from burnish.store.result import config_of_run
 
 TABLES = {"": KEYS}
 _SCRIPTS = {"pretrain_cpm9g.py": "pretrain", "sft_cpm9g.py": "finetune", "sft_cpm9g_delta.py": "finetune"}

@@ -52,7 +52,12 @@ def run_training(config: Config) -> Outcome:
     with muted(os.environ.get("RANK", "0") != "0"):  # under torchrun, every rank gets here
         folder, saved = _open_folder(config)
     resolved = folder.origin.inputs.resolved(config)
-    return on_ranks(partial(_train, folder), partial(_prepare_training, folder, saved), resolved)
+    try:
+        return on_ranks(partial(_train, folder), partial(_prepare_training, folder, saved), resolved)
+    except BurnishError as error:
+        if config.afresh and "same command resumes" in str(error):
+            raise type(error)(str(error).replace("same command", "same command without afresh=true")) from error
+        raise
 
 
 def _open_folder(config: Config) -> tuple[RunFolder, Config | None]:

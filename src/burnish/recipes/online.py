@@ -26,7 +26,7 @@ from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
 from burnish.rollout.sources import OtherModels, OwnModel, Source, check_samplers
 from burnish.rollout.worker import Setup
-from burnish.training.checkpoints import Checkpoint
+from burnish.store.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Work
 from burnish.training.passes import Pass
 
@@ -227,10 +227,10 @@ class OnlineRecipe(Recipe[Prompt]):
         return {"round": batches, "age": age, **self._rounds.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._round = [Batch.from_state({"temperature": self.config.rollout.temperature, **b}) for b in state["round"]]
+        self._round = [Batch.from_state(batch) for batch in state["round"]]
         self._age = state["age"]
         if self.stored.format1 and self.stored.format1.changed_rows:  # samples drawn ahead may be of other prompts
-            for entry in state.get("ahead", ()):
+            for entry in state["ahead"]:
                 entry.pop("groups", None)
         self._rounds.restore(state)
 

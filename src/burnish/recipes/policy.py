@@ -163,7 +163,7 @@ class PolicyRecipe(OnlineRecipe):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.normalizer = Normalizer(**state.get("normalizer", {}))
+        self.normalizer = Normalizer(**state["normalizer"])
         self.multiplier = Multiplier(**state["multiplier"]) if self.multiplier else None
 
 

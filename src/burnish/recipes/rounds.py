@@ -138,7 +138,7 @@ class Rounds:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._drawn = state["drawn"]
-        for entry in state.get("ahead", ()):
+        for entry in state["ahead"]:
             self._ahead.append(own := _Round(entry["step"], range(*entry["batches"])))
             if "groups" in entry:
                 pairs = zip(self._prompts(own.batches), entry["groups"], strict=True)

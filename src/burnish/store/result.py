@@ -86,5 +86,5 @@ def base_of(adapter: str | Path, named: str) -> str:
             return str(place)
     raise InputError(
         f"{named} no longer has the weights that the adapter {adapter} was trained on. "
-        "Restore them, or write their new place in the adapter's adapter_config.json."
+        "Restore them, or export the adapter and write their new place in its adapter_config.json."
     )

@@ -55,7 +55,8 @@ def _take(saved: Config, config: Config, keys: list[str]) -> str:
         before, now = (attrgetter(section)(own) if section else own for own in (saved, config))
         if before and now and _can_take(key, saved, config) and getattr(before, name) != getattr(now, name):
             setattr(now, name, getattr(before, name))
-            taken.append(f"{key}={to_json(stored[key]):.80}" if key in stored else key)
+            if getattr(now, name) is not None:
+                taken.append(f"{key}={to_json(stored[key]):.80}" if key in stored else key)
     return ", ".join(taken)
 
 

@@ -19,15 +19,13 @@ from burnish.observe.terminal import note
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.checksums import checksums, has_checksum
 from burnish.store.record import RECORD, Record, saved_config
-from burnish.store.result import INPUTS, config_of_run, has_model, read_record
+from burnish.store.result import INPUTS, has_model, read_record
 from burnish.store.upgrade import named_evaluations
 from burnish.training import files
 from burnish.training.checkpoints import newest_whole, remove_checkpoint
 from burnish.training.inputs import Inputs
 from burnish.training.links import make_links
 from burnish.training.origin import Origin
-
-__all__ = ["RunFolder", "config_of_run", "dump_yaml"]
 
 _OTHER_FILES = ("trace.json", "held_out.json")
 
