@@ -94,3 +94,22 @@ def test_check_and_an_out_of_memory_error_give_the_same_advice(large, offline, c
     assert "It fits" in cli("check", offline | {"method": "sft"}).out
     with pytest.raises(BurnishError, match=r"Memory ran out. For the activations .* recompute=true or micro_tokens="):
         burnish.train(offline, method="sft", objective=lambda _: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/", {"memory.max": 2**26}),
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 2**26, "other/memory.max": 1}),
+        ("5:cpu:/other\n4:memory:/docker/abc\n0::/", {"memory/memory.limit_in_bytes": 2**26}),
+    ],
+)
+def test_check_respects_a_containers_memory_limit(offline, cli, tmp_path, monkeypatch, membership, limits):
+    monkeypatch.setattr("burnish.model.hardware._CGROUPS", tmp_path)
+    monkeypatch.setattr("burnish.model.hardware._MEMBERSHIP", tmp_path / "cgroup")
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    assert "It fits" in cli("check", offline | {"method": "sft"}).out
+    for name, limit in limits.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{limit}\n")
+    assert "It does not fit in 0.1 GiB" in cli("check", offline | {"method": "sft"}).out

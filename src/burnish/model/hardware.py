@@ -1,8 +1,9 @@
 """The device, its precision and its memory."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -13,6 +14,7 @@ from burnish.observe.terminal import note
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Hardware:
         """In all, not what is free now: automatic choices should not change from run to run."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total
+        return min([psutil.virtual_memory().total, *_container_limits()])
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -59,6 +61,18 @@ def tf32_products(on: bool) -> Iterator[None]:
         yield
     finally:
         backend.fp32_precision = before
+
+
+def _container_limits() -> Iterator[int]:
+    """Of this process's cgroup and of each one above it, under either version of cgroups."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (own, *own.parents):  # a container may see only its own group, as the root
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                yield int((_CGROUPS / controllers / folder / name).read_text())
 
 
 def _device(name: str) -> torch.device:

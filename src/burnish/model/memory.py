@@ -54,17 +54,17 @@ class Footprint:
         text, size = blueprint.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
-        key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
-            getattr(text, "head_dim", 0) or width // heads
-        )
+        head_width = getattr(text, "head_dim", 0) or width // heads
+        query_width, key_width = heads * head_width, (getattr(text, "num_key_value_heads", None) or heads) * head_width
         # A gated block keeps two inner tensors, or four under LoRA. GPT-2's, whose size has another name, keeps five.
         gated = isinstance(getattr(text, "intermediate_size", None), int)
         inner = (4 if config.lora else 2) * text.intermediate_size if gated else 20 * width
         norms = 8 * width + 2 * size * width  # their inputs stay in float32
-        per_layer = (
-            norms // (layout.tensor if layout.sequence else 1)
-            + size * (2 * width + 2 * key_width + inner) // layout.tensor
-        )
+        attention = 2 * width + 2 * key_width
+        if hardware.device.type == "cuda":  # FlexAttention keeps its inputs and its output, and head norms their inputs
+            head_norms = any(name.endswith(".q_norm") for name, _ in skeleton.named_modules())
+            attention = 2 * query_width + 2 * key_width + head_norms * (query_width + key_width)
+        per_layer = norms // (layout.tensor if layout.sequence else 1) + size * (attention + inner) // layout.tensor
         # A first stage has a share of the layers, but as many micro-batches under way as there are stages.
         inputs = 4 * width // (layout.tensor if layout.sequence else 1)
         activations = per_layer + inputs * layers if config.recompute else per_layer * layers
