@@ -7,18 +7,19 @@ from types import SimpleNamespace
 os.environ["HF_HUB_OFFLINE"] = "1"  # before Transformers is imported: no test may need the network
 
 import pytest
-import tiny
 import torch
 
-from burnish.cli.main import main
-
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported: its kernels then run on the CPU
+    os.environ["TRITON_INTERPRET"] = "1"  # before the product imports Triton: its kernels then run on the CPU
+
+import tiny
+
+from burnish.cli.main import main
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and (not torch.cuda.is_available() or "pretend_cuda" in sys.modules):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 

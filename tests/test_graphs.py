@@ -1,4 +1,4 @@
-"""The step that CUDA graphs record, with a stand-in for the recording. Triton's interpreter runs the kernel."""
+"""The step that CUDA graphs record, with stand-ins for the recording and for the kernel of test_paged.py."""
 
 from functools import partial
 
@@ -7,13 +7,14 @@ import test_sampler
 import tiny
 import torch
 from test_sampler import MANY_ENDS, ids_of
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from burnish.rollout import builtin, cache, graphs, weights
+from burnish.objectives.terms import Wants
+from burnish.rollout import builtin, cache, draw, graphs, weights
 
 paged = pytest.importorskip("burnish.rollout.paged")
-write = partial(test_sampler.write, group_size=1)  # the interpreter is slow
+write = partial(test_sampler.write, group_size=1)
 WAITS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh", "masked_select", "equal")
 
 
@@ -41,19 +42,26 @@ class Trace(TorchDispatchMode):
         return output
 
 
-class Launcher:
-    """A launch is one call in the trace, whatever the interpreter does to run it."""
-
-    kernel = paged._attend
-
-    def __getitem__(self, grid):
-        def launch(*arguments, **constants):
-            trace = _get_current_dispatch_mode()
-            trace.calls.append((grid, constants, [trace.describe(value) for value in arguments]))
-            with _disable_current_modes():
-                self.kernel[grid](*arguments, **constants)
-
-        return launch
+def attend(layer, paths, table, query, key, value):
+    """`paged.attend` with masks, since Triton's interpreter would take minutes."""
+    (slot, position, home, path), scoring = table.T, layer.scoring
+    depths, earlier = torch.arange(paths.shape[1]), torch.arange(layer.keys.shape[2])
+    prompt, context = (position - slot)[:, None], []
+    for of_prompts, own, new in ((layer.prompt_keys, layer.keys, key), (layer.prompt_values, layer.values, value)):
+        stored = (
+            torch.zeros_like(own)
+            .transpose(1, 2)
+            .index_put((home, slot), new.transpose(0, 1) * (position > 0)[:, None, None], True)
+        )
+        written = torch.zeros_like(own[:, 0, :, 0]).index_put((home, slot), (position > 0).to(own), True) > 0
+        own.copy_(torch.where(written[:, None, :, None], stored.transpose(1, 2), own))
+        whole = torch.cat([of_prompts[:, paths[path]], own[home].transpose(0, 1)], 2)
+        context.append(whole.repeat_interleave(len(query) // len(key), 0))
+    ages = torch.cat([torch.where(depths < prompt, position[:, None] - depths, -1), slot[:, None] - earlier], 1)
+    scores = (context[0] @ query[..., None])[..., 0] * scoring.scale
+    scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
+    scores = scores.masked_fill((ages < 0) | (ages >= (scoring.window or 2**30)), -torch.inf)
+    return (scores.softmax(-1)[:, :, None] @ context[1])[:, :, 0]
 
 
 class StandIn:
@@ -62,10 +70,10 @@ class StandIn:
     def __init__(self):
         self.buckets, self.replays = [], 0
 
-    def capture(self, step):
+    def capture(self, step, rows):
         with Trace() as first:
             output = step()
-        self.buckets.append(step.args[0])
+        self.buckets.append(rows)
 
         def replay():
             self.replays += 1
@@ -82,10 +90,11 @@ def recorder(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("test_gpu.py records real graphs")
     recorder = StandIn()
-    monkeypatch.setattr(paged, "_attend", Launcher())
+    monkeypatch.setattr(paged, "attend", attend)
+    monkeypatch.setattr(builtin, "_STEPS_AHEAD", 4)
     monkeypatch.setattr(builtin, "can_compile", lambda _: False)
-    monkeypatch.setattr(builtin, "can_capture", lambda _: True)
-    monkeypatch.setattr(graphs, "Recorder", lambda _: recorder)
+    monkeypatch.setattr(builtin, "decodes_on_device", lambda _: True)
+    monkeypatch.setattr(builtin, "Recorder", lambda _: recorder)
     monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
     monkeypatch.setattr(cache, "_flash", cache._portable)  # as on CUDA
     monkeypatch.setattr(weights, "can_pack", lambda _: False)
@@ -95,7 +104,7 @@ def recorder(monkeypatch):
 
 def assert_stock_samples(model, written, atol=1e-4, **settings):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(builtin, "can_capture", lambda _: False)
+        patch.setattr(builtin, "decodes_on_device", lambda _: False)
         expected = write(model, **settings)
     assert ids_of(written) == ids_of(expected)
     for (sample, _), (other, _) in zip(written, expected, strict=True):
@@ -119,9 +128,44 @@ def test_a_bucket_is_captured_once_and_sees_the_adapter(llama, recorder):
     for weight in model.trainable().values():
         weight.data += 0.1 * torch.randn_like(weight)
     written = write(model, min_new_tokens=12)
-    assert recorder.buckets == [2, 7]  # the probe's, and one for every length of the answers
+    assert recorder.buckets == [2, 8]  # the probe's, and one for every length of the answers
     assert recorder.replays == 3 + 11
     assert_stock_samples(model, written, min_new_tokens=12)
+
+
+SETTINGS = [
+    {"temperature": 0.7, "min_new_tokens": 6},
+    {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.5, "min_new_tokens": 3},
+    {"temperature": 0, "stop": ["a", "e", "o"]},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_steps_that_the_host_has_not_read_count_for_every_rule(llama, recorder, settings):
+    model = tiny.load(llama, rollout={"eos_ids": list(range(3, 60))})
+    settings = {"prompts": test_sampler.PROMPTS[-2:], "group_size": 2, "max_new_tokens": 9, **settings}
+    assert_stock_samples(model, write(model, **settings), **settings)
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.3, 0.9, 0.999])
+def test_bisection_finds_the_nucleus_that_sorting_finds(top_p):
+    logits = torch.randn(9, 500, generator=torch.Generator().manual_seed(0)) * torch.arange(9)[:, None] ** 2
+    weights = logits.round().softmax(-1)  # with ties, from flat to nearly certain
+    ordered = weights.sort(descending=True).values
+    expected = ordered.gather(1, (ordered.double().cumsum(-1) < top_p).sum(-1, keepdim=True))
+    assert torch.equal(draw._bisected_floor(weights, top_p), expected)
+
+
+def test_joined_projections_give_what_separate_ones_do(model_of, monkeypatch):
+    model, sequences = tiny.load(model_of("qwen2"), dtype=torch.bfloat16), tiny.branching_sequences()
+    expected = model.infer(sequences, Wants(), 10**5)
+    monkeypatch.setattr(weights, "_JOINING_DEVICES", ("cpu",))
+    layer = model.network.model.layers[0]
+    with weights.prepared_weights(model):
+        assert len(layer.self_attn.joined_weights[1]) == 64 and len(layer.mlp.joined_weights[0]) == 128
+        actual = model.infer(sequences, Wants(), 10**5)
+    torch.testing.assert_close([r.logprobs for r in actual], [r.logprobs for r in expected], atol=0.02, rtol=0)
+    assert not hasattr(layer.mlp, "joined_weights")
 
 
 def test_a_model_that_waits_for_the_device_falls_back(llama, recorder, capsys):
@@ -129,11 +173,11 @@ def test_a_model_that_waits_for_the_device_falls_back(llama, recorder, capsys):
     model.network.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.max().item())
     written = write(model)
     assert capsys.readouterr().err.count("without CUDA graphs, which is slower, because capture raised") == 1
-    assert_stock_samples(model, written, atol=0)
+    assert_stock_samples(model, written)
 
 
 def test_the_probe_refuses_a_replay_that_ignores_its_inputs(llama, recorder, capsys):
-    recorder.capture = lambda step: StandIn().capture(step)().clone
+    recorder.capture = lambda step, rows: StandIn().capture(step, rows)().clone
     model = tiny.load(llama)
     written = write(model)
     assert capsys.readouterr().err.count("their results differ") == 1
@@ -141,12 +185,12 @@ def test_the_probe_refuses_a_replay_that_ignores_its_inputs(llama, recorder, cap
 
 
 def test_a_capture_that_fails_in_a_rollout_loses_no_sample(llama, recorder, capsys):
-    def capture(step):
+    def capture(step, rows):
         if len(recorder.buckets) == 2:
             with Trace():
                 step()
             raise torch.OutOfMemoryError("no room")
-        return StandIn.capture(recorder, step)
+        return StandIn.capture(recorder, step, rows)
 
     recorder.capture, model = capture, tiny.load(llama, rollout={"eos_ids": MANY_ENDS})
     written = write(model, cache_tokens=100)

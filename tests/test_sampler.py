@@ -28,7 +28,8 @@ MANY_ENDS = list(range(3, 30))  # so that samples finish at different times
 
 def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
     settings = {"group_size": 3, "max_new_tokens": 12, **settings}
-    template = Template(model.blueprint.tokenizer, load_config({"model": "unused", "data": "unused"}), frozenset())
+    config = load_config({"model": "unused", "data": "unused"})
+    template = Template(model.blueprint.tokenizer, config, model.blueprint.eos_ids)
     return Writer(model, template, cache_tokens).write(prompts, Rollout(**settings), key)
 
 

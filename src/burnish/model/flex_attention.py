@@ -14,6 +14,9 @@ from burnish.model.fusion import room_for_variants
 from burnish.objectives.transfer import sent
 
 BLOCK = 128
+# PyTorch's tiles for heads wider than 128 need this much shared memory in the backward pass. Consumer cards have less.
+_SHARED_MEMORY = 114688
+_SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
 
 
 @cache
@@ -51,6 +54,18 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
 
 
+def _padded(heads: Tensor) -> Tensor:
+    """Tokens stay outermost in memory. The output then is so too, and the output projection needs no copy of it."""
+    return pad(heads.transpose(0, 1), (0, 0, 0, 0, 0, -heads.shape[1] % BLOCK)).contiguous()[None].transpose(1, 2)
+
+
+def _options(query: Tensor) -> dict[str, int] | None:
+    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] <= 128:
+        return None
+    room = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin
+    return _SMALL_TILES if room < _SHARED_MEMORY else None
+
+
 class FlexAttention:
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._tree, self._device = tree, device
@@ -62,7 +77,7 @@ class FlexAttention:
         if scoring.window not in self._masks:
             self._masks[scoring.window] = block_mask(self._tree, scoring.window, self._device)
         size = len(self._tree)
-        padded = (pad(tensor, (0, 0, 0, -size % BLOCK))[None].contiguous() for tensor in (query, key, value))
+        padded = (_padded(tensor) for tensor in (query, key, value))
         # Each length class, window and cap compiles once with gradients and once without.
         with torch.autocast(self._device.type, enabled=False), room_for_variants():
             output = _kernel()(
@@ -71,5 +86,6 @@ class FlexAttention:
                 block_mask=self._masks[scoring.window],
                 scale=scoring.scale,
                 enable_gqa=True,
+                kernel_options=_options(query),
             )
         return output[0, :, :size]

@@ -1,6 +1,8 @@
 """Functions that `torch.compile` fuses into a few kernels on CUDA, and that run as written everywhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ _OPTIONS: dict[str, Any] = {
 }
 _MOST_VARIANTS = 64  # models, with and without gradients, the sampler's weights, and a single token
 _failed: set[Callable[..., Any]] = set()
+_fusing = ContextVar("fusing", default=True)
 
 
 def fused(function: Callable[..., T]) -> Callable[..., T]:
@@ -28,7 +31,7 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
     @wraps(function)
     def call(*arguments: Any) -> T:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if tensors[0].device.type not in _DEVICES or torch._dynamo.config.disable:
+        if tensors[0].device.type not in _DEVICES or torch._dynamo.config.disable or not _fusing.get():
             return function(*arguments)
         if function in _failed:
             return _built_so_far(function)(*arguments)
@@ -43,6 +46,16 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments)
 
     return call
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """For probes: compiling for them would take seconds, and tune the kernels for a dozen tokens."""
+    token = _fusing.set(False)
+    try:
+        yield
+    finally:
+        _fusing.reset(token)
 
 
 @cache

@@ -4,18 +4,20 @@ A half can be compiled whatever the attention is, and the last layer's second ha
 read. The halves call the model's own projections, norms and feed-forward block, and so its adapters too.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from burnish.data.tree import Tree
 from burnish.errors import summarize
 from burnish.model.attention import Attention, Scoring
 from burnish.model.forward import Model
-from burnish.model.fusion import fused
+from burnish.model.fusion import fused, unfused
 from burnish.model.kernels.elementwise import Rotation
 from burnish.model.kernels.library import has_kernels
 from burnish.observe.terminal import note
@@ -28,6 +30,7 @@ def is_llama_shaped(network: Any) -> bool:
 
 
 @torch.no_grad()
+@unfused()
 def restate_layers(model: Model) -> None:
     """If they then give what the model's own layers give."""
     if not model.backend or not is_llama_shaped(model.network):
@@ -82,7 +85,8 @@ def _forward(
 def _before_attention(layer: Any, rotate: Any, states: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """Queries, keys and values, as [tokens, heads, dim]."""
     own, normed = layer.self_attn, layer.input_layernorm(states)
-    query, key, value = (part(normed).unflatten(1, (-1, own.head_dim)) for part in (own.q_proj, own.k_proj, own.v_proj))
+    projected = _projected(own, (own.q_proj, own.k_proj, own.v_proj), normed)
+    query, key, value = (part.unflatten(1, (-1, own.head_dim)) for part in projected)
     if hasattr(own, "q_norm"):
         query, key = own.q_norm(query), own.k_norm(key)
     return [rotate(query, cos, sin).to(value.dtype), rotate(key, cos, sin).to(value.dtype), value]
@@ -91,7 +95,18 @@ def _before_attention(layer: Any, rotate: Any, states: Tensor, cos: Tensor, sin:
 @fused
 def _after_attention(layer: Any, states: Tensor, mixed: Tensor) -> Tensor:
     states = states + layer.self_attn.o_proj(mixed)
-    return states + layer.mlp(layer.post_attention_layernorm(states))
+    mlp, normed = layer.mlp, layer.post_attention_layernorm(states)
+    if not hasattr(mlp, "joined_weights"):
+        return states + mlp(normed)
+    gate, up = _projected(mlp, (mlp.gate_proj, mlp.up_proj), normed)
+    return states + mlp.down_proj(mlp.act_fn(gate) * up)
+
+
+def _projected(block: Any, parts: Sequence[Any], inputs: Tensor) -> Sequence[Tensor]:
+    """As one product, if the sampler has joined the parts' weights."""
+    if hasattr(block, "joined_weights"):
+        return linear(inputs, *block.joined_weights).split([part.out_features for part in parts], 1)
+    return [part(inputs) for part in parts]
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from burnish.errors import summarize
 from burnish.model.attention import IMPLEMENTATION, Attention, Scoring, Unsupported
 from burnish.model.flex_attention import FlexAttention
 from burnish.model.forward import Backend, Model
+from burnish.model.fusion import unfused
 from burnish.model.hardware import Hardware
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.library import has_kernels
@@ -28,6 +29,7 @@ def choose_path(model: Model, longest: int) -> None:
         note(f"This model takes the plain path, which is slower, because {reason}.")
 
 
+@unfused()
 def find_backend(model: Model, longest: int) -> str | None:
     """Gives the model the fastest back end that agrees with its own forward, or returns why none does."""
     sequences = _sequences(model.blueprint.vocabulary, longest)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from burnish.data.tree import Tree
 from burnish.model.attention import Scoring
+from burnish.objectives.transfer import sent
 
 TILE = 512  # the portable kernel holds at most TILE x TILE scores per head
 HIDDEN = -1e30  # finite, so that a query that sees none of a tile's keys gives no NaN
@@ -112,7 +113,8 @@ class _Merged(torch.autograd.Function):
         totals = [_zeros(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
         for queries, keys in ctx.kernel.blocks():
             inputs = (grad[:, queries], query[:, queries], key[:, keys], value[:, keys])
-            parts = ctx.kernel.backward((queries, keys), *inputs, output[:, queries], normalizer[:, queries])
+            with torch.autocast(query.device.type, enabled=False):  # as in the forward pass
+                parts = ctx.kernel.backward((queries, keys), *inputs, output[:, queries], normalizer[:, queries])
             for total, where, part in zip(totals, (queries, keys, keys), parts, strict=True):
                 total[:, where].add_(part)
         return (*(total.to(query.dtype) for total in totals), None)
@@ -121,7 +123,7 @@ class _Merged(torch.autograd.Function):
 class SegmentAttention:
     def __init__(self, tree: Tree, device: torch.device, *, flash: bool = True) -> None:
         self._tree, self._segments = tree, tree.segments()
-        self._positions = torch.from_numpy(tree.positions).to(device)
+        self._positions = sent(tree.positions, device)
         self._longest = int(tree.positions.max()) + 1
         self._flash = flash and device.type == "cpu"
 

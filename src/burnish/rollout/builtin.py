@@ -11,19 +11,22 @@ import torch
 from torch import Tensor
 
 from burnish.data.tree import Indices, Tree, pack
+from burnish.errors import summarize
 from burnish.model.forward import Backend, Model
+from burnish.model.fusion import unfused
 from burnish.observe.terminal import note
 from burnish.parallel.model import mesh_of
 from burnish.rollout.cache import Cache
 from burnish.rollout.compiled import CompiledDecoder, can_compile
-from burnish.rollout.draw import draw
-from burnish.rollout.graphs import GraphDecoder, can_capture
+from burnish.rollout.draw import append_all, choose, draw
+from burnish.rollout.graphs import GraphDecoder, Recorder, Row, decodes_on_device
 from burnish.rollout.samples import Rules, Sample
 from burnish.rollout.weights import prepared_weights
 
 # Bounds the logits, at rows x vocabulary, where the cache alone would allow more rows.
 _MOST_ROWS = {"cpu": 128, "cuda": 1024}
 _MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the cache budget does not cover
+_STEPS_AHEAD = 16  # that a GPU takes before the host reads the tokens. What follows a sample's end is dropped.
 
 
 class Decoder(Protocol):
@@ -49,9 +52,13 @@ class TreeSampler:
     def __init__(self, model: Model, backend: Backend, cache_tokens: int) -> None:
         self.model, self.backend, self.cache_tokens = model, backend, cache_tokens
         self.compiled = can_compile(model) and self._kernel_agrees()
-        self.graphed = can_capture(model)
-        if self.graphed:
-            self._drop_graphs_if(self._probe_graphs())
+        self.on_device = decodes_on_device(model)
+        # A graph cannot hold the hooks and streams with which ranks exchange the parts of divided weights.
+        graphed = self.on_device and not getattr(model, "sharding", None) and mesh_of(model).tensor.size == 1
+        self.recorder = Recorder(model.hardware.device) if graphed else None
+        if self.on_device and (reason := self._probe_device()):
+            self.on_device, self.recorder = False, None
+            note(f"Sampling without CUDA graphs and the attention kernel, which is slower, because {reason}.")
 
     @torch.inference_mode()
     def _kernel_agrees(self) -> bool:
@@ -67,29 +74,34 @@ class TreeSampler:
         return bool((actual - expected).norm() < 1e-4 * expected.norm())
 
     @torch.inference_mode()
-    def _probe_graphs(self) -> str | None:
-        """Why graphs cannot be used. Later steps replay the first one's graph on other tokens, rows and prompts."""
+    def _probe_device(self) -> str | None:
+        """Why `GraphDecoder` cannot be used. Later steps replay the first one's graph on other tokens and rows."""
         model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.blueprint.vocabulary // 9)
         tree = Tree.build([ids[:6], ids[4:8]])
-        with prepared_weights(model):
-            (plain, _), (static, _) = (self._prefill(tree, 2, 3) for _ in range(2))
-            graphs, states = GraphDecoder(model, static), []
-            sides: list[tuple[Decoder, Cache]] = [(StockDecoder(model), plain), (graphs, static)]
-            for decoder, cache in sides:
-                for slot, paths in enumerate((tree.paths, tree.paths, tree.paths[1:])):
-                    cache.seat(paths)
-                    cache.width = slot + 1
-                    inputs = model.tensor([[ids[slot + len(path) // 2], slot, slot + len(path)] for path in paths]).T
-                    states.append(decoder.decode(inputs[0], inputs[1], inputs[2], cache).float())
-        expected, actual = torch.cat(states).chunk(2)
-        gap = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        agrees = gap < (2e-3 if model.hardware.dtype == torch.float32 else 0.05)
-        return graphs.failure or (None if agrees else f"their results differ from the model's own by {gap:.2g}")
-
-    def _drop_graphs_if(self, reason: str | None) -> None:
-        if reason:
-            self.graphed = False
-            note(f"Sampling without CUDA graphs, which is slower, because {reason}.")
+        steps = [
+            [Row(int(ids[slot + row]), slot, slot + len(tree.paths[row]), row, row) for row in rows]
+            for slot, rows in enumerate(((0, 1), (0, 1), (0,)))
+        ]
+        expected, actual = [], []
+        with unfused():
+            cache, _ = self._prefill(tree, 2, 3)
+            for slot, rows in enumerate(steps):
+                cache.seat(tree.paths[: len(rows)])
+                cache.width = slot + 1
+                tokens, slots, positions, *_ = model.tensor(rows).T
+                expected += StockDecoder(model).decode(tokens, slots, positions, cache).float()
+        try:
+            with prepared_weights(model):
+                decoder = GraphDecoder(model, self._prefill(tree, 2, 3)[0], self.recorder)
+                for rows in steps:
+                    decoder.seat(rows)
+                    actual += decoder.decode().to(torch.float32, copy=True)
+        except Exception as error:  # compilers raise anything
+            return f"decoding raised {summarize(error)}"
+        self.recorder = decoder.recorder
+        gaps = [(own - other).norm() / other.norm() for own, other in zip(actual, expected, strict=True)]
+        gap, allowed = float(torch.stack(gaps).max()), 2e-3 if model.hardware.dtype == torch.float32 else 0.05
+        return None if gap < allowed else f"their results differ from the model's own by {gap:.2g}"
 
     @torch.inference_mode()
     def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
@@ -113,8 +125,9 @@ class TreeSampler:
         most = _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"])
         capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
         cache, prompt_states = self._prefill(tree, capacity, longest)
-        if self.graphed:
-            decoder = GraphDecoder(model, cache)
+        if self.on_device:
+            self._finish_on_device(samples, rules, cache, prompt_states)
+            return
 
         waiting = deque(zip(samples, tree.paths, strict=True))
         running: list[tuple[Sample, Indices]] = []
@@ -129,8 +142,29 @@ class TreeSampler:
             running += joining
             self._advance([sample for sample, _ in running], torch.cat(states), rules, decoder)
             changed = _release_finished(running, cache) or bool(joining)
-        if isinstance(decoder, GraphDecoder):
-            self._drop_graphs_if(decoder.failure)
+
+    def _finish_on_device(self, samples: list[Sample], rules: Rules, cache: Cache, prompt_states: Tensor) -> None:
+        """A sample keeps its row of the cache until it ends, and the host reads several steps' tokens at a time."""
+        model, decoder = self.model, GraphDecoder(self.model, cache, self.recorder)
+        leaves = {sample: int(path[-1]) for sample, path in zip(samples, cache.tree.paths, strict=True)}
+        paths = {leaves[sample]: index for index, sample in enumerate(samples)}  # one for each distinct prompt
+        waiting, free, homes = deque(samples), list(range(cache.rows)), dict[Sample, int]()
+        while waiting or homes:
+            if waiting and free:
+                drawing = [waiting.popleft() for _ in range(min(len(waiting), len(free)))]
+                homes |= {sample: free.pop() for sample in drawing}
+                states = prompt_states[model.tensor([leaves[sample] for sample in drawing])]
+                drawn = [choose(drawing, model.project(states), model.output_layer, rules, [])]
+            else:
+                drawing, drawn = list(homes), []
+                ends = [(s.ids[-1], len(s.ids) - 1, len(s.prompt) + len(s.ids) - 1) for s in drawing]
+                decoder.seat([Row(*end, homes[s], paths[leaves[s]]) for s, end in zip(drawing, ends, strict=True)])
+                for _ in range(min(_STEPS_AHEAD, *(sample.limit - len(sample.ids) for sample in drawing))):
+                    drawn.append(choose(drawing, model.project(decoder.decode()), model.output_layer, rules, drawn))
+                    decoder.feed(drawn[-1].tokens)
+            append_all(drawing, drawn, rules)
+            free += [homes.pop(sample) for sample in drawing if sample.finished]
+        self.recorder = decoder.recorder
 
     def _advance(self, samples: list[Sample], states: Tensor, rules: Rules, decoder: Decoder) -> None:
         def draw_next() -> list[tuple[int, float]]:

@@ -1,7 +1,7 @@
-"""A decode step's attention as one Triton kernel, which reads the shared cache in place.
+"""A decode step's attention as two Triton kernels, which read the KV cache in place.
 
-A program serves one row's queries that share a key head. It finds the row's prompt through a table of places in the
-tree, and its lengths on the device, so one launch suits every step.
+The first attends to parts of each row's context: a few of its prompt, and as many of its completion. The second adds
+the new token and merges the parts. Both find the rows' lengths on the device, so one launch suits every step.
 """
 # A kernel's annotations are part of its language.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -15,28 +15,45 @@ from burnish.rollout.cache import LayerCache
 
 _LEAST = 16  # Triton multiplies no smaller blocks
 _BLOCK_BYTES = 2**14  # of the keys that are read at a time
+_PROGRAMS = 512  # about this many keep a large GPU busy, so the contexts of fewer rows are split
+_MOST_SPLITS = 16
+_LAUNCH = {"num_stages": 2}
 
 
-def attend(layer: LayerCache, paths: Tensor, slots: Tensor, positions: Tensor, *heads: Tensor) -> Tensor:
-    """`heads` are the new tokens' queries, keys and values, as [heads, rows, dim]. The last two are also stored."""
-    query, key, value = (part.transpose(0, 1).contiguous() for part in heads)
-    rows, key_heads, dim = key.shape
-    output, scoring = value.new_empty(*query.shape[:2], value.shape[2]), layer.scoring
-    stored = (layer.prompt_keys, layer.prompt_values, layer.keys, layer.values)
-    lengths = (layer.prompt_keys.shape[1], layer.keys.shape[2], paths.shape[1], scoring.window or 2**30)
-    sizes = constants(query.shape[1] // key_heads, dim, value.shape[2], key.dtype, scoring.cap)
-    _attend[rows, key_heads](
-        query, key, value, output, *stored, paths, slots, positions, *lengths, scoring.scale, **sizes, num_stages=2
+def attend(layer: LayerCache, paths: Tensor, table: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The new tokens' queries, keys and values are [heads, rows, dim]. The last two are also stored.
+
+    `table` has four numbers for each row: its slot, its position, its row in the cache, and its prompt's row in
+    `paths`. A row at position 0 is a graph's spare one, and stores nothing.
+    """
+    query, key = (part.transpose(0, 1).contiguous() for part in (query, key))
+    (rows, heads, dim), (key_heads, _, value_dim), scoring = query.shape, value.shape, layer.scoring
+    splits = min(_MOST_SPLITS, max(1, _PROGRAMS // (rows * key_heads)))
+    parts = value.new_empty(rows, heads, 2 * splits, value_dim, dtype=torch.float32)
+    log_weights, output = parts.new_empty(parts.shape[:3]), value.new_empty(rows, heads, value_dim)
+    sizes = constants(heads // key_heads, dim, value_dim, key.dtype, scoring.cap)
+    _attend_to_parts[rows, key_heads, 2 * splits](
+        *(query, layer.prompt_keys, layer.prompt_values, layer.keys, layer.values, parts, log_weights, paths, table),
+        *(layer.prompt_keys.shape[1], layer.keys.shape[2], paths.shape[1], scoring.window or 2**30, scoring.scale),
+        **sizes,
+        **_LAUNCH,
+    )
+    _merge[rows, heads](
+        *(query, key, value, layer.keys, layer.values, parts, log_weights, output, table),
+        *(*value.stride(), layer.keys.shape[2], 2 * splits, scoring.scale),
+        **{name: size for name, size in sizes.items() if name not in ("LANES", "TOKENS")},
+        PADDED_PARTS=triton.next_power_of_2(2 * splits),
+        num_warps=1,
     )
     return output.transpose(0, 1)
 
 
 def constants(shared: int, dim: int, value_dim: int, dtype: torch.dtype, cap: float | None) -> dict[str, float]:
-    """What the kernel is compiled for. A block's sides are powers of two, and what is spare is masked."""
-    sizes = {"SHARED": shared, "DIM": dim, "VALUE_DIM": value_dim}
-    padded = {f"PADDED_{name}": max(_LEAST, triton.next_power_of_2(size)) for name, size in sizes.items()}
-    tokens = min(64, max(_LEAST, _BLOCK_BYTES // (padded["PADDED_DIM"] * dtype.itemsize)))
-    return {**sizes, **padded, "TOKENS": tokens, "CAP": cap or 0.0}
+    """What the kernels are compiled for. A block's sides are powers of two, and what is spare is masked."""
+    lanes, padded, padded_value = (max(_LEAST, triton.next_power_of_2(size)) for size in (shared, dim, value_dim))
+    tokens = min(64, max(_LEAST, _BLOCK_BYTES // (padded * dtype.itemsize)))
+    blocks = {"LANES": lanes, "PADDED_DIM": padded, "PADDED_VALUE_DIM": padded_value, "TOKENS": tokens}
+    return {"SHARED": shared, "DIM": dim, "VALUE_DIM": value_dim, "CAP": cap or 0.0, **blocks}
 
 
 @triton.jit
@@ -53,10 +70,10 @@ def _capped(scores, CAP: tl.constexpr):
 
 
 @triton.jit
-def _absorb(queries, keys, values, present, scale, top, total, mixed, CAP: tl.constexpr):
+def _absorb(queries, keys, values, visible, scale, top, total, mixed, CAP: tl.constexpr):
     """Adds a block of tokens to a running softmax."""
     scores = _capped(tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale, CAP)
-    scores = tl.where(present[None, :], scores, float("-inf"))
+    scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     shrink, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
     mixed = mixed * shrink[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
@@ -64,43 +81,85 @@ def _absorb(queries, keys, values, present, scale, top, total, mixed, CAP: tl.co
 
 
 # Triton would compile again for each new alignment of these, perhaps in the middle of a run.
-@triton.jit(do_not_specialize=["slots", "positions", "prompt_tokens", "new_tokens", "longest_path", "window"])
-def _attend(
-    query, key, value, output, prompt_keys, prompt_values, keys, values, paths, slots, positions,
+@triton.jit(do_not_specialize=["prompt_tokens", "new_tokens", "longest_path", "window"])
+def _attend_to_parts(
+    query, prompt_keys, prompt_values, keys, values, parts, log_weights, paths, table,
     prompt_tokens, new_tokens, longest_path, window, scale,
-    SHARED: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PADDED_SHARED: tl.constexpr, PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr,
-    TOKENS: tl.constexpr, CAP: tl.constexpr,
+    SHARED: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAP: tl.constexpr,
+    LANES: tl.constexpr, PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    row, head, part = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
+    key_heads, splits = tl.num_programs(1), tl.num_programs(2) // 2
+    slot, position = tl.load(table + 4 * row).to(tl.int32), tl.load(table + 4 * row + 1).to(tl.int32)
+    home, path = tl.load(table + 4 * row + 2), tl.load(table + 4 * row + 3)
+
+    # A block has lanes for the queries of several neighbouring rows. Of those that continue one prompt, the first
+    # reads it for all.
+    lanes, neighbours = tl.arange(0, LANES), LANES // SHARED
+    lane_rows = row - row % neighbours + lanes // SHARED
+    real = (lanes < neighbours * SHARED) & (lane_rows < tl.num_programs(0))
+    lane_positions = tl.load(table + 4 * lane_rows + 1, real, 0).to(tl.int32)
+    same_prompt = (tl.load(table + 4 * lane_rows + 3, real, 0) == path) & ((lane_positions > 0) == (position > 0))
+    served = real & ((lane_rows == row) | (same_prompt & (part < splits)))
+    if tl.min(tl.where(served, lane_rows, row)) == row:
+        members = (lane_rows * key_heads + head) * SHARED + lanes % SHARED
+        queries = _load(query, members, served, DIM, PADDED_DIM)
+        top, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+        mixed = tl.zeros([LANES, PADDED_VALUE_DIM], tl.float32)
+        prompt, oldest = position - slot, tl.maximum(lane_positions + 1 - window, 0)
+        start, offset = tl.min(tl.where(served, oldest, position)), part % splits * TOKENS
+        if part < splits:
+            for first in range(start + offset, prompt, splits * TOKENS):
+                depths = first + tl.arange(0, TOKENS)
+                present = depths < prompt
+                places = head * prompt_tokens + tl.load(paths + path * longest_path + depths, present, 0)
+                some_keys = _load(prompt_keys, places, present, DIM, PADDED_DIM)
+                some_values = _load(prompt_values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
+                visible = present[None, :] & (depths[None, :] >= oldest[:, None])
+                top, total, mixed = _absorb(queries, some_keys, some_values, visible, scale, top, total, mixed, CAP)
+        else:
+            for first in range(tl.maximum(start - prompt, 0) + offset, slot, splits * TOKENS):
+                earlier = first + tl.arange(0, TOKENS)
+                present = earlier < slot
+                places = (home * key_heads + head) * new_tokens + earlier
+                some_keys = _load(keys, places, present, DIM, PADDED_DIM)
+                some_values = _load(values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
+                top, total, mixed = _absorb(
+                    queries, some_keys, some_values, present[None, :], scale, top, total, mixed, CAP
+                )
+
+        total = tl.maximum(total, 1.0)  # it is less only in a part with no tokens, whose `top` gives it no weight
+        targets, dims = members * 2 * splits + part, tl.arange(0, PADDED_VALUE_DIM)[None, :]
+        tl.store(log_weights + targets, top + tl.log(total), served)
+        inside = served[:, None] & (dims < VALUE_DIM)
+        tl.store(parts + targets[:, None] * VALUE_DIM + dims, mixed / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["head_stride", "row_stride", "new_tokens", "part_count"])
+def _merge(
+    query, key, value, keys, values, parts, log_weights, output, table,
+    head_stride, row_stride, dim_stride, new_tokens, part_count, scale,
+    SHARED: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAP: tl.constexpr,
+    PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_PARTS: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    own, slot, position = row * tl.num_programs(1) + head, tl.load(slots + row), tl.load(positions + row)
-    prompt, oldest = position - slot, tl.maximum(position + 1 - window, 0)
-    members, dims, value_dims = tl.arange(0, PADDED_SHARED), tl.arange(0, PADDED_DIM), tl.arange(0, PADDED_VALUE_DIM)
-    queries = _load(query, own * SHARED + members, members < SHARED, DIM, PADDED_DIM)
+    own, key_head, key_heads = row * tl.num_programs(1) + head, head // SHARED, tl.num_programs(1) // SHARED
+    dims, value_dims, some = tl.arange(0, PADDED_DIM), tl.arange(0, PADDED_VALUE_DIM), tl.arange(0, PADDED_PARTS)
+    own_query = tl.load(query + own * DIM + dims, dims < DIM, 0.0)
+    new_key = tl.load(key + (row * key_heads + key_head) * DIM + dims, dims < DIM, 0.0)
+    value += key_head * head_stride + row * row_stride
+    new_value = tl.load(value + value_dims * dim_stride, value_dims < VALUE_DIM, 0.0)
+    scores = tl.load(log_weights + own * part_count + some, some < part_count, float("-inf"))
+    mixtures = _load(parts, own * part_count + some, some < part_count, VALUE_DIM, PADDED_VALUE_DIM)
+    slot, position, home = tl.load(table + 4 * row), tl.load(table + 4 * row + 1), tl.load(table + 4 * row + 2)
 
-    # The softmax starts from the new token, so that nothing is read which this launch has written.
-    new_key = tl.load(key + own * DIM + dims, dims < DIM, 0.0)
-    new_value = tl.load(value + own * VALUE_DIM + value_dims, value_dims < VALUE_DIM, 0.0)
-    tl.store(keys + (own * new_tokens + slot) * DIM + dims, new_key, dims < DIM)
-    tl.store(values + (own * new_tokens + slot) * VALUE_DIM + value_dims, new_value, value_dims < VALUE_DIM)
-    top = _capped(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, CAP)
-    total = tl.full([PADDED_SHARED], 1.0, tl.float32)
-    mixed = total[:, None] * new_value.to(tl.float32)[None, :]
+    new_score = _capped(tl.sum(own_query.to(tl.float32) * new_key.to(tl.float32)) * scale, CAP)
+    top = tl.maximum(tl.max(scores), new_score)
+    weights, new_weight = tl.exp(scores - top), tl.exp(new_score - top)
+    mixed = tl.sum(weights[:, None] * mixtures, 0) + new_weight * new_value.to(tl.float32)
+    mixed /= tl.sum(weights) + new_weight
+    tl.store(output + own * VALUE_DIM + value_dims, mixed.to(output.dtype.element_ty), value_dims < VALUE_DIM)
 
-    for first in range(oldest, prompt, TOKENS):
-        depths = first + tl.arange(0, TOKENS)
-        present = depths < prompt
-        places = head * prompt_tokens + tl.load(paths + row * longest_path + depths, present, 0)
-        some_keys = _load(prompt_keys, places, present, DIM, PADDED_DIM)
-        some_values = _load(prompt_values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
-        top, total, mixed = _absorb(queries, some_keys, some_values, present, scale, top, total, mixed, CAP)
-    for first in range(tl.maximum(oldest - prompt, 0), slot, TOKENS):
-        earlier = first + tl.arange(0, TOKENS)
-        present = earlier < slot
-        some_keys = _load(keys, own * new_tokens + earlier, present, DIM, PADDED_DIM)
-        some_values = _load(values, own * new_tokens + earlier, present, VALUE_DIM, PADDED_VALUE_DIM)
-        top, total, mixed = _absorb(queries, some_keys, some_values, present, scale, top, total, mixed, CAP)
-
-    targets = output + (own * SHARED + members[:, None]) * VALUE_DIM + value_dims[None, :]
-    inside = (members[:, None] < SHARED) & (value_dims[None, :] < VALUE_DIM)
-    tl.store(targets, (mixed / total[:, None]).to(output.dtype.element_ty), inside)
+    place, stores = (home * key_heads + key_head) * new_tokens + slot, (position > 0) & (head % SHARED == 0)
+    tl.store(keys + place * DIM + dims, new_key, stores & (dims < DIM))
+    tl.store(values + place * VALUE_DIM + value_dims, new_value, stores & (value_dims < VALUE_DIM))

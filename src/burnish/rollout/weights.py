@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.model.forward import Model
+from burnish.model.layers import is_llama_shaped
 
 _TYPICAL_ROWS = 16
+_JOINING_DEVICES = ("cuda",)  # where a small product takes longer to start than to compute
 
 
 class Packed:
@@ -53,11 +55,29 @@ def prepared_weights(model: Model) -> Iterator[None]:
                 bias = None if layer.bias is None else layer.bias.detach().to(dtype)
                 # A method, so that compiled layers are compiled once for all layers and rollouts.
                 layer.cast_weights, layer.forward = (_matrix(layer).to(dtype), bias), MethodType(_cast, layer)
+        if model.hardware.device.type in _JOINING_DEVICES and is_llama_shaped(model.network):
+            for layer in model.network.base_model.layers:
+                _join(layer.self_attn, ("q_proj", "k_proj", "v_proj"))
+                _join(layer.mlp, ("gate_proj", "up_proj"))
         yield
     finally:
+        for module in model.network.modules():
+            vars(module).pop("joined_weights", None)
         for layer in layers:
             vars(layer).pop("forward", None)
             vars(layer).pop("cast_weights", None)
+
+
+def _join(block: Any, names: tuple[str, ...]) -> None:
+    """Puts the casts of projections with one input side by side. Weights that needed no copy get none."""
+    parts = [getattr(block, name) for name in names]
+    if not all(hasattr(part, "cast_weights") and part.cast_weights[0].dtype != part.weight.dtype for part in parts):
+        return
+    weights, biases = zip(*(part.cast_weights for part in parts), strict=True)
+    joined = torch.cat(weights)
+    block.joined_weights = joined, None if biases[0] is None else torch.cat(biases)
+    for part, weight, bias in zip(parts, joined.split(list(map(len, weights))), biases, strict=True):
+        part.cast_weights = weight, bias
 
 
 def _matrix(layer: Any) -> Tensor:
