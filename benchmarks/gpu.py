@@ -16,6 +16,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ class Shape:
     vocabulary: int
     tied: bool
     head_dim: int = 128
+
+    @property
+    def layer_weights(self) -> int:
+        return self.width * (2 * (self.heads + self.key_heads) * self.head_dim + 3 * self.inner)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ JOBS = {
 class Result:
     seconds: float  # per step, without the first
     peak_gib: float
+    sampling_seconds: float = 0  # of those, on Burnish's side
 
 
 def make_model(job: Job, folder: Path) -> None:
@@ -143,11 +149,6 @@ def burnish_side(job: Job, model: Path, output: str) -> Steps:
         optim={"lr": LEARNING_RATE},
         **keys[job.name],
     )
-    phases: dict[str, float] = {}
-    for event in json.loads((outcome.output / "trace.json").read_text()):
-        if event.get("dur"):
-            phases[event["name"]] = round(phases.get(event["name"], 0) + event["dur"] / 1e6, 2)
-    print("seconds by phase, over all steps:", phases, file=sys.stderr)
     if job.name == "grpo":
         return [(line["seconds"], line["completion_tokens"]) for line in outcome.metrics]
     return [(line["seconds"], line["tokens"] - job.prompts * job.prompt_tokens) for line in outcome.metrics]
@@ -235,23 +236,40 @@ def now(job: Job) -> float:
 def measure(side: Callable[[Job, Path, str], Steps], job: Job, model: Path) -> Result:
     with tempfile.TemporaryDirectory() as output:
         seconds, tokens = zip(*side(job, model, output), strict=True)
+        phases = seconds_by_phase(Path(output)) if side is burnish_side else {}
+    print(f"{job.name}, {side.__name__}: steps of {[round(step, 3) for step in seconds]} s", phases, file=sys.stderr)
     if set(tokens) != {job.step_tokens}:
         raise RuntimeError(f"{side.__name__} had steps of {tokens} tokens, not {job.step_tokens}")
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if job.on_gpu else resident
-    return Result(sum(seconds[1:]) / len(seconds[1:]), peak / 2**30)
+    return Result(fmean(seconds[1:]), peak / 2**30, fmean(phases.get("sample", [0, 0])[1:]))
+
+
+def seconds_by_phase(output: Path) -> dict[str, list[float]]:
+    phases: dict[str, list[float]] = {}
+    for event in json.loads((output / "trace.json").read_text()):
+        if event.get("dur"):
+            phases.setdefault(event["name"], []).append(round(event["dur"] / 1e6, 4))
+    return phases
+
+
+def decoding_bytes(job: Job) -> int:
+    """The least that a rollout reads, in bf16: for each token the weights, each prompt once, and each completion."""
+    shape, steps = job.shape, job.answer_tokens - 1  # the first token comes from the prompt's pass
+    weights = shape.layers * shape.layer_weights + shape.width * shape.vocabulary
+    cached_tokens = job.prompts * (job.prompt_tokens + job.group_size * (steps - 1) / 2)  # on average
+    return int(2 * steps * (weights + cached_tokens * 2 * shape.layers * shape.key_heads * shape.head_dim))
 
 
 def step_flops(job: Job) -> int:
     """Forward and backward products of full training. Attention counts its causal half, and recomputation nothing."""
     shape, length = job.shape, job.prompt_tokens + job.answer_tokens - 1  # the last token predicts nothing
-    projections = shape.width * (2 * (shape.heads + shape.key_heads) * shape.head_dim + 3 * shape.inner)
-    layers = shape.layers * (projections + shape.heads * shape.head_dim * length)
+    layers = shape.layers * (shape.layer_weights + shape.heads * shape.head_dim * length)
     return 6 * job.prompts * (length * layers + job.answer_tokens * shape.width * shape.vocabulary)
 
 
-def best_matmul(job: Job) -> tuple[str, float]:
-    """The device's name, and the most FLOPs per second that it reaches on large square products."""
+def limits(job: Job) -> tuple[str, float, float]:
+    """The device's name, its most FLOPs per second on large products, and the bytes per second that a copy moves."""
     rates, repeats = [], 50
     for size in (4096, 8192, 16384) if job.on_gpu else (256,):
         left, right = torch.randn(2, size, size, device=job.device, dtype=torch.bfloat16 if job.on_gpu else None)
@@ -260,7 +278,12 @@ def best_matmul(job: Job) -> tuple[str, float]:
         for _ in range(repeats):
             torch.mm(left, right.T, out=product)
         rates.append(repeats * 2 * size**3 / (now(job) - start))
-    return torch.cuda.get_device_name() if job.on_gpu else "CPU", max(rates)
+    source, target = torch.randn(2, 2**28 if job.on_gpu else 2**16, device=job.device)
+    start = now(job)
+    for _ in range(repeats):
+        target.copy_(source)
+    bandwidth = repeats * 2 * source.nbytes / (now(job) - start)
+    return torch.cuda.get_device_name() if job.on_gpu else "CPU", max(rates), bandwidth
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -315,7 +338,7 @@ def main() -> None:
     jobs = [replace(JOBS[name], steps=options.steps, micro_batch=options.micro_batch) for name in options.workloads]
     jobs = [job.shrunk() for job in jobs] if options.tiny else jobs
 
-    device, matmul = apart(best_matmul, jobs[0])
+    device, matmul, bandwidth = apart(limits, jobs[0])
     print(f"{device}; torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Workload | Side | Seconds a step | Answer tokens/s | Peak GiB | Burnish's speed | Burnish's memory |")
     print("|---|---|---|---|---|---|---|", flush=True)
@@ -325,6 +348,11 @@ def main() -> None:
         for side, result in sides.items():
             print(table_row(job, side, result, sides["Burnish"]), flush=True)
     for job, sides in results.items():
+        if job.name == "grpo" and sides["Burnish"]:
+            seconds = sides["Burnish"].sampling_seconds
+            rate = decoding_bytes(job) / seconds
+            measured = f"{rate / bandwidth:.1%} of a copy's {bandwidth / 1e9:.4g}"
+            print(f"\nSampling: {seconds:.3f} s a step, {rate / 1e9:.4g} GB/s, {measured}.")
         if job.name == "sft" and sides["Burnish"]:
             rate = step_flops(job) / sides["Burnish"].seconds
             sheet = f", and {rate / 1e12 / options.peak_tflops:.1%} of the data sheet's" if options.peak_tflops else ""

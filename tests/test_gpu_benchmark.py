@@ -20,6 +20,15 @@ def test_the_burnish_side_does_the_stated_work(benchmark, tmp_path, name):
     assert benchmark.measure(benchmark.burnish_side, job, tmp_path / "model").seconds > 0  # it checks the tokens
 
 
+def test_decoding_reads_the_weights_each_prompt_once_and_each_completion(benchmark, tmp_path):
+    job = benchmark.JOBS["grpo"].shrunk()
+    benchmark.make_model(job, tmp_path)
+    network = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    weights = sum(m.weight.nbytes for m in network.modules() if isinstance(m, torch.nn.Linear))
+    per_token = 2 * 2 * 2 * 16 * 2  # layers, keys and values, key heads, their size, bytes
+    assert benchmark.decoding_bytes(job) == sum(weights + (2 * 12 + 16 * slot) * per_token for slot in range(7))
+
+
 def test_flops_are_six_per_weight_and_token_and_the_causal_half_of_attention(benchmark, tmp_path):
     job = benchmark.JOBS["sft"].shrunk()
     benchmark.make_model(job, tmp_path)
