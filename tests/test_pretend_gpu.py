@@ -1,0 +1,144 @@
+"""The product's CUDA branches on the pretend GPU, which shows devices, waits and captures, and nothing of speed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+if "pretend_cuda" not in sys.modules:
+    pytest.skip("scripts/test-pretend-gpu runs these", allow_module_level=True)
+
+import tiny
+import torch
+from pretend_cuda import Graph, waits
+from test_graphs import write
+from test_sampler import PROMPTS
+
+import burnish
+from burnish.rollout import graphs, paged
+
+FEW = {"prompts": PROMPTS[-1:], "group_size": 2}
+SHORT = {"rollout.group_size": 2, "rollout.max_new_tokens": 2}
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch):
+    """Triton's interpreter takes its time for each program of a launch."""
+    monkeypatch.setattr(paged, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return tiny.make_model(tmp_path_factory.mktemp("model"), "qwen3", initializer_range=0.05, **sizes)
+
+
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        step()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def replay_after_freeing(x):
+    held = [torch.ones(4, device="cuda")]
+    graph = captured(lambda: x * held[0])
+    held.clear()
+    graph.replay()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x: x + torch.ones(4), "same device"),
+        (lambda x: x.index_select(0, torch.tensor([0])), "same device"),
+        (lambda x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*[x[None, None]] * 3), "'CUDA' backend"),
+        (lambda x: captured(lambda: x.sum().item()), "capturing"),
+        (lambda x: captured(lambda: x[x > 0]), "capturing"),
+        (replay_after_freeing, "freed"),
+    ],
+)
+def test_the_device_refuses_what_a_gpu_would(fault, message):
+    with pytest.raises(RuntimeError, match=message):
+        fault(torch.randn(4, 4, device="cuda"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9, "repetition_penalty": 1.2}])
+def test_sampling_replays_one_graph_and_waits_once_in_sixteen_tokens(llama, settings):
+    model, counts = tiny.load(llama, "cuda", torch.bfloat16), []
+    for tokens in (2, 18):
+        waits.clear()
+        Graph.captures = Graph.replays = 0
+        write(model, **FEW, **settings, min_new_tokens=tokens, max_new_tokens=tokens)
+        counts.append((waits.total(), Graph.replays))
+        assert Graph.captures == 2  # the probe's and the rollout's
+    assert (counts[1][0] - counts[0][0], counts[1][1] - counts[0][1]) == (1, 16), waits
+
+
+RANK = """
+import pretend_cuda, json, sys, torch, burnish
+from burnish.parallel.mesh import process_group
+from burnish.rollout import graphs, paged
+
+paged._MOST_SPLITS, graphs._FEWEST_ROWS, rank, keys = 1, 2, int(sys.argv[1]), json.loads(sys.argv[2])
+with process_group("cuda", rank, 120, store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2):
+    for shard in ("none", "full"):
+        pretend_cuda.Graph.replays = 0
+        line = burnish.train(keys, output=shard, parallel={"data": 2, "shard": shard}).metrics[0]
+        print(json.dumps(line | {"replays": pretend_cuda.Graph.replays}))
+"""
+
+
+def test_two_ranks_have_the_kernel_and_graphs_unless_they_shard_the_weights(grpo, monkeypatch):
+    keys = grpo | SHORT | {"device": "cuda", "precision": "bf16", "steps": 1, "batch_size": 2, "save": False}
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    commands = [[sys.executable, "-c", RANK, rank, json.dumps(keys)] for rank in "01"]
+    ranks = [subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for words in commands]
+    for rank, (output, errors) in zip(ranks, [rank.communicate() for rank in ranks], strict=True):
+        assert rank.returncode == 0 and "CUDA graphs" not in errors, errors
+        whole, sharded = map(json.loads, output.splitlines())
+        assert whole["replays"] and not sharded["replays"]
+        assert sharded["logprob_gap"] < 0.05 and sharded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.05)
+
+
+RUNS = {
+    "sft": {"method": "sft", "recompute": True},
+    "fp16": {"method": "sft", "precision": "fp16"},
+    "reward": {"method": "reward"},
+    "dpo": {"method": "dpo", "parallel.offload": ["idle", "optimizer"]},
+    "ppo": {"method": "ppo"},
+    "grpo": {"method": "grpo", "lora": {"rank": 4}, "kl": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_each_method_trains_and_resumes(grpo, offline, capsys, name):
+    online = RUNS[name]["method"] in ("grpo", "ppo")
+    keys = grpo | SHORT | {"batch_size": 1} if online else offline
+    keys = keys | {"device": "cuda", "precision": "bf16"} | RUNS[name]
+    Graph.replays = 0
+    burnish.train(keys, steps=1)
+    metrics = burnish.train(keys, steps=2).metrics
+    errors = capsys.readouterr().err
+    assert "plain path" not in errors and "CUDA graphs" not in errors and bool(Graph.replays) == online
+    assert [line["step"] for line in metrics] == [1, 2] and all(line["grad_norm"] > 0 for line in metrics)
+    if online:
+        assert all(line["logprob_gap"] < 0.05 for line in metrics)
+        return
+    on_cpu = keys | {"device": "cpu", "precision": "fp32", "parallel.offload": [], "output": "cpu"}
+    assert metrics[0]["grad_norm"] == pytest.approx(burnish.train(on_cpu, steps=1).metrics[0]["grad_norm"], rel=0.05)
+
+
+def test_the_waits_of_a_training_step_do_not_grow_with_its_micro_batches(offline):
+    keys, totals = offline | {"method": "sft", "device": "cuda", "precision": "bf16", "save": False}, []
+    for steps, micro_tokens in ((1, 1000), (2, 1000), (2, 20)):
+        waits.clear()
+        burnish.train(keys, steps=steps, micro_tokens=micro_tokens, output=f"run-{steps}-{micro_tokens}")
+        totals.append(waits.total())
+    assert totals[1] - totals[0] <= 3 and totals[2] == totals[1], waits
