@@ -208,14 +208,22 @@ def test_a_saved_model_renders_what_it_was_trained_on_and_so_does_its_next_stage
     assert changed.startswith("Kind<|im_start|>system\nNew.<|im_end|>\n<|im_start|>user")
 
 
+def test_a_template_that_renders_the_rows_is_saved_as_it_came(model_with):
+    assert recipe_of(model_with(CHATML), "sft", [{"messages": [Q, A]}]).blueprint.tokenizer.chat_template == CHATML
+
+
 @pytest.mark.parametrize(
-    ("prompts", "choice", "is_kept"),
-    [(["Why?"], "auto", True), ([UNASKED + HEADER], "none", True), ([UNASKED + HEADER, "Why?"], "none", False)],
+    ("name", "messages"),
+    [
+        ("lfm2_2_5_v4", [Q, turn("assistant", "<think>Hm.</think>So.")] * 4),  # keeps only the latest reasoning
+        ("nemotron_3_ultra", [Q, call("1", content="Wait.\n"), turn("tool", "2"), A] * 2),  # trims only older turns
+    ],
 )
-def test_a_template_that_renders_the_rows_is_saved_as_it_came(model_with, prompts, choice, is_kept):
-    rows = [{"prompt": prompt, "completion": "So."} for prompt in prompts]
-    recipe = recipe_of(model_with(CHATML), "sft", rows, chat_template=choice)
-    assert (recipe.blueprint.tokenizer.chat_template == CHATML) == is_kept
+def test_each_reply_has_its_own_prompt_where_a_template_rewrites_only_some_turns(name, messages):
+    template = real(name)
+    prompts = [before for before, _ in replies_of(template.dialogue(Conversation(messages)))]
+    ask = template.tokenizer.apply_chat_template
+    assert prompts == [ask(messages[:end], add_generation_prompt=True)["input_ids"] for end in (1, 3, 5, 7)]
 
 
 def test_a_tokenizer_with_a_template_for_tools_uses_and_saves_both():

@@ -25,6 +25,7 @@ class _Reply(NamedTuple):
     has_calls: bool
     has_field: bool
     has_tags: bool
+    is_padded: bool  # with white space, which some templates trim only in earlier turns
 
 
 _Kind = _Reply | str  # of a turn: any other is known by its role
@@ -67,9 +68,9 @@ class OnePass:
     def _kind(self, message: Message) -> _Kind:
         if message["role"] != "assistant":
             return str(message["role"])
-        has_text = bool(message["content"].rpartition(self._text.reasoning.close_tag)[2].strip())
-        has_field = bool(message.get("reasoning_content"))
-        return _Reply(has_text, "tool_calls" in message, has_field, self._has_tags(message))
+        content, has_field = message["content"], bool(message.get("reasoning_content"))
+        has_text = bool(content.rpartition(self._text.reasoning.close_tag)[2].strip())
+        return _Reply(has_text, "tool_calls" in message, has_field, self._has_tags(message), content != content.strip())
 
     def _find_way(self, shape: tuple[_Kind, ...], has_tools: bool) -> _Way | None:
         messages, tools = [self._example(kind) for kind in shape], probes.TOOLS if has_tools else None
@@ -94,6 +95,8 @@ class OnePass:
             reply |= {"reasoning_content": probes.REASONING, "thinking": probes.REASONING}
         if kind.has_tags:
             reply["content"] = reasoning.opening + probes.REASONING + reasoning.closing + reply["content"]
+        if kind.is_padded:
+            reply["content"] = f" {reply['content']}\n"
         return reply
 
     def _as_one(self, ask: bool, messages: list[Message], tools: Tools, trained: list[int], _: int | None) -> Group:
@@ -166,6 +169,9 @@ def _shape(kinds: list[_Kind]) -> tuple[_Kind, ...]:
         if (length := lengths.setdefault(run[-2:], len(kept))) < len(kept):
             del kept[length:]
             lengths = {pair: end for pair, end in lengths.items() if end <= length}
+    if len(kept) < len(kinds) and "user" in kept:  # a template may treat the latest of the earlier replies apart
+        first, last = kept.index("user"), len(kept) - 1 - kept[::-1].index("user")
+        kept[first:last] *= 2
     return tuple(kept)
 
 

@@ -44,8 +44,6 @@ _BUILT_IN = {
         "{% elif message.role == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
     ),
 }
-_HOLDS_OWN = "Some prompts hold the model's own chat template already."
-_REPLACES_OWN = "Under chat_template=none, some prompts have no turns, so the model is saved without its own template."
 
 
 class Template:
@@ -66,7 +64,7 @@ class Template:
         if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
             return
 
-        self._own, (sources, preamble) = tokenizer.chat_template, self._choose(config)
+        sources, preamble = self._choose(config)
         renderer = self._renderer = Renderer(tokenizer, sources, preamble, _pin_date(config, sources))
         try:
             renderer.render([probes.USER], ask=True)
@@ -74,7 +72,7 @@ class Template:
             raise InputError(f"{error}. Check chat_template, template_kwargs and system_prompt.") from error
         self.source, tokenizer.chat_template = _as_stored(sources), _as_stored(renderer.saved(NOTICES))
         self.system_prompt = preamble.system_prompt
-        self._settings = renderer.dated, preamble.system_prompt, preamble.template_kwargs, self._own
+        self._settings = renderer.dated, preamble.system_prompt, preamble.template_kwargs
 
         controls = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         known = {token for token, index in controls.items() if index in self.stop_ids}
@@ -86,24 +84,19 @@ class Template:
         self.notices = self._text.notices
         self._turn_by_turn = TurnByTurn(self._text, self.encoder, stops)
         self._one_pass = OnePass(self._turn_by_turn)
-        self._own_markers: TurnMarkers | None = None
-        if config.chat_template == "none" and "default" in _by_name(self._own or {}) and not config.system_prompt:
-            own = Renderer(tokenizer, _by_name(self._own), Preamble(), None)
-            self._own_markers = TurnMarkers(own, set(controls), known, eos, bos)
 
     def fit_to_data(self, notices: Collection[str]) -> None:
         """Leaves out of the saved template what no source needs. `notices` are those of one source."""
         self._data_notices.update(notices)
-        if _HOLDS_OWN in self._data_notices and _REPLACES_OWN not in self._data_notices:
-            self.tokenizer.chat_template = self._own
-        elif self._renderer:
+        if self._renderer:
             used = [name for name, notice in NOTICES.items() if notice in self._data_notices]
             self.tokenizer.chat_template = _as_stored(self._renderer.saved(used))
 
     def _choose(self, config: Config) -> tuple[dict[str, str], Preamble]:
         """The templates by name. Defaults that a model was saved with hold until they are set again."""
+        own = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
         sources, saved = {}, Preamble()
-        for name, template in _by_name(self.source or "").items():
+        for name, template in own.items():
             sources[name], preamble = unwrap(template)
             saved = saved.under(preamble)
         if config.chat_template != "auto" or not self.source:
@@ -157,15 +150,9 @@ class Template:
         start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
         return TokenSequence.from_parts([], [*start, *ids, *end])
 
-    def _prepared(self, conversation: Conversation) -> list[Message]:
-        if self._own_markers:
-            holds_own = self._own_markers.is_templated(conversation.messages[0]["content"])
-            self.notices.add(_HOLDS_OWN if holds_own else _REPLACES_OWN)
-        return self._text.prepared(conversation)
-
     def prompt_text(self, conversation: Conversation) -> str:
         """What sampling starts from. A last assistant's message with a prefill is continued."""
-        return self._text.prompt(self._prepared(conversation), conversation.tools)
+        return self._text.prompt(self._text.prepared(conversation), conversation.tools)
 
     def prompt_ids(self, conversation: Conversation) -> Ids:
         return self.encode(self.prompt_text(conversation))
@@ -179,7 +166,7 @@ class Template:
 
     def closed_sequence(self, prompt: Conversation, replies: list[Message]) -> TokenSequence:
         """The whole conversation as the template closes it, trained after the prompt."""
-        whole = self.encode(self._text.closed(self._prepared(prompt.followed_by(replies)), prompt.tools))
+        whole = self.encode(self._text.closed(self._text.prepared(prompt.followed_by(replies)), prompt.tools))
         start = shared_length(self.prompt_ids(prompt), whole)
         return TokenSequence.from_parts(whole[:start], whole[start:])
 
@@ -192,13 +179,9 @@ class Template:
         trained = [i for i, m in turns if i >= max(first, 1) and m["role"] == "assistant" and m.get("weight") != 0]
         if not trained:
             return []
-        messages, tools = self._prepared(conversation)[: trained[-1] + 1], conversation.tools
+        messages, tools = self._text.prepared(conversation)[: trained[-1] + 1], conversation.tools
         quick = self._one_pass.read(messages, tools, trained, max_length)
         return quick or self._turn_by_turn.read(messages, tools, trained, max_length)
-
-
-def _by_name(stored: str | dict[str, str]) -> dict[str, str]:
-    return stored if isinstance(stored, dict) else {"default": stored}
 
 
 def _as_stored(templates: dict[str, str]) -> str | dict[str, str]:
