@@ -11,7 +11,7 @@ import torch
 import transformers
 from test_compatibility import unpack
 from test_faults import largest_file
-from test_weights import IDS, Causal, edit_json, with_new_tokens, with_router_bias
+from test_weights import IDS, Causal, edit_json, edit_weights, with_new_tokens, with_router_bias
 from torch.testing import assert_close
 
 import burnish
@@ -94,6 +94,9 @@ def gemma_3(folder):
         image_token_index=262,
     )
     Causal.from_config(config).save_pretrained(folder)
+    stored = tiny.weights(Path(folder))  # the releases have Transformers 4's names
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): value for name, value in stored.items()}
+    edit_weights(folder, lambda tensors: tensors.clear() or tensors.update({k: v.clone() for k, v in renamed.items()}))
     images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 8, "width": 8}}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(images))
     processor = {"processor_class": "Gemma3Processor", "image_seq_length": 4, "chat_template": "old"}
@@ -110,6 +113,7 @@ def test_a_model_that_also_sees_keeps_its_processor_and_its_tower(offline, cli, 
     assert processor.chat_template == transformers.AutoTokenizer.from_pretrained("run/model").chat_template != "old"
     before, after = (Causal.from_pretrained(name).model.vision_tower.state_dict() for name in ("base", "plain"))
     assert_close(after, before, atol=0, rtol=0)
+    assert tiny.weights(Path("plain")).keys() == tiny.weights(Path("base")).keys()
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])

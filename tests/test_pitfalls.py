@@ -211,12 +211,7 @@ def test_a_sleeping_vllm_is_woken_before_it_takes_new_weights_and_then_forgets_i
     server.start({})
     server.sleep()
     server.reload("weights")
-    assert [name for name, *_ in engine.mock_calls] == [
-        "sleep",
-        "wake_up",
-        *["collective_rpc"] * 2,
-        "reset_prefix_cache",
-    ]
+    assert [name for name, *_ in engine.mock_calls] == ["sleep", "wake_up", "collective_rpc", "reset_prefix_cache"]
     engine.reset_prefix_cache.return_value = False
     with pytest.raises(RuntimeError, match="kept its prefix cache"):
         server.reload("weights")

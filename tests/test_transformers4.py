@@ -11,8 +11,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from test_export import gemma_3
 from torch.testing import assert_close
 
+from burnish.config.loading import load_config
+from burnish.data.template import Template
 from burnish.model.saving import save_model
 
 OLD = os.environ.get("TRANSFORMERS4")
@@ -106,6 +109,7 @@ TOKENIZERS = {
     "Qwen's tokenizer": ("qwen2", "Qwen2Tokenizer", {}),
     "GPT-2's tokenizer": ("gpt2", "GPT2Tokenizer", {}),
 }
+CASES = [*MODELS, *TOKENIZERS, "gemma 3 with images", "a template with defaults"]
 
 
 def save_case(name, home):
@@ -114,6 +118,12 @@ def save_case(name, home):
     if name in MODELS:
         with patch.dict(tiny.ARCHITECTURES, case=json.loads(json.dumps(MODELS[name]))):
             tiny.make_model(start, "case")
+    elif name == "gemma 3 with images":
+        gemma_3(start)
+    elif name == "a template with defaults":
+        keys = {"model": "any", "data": "none", "system_prompt": "Hi.", "template_kwargs": {"enable_thinking": True}}
+        Template(tokenizer := tiny.make_tokenizer(), load_config(keys), frozenset([tiny.EOS]))
+        tiny.make_model(start, tokenizer=tokenizer)
     else:
         architecture, kind, options = TOKENIZERS[name]
         tiny.make_model(start, architecture, tokenizer=tokenizer_of(kind, **options))
@@ -136,7 +146,7 @@ def assert_same(found, expected):
 def under_old(tmp_path_factory):
     """One process reads them all, since starting it takes longer than reading."""
     home = tmp_path_factory.mktemp("old")
-    folders = {name: save_case(name, home) for name in MODELS | TOKENIZERS}
+    folders = {name: save_case(name, home) for name in CASES}
     exports = [str(target) for _, target in folders.values()]
     command = [sys.executable, "-c", READER, str(home / "found.json"), *exports]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": OLD}, check=True)
@@ -145,7 +155,7 @@ def under_old(tmp_path_factory):
 
 
 @needs_old
-@pytest.mark.parametrize("name", MODELS | TOKENIZERS)
+@pytest.mark.parametrize("name", CASES)
 def test_an_export_computes_the_same_under_both_versions(under_old, name):
     start, target, found = under_old[name]
     assert "error" not in found, found["error"]

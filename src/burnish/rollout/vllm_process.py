@@ -23,6 +23,7 @@ class Extension:
     """Mixed into each of vLLM's workers."""
 
     model_runner: Any
+    reload_weights: Any
 
     def burnish_set_temperature(self, temperature: float) -> None:
         """Scales the logits themselves. Raw log-probs are then at the temperature and before top-p, as ours are."""
@@ -30,9 +31,13 @@ class Extension:
             if type(module).__name__ == "LogitsProcessor":
                 module.scale = vars(module).setdefault("burnish_scale", module.scale) / temperature
 
-    def burnish_refresh_output_layer(self) -> None:
-        """A reload passes over a tied output layer, which on a CPU multiplies by a packed copy of the old weights."""
+    def burnish_reload(self, folder: str) -> None:
+        """On a CPU, products use packed weights. vLLM's reload packs neither experts nor a tied output layer anew."""
         modules = list(self.model_runner.get_model().modules())
+        for module in modules:
+            if hasattr(module, "w13_weight") and module.w13_weight.is_cpu:
+                module.quant_method.moe_kernel = None  # as at the first load
+        self.reload_weights(weights_path=folder)
         embeddings = [module.weight for module in modules if type(module).__name__ == "VocabParallelEmbedding"]
         for module in modules:
             if type(module).__name__ == "ParallelLMHead" and any(module.weight is own for own in embeddings):
@@ -83,8 +88,7 @@ class Server:
         self._asleep = True
 
     def reload(self, folder: str) -> None:
-        self._awake().collective_rpc("reload_weights", kwargs={"weights_path": folder})
-        self._llm.collective_rpc("burnish_refresh_output_layer")
+        self._awake().collective_rpc("burnish_reload", args=(folder,))
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which the old weights filled")
 
