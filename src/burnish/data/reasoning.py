@@ -20,7 +20,8 @@ class Reasoning:
         self.open_tag, self.close_tag = self.opening.strip(), self.closing.strip()
         switch = dict.fromkeys(_SWITCHES, True)
         usual, thinking = (
-            renderer.probe([probes.USER], ask=True, **kwargs).partition(probes.QUESTION)[2] for kwargs in ({}, switch)
+            renderer.probe([probes.USER], None, ask=True, **kwargs).partition(probes.QUESTION)[2]
+            for kwargs in ({}, switch)
         )
         self._starts_open = self.is_open(usual)
         can_switch = bool(thinking) and not thinking.startswith(usual)
