@@ -88,6 +88,8 @@ REFUSED = {
     "image beside a text": ({"messages": [turn("user", [{"text": "q", "image": "a.png"}]), A]}, "type 'image'"),
     "object as the reply": ({"prompt": "q", "output": {"text": ["a"]}}, r"found \{'text': \['a'\]\}. A data.layout"),
     "call beside no text": ({"prompt": "q", "output": "", "tool_calls": [{"name": "f"}]}, "'tool_calls' is a call"),
+    "text without its instruction": ({"text": "a", "instruction": "q"}, "set columns.answer=text"),
+    "tool that is only a name": ({"messages": [Q, A], "tools": [{"function": "f"}]}, "JSON function definitions"),
 }
 
 
@@ -95,6 +97,18 @@ REFUSED = {
 def test_a_row_that_cannot_be_read_whole_is_refused(build, row, message):
     with pytest.raises(InputError, match=message):
         build("sft", row)
+
+
+def test_a_tables_input_may_be_an_empty_list(build, tmp_path):
+    (tmp_path / "rows.csv").write_text("instruction,input,history,output\nSort,[],[],a\n")
+    assert shown(build("sft", data=tmp_path / "rows.csv")) == ["u:Sort\n\n[]|a:[[a|]]"]
+
+
+@pytest.mark.parametrize("name", ["held_out", "hold-out", "heldOut", "sums.validate", "devtest"])
+def test_a_held_out_file_is_not_trained_on(build, tmp_path, name):
+    for own in ("sums", name):
+        tiny.write_jsonl(tmp_path / f"{own}.jsonl", [{"prompt": "q", "completion": own}])
+    assert len(build("sft", data=tmp_path).data) == 1
 
 
 def test_a_users_reasoning_is_accounted_for(build):

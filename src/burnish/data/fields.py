@@ -132,7 +132,9 @@ class Fields:
         for name in names:
             own = self._names.get(name)
             is_free = own is not None and own not in self.fates and (own not in self._named or self.is_named(name))
-            if is_free and not is_empty(self.get(name)):
+            value = self.get(name)
+            is_text = name == "input" and isinstance(value, Cell)  # a task's input may well be "[]"
+            if is_free and not is_empty(str(value) if is_text else value):
                 yield name
 
     def replace_text(self) -> None:
@@ -145,6 +147,12 @@ class Fields:
         for name in self.remaining(_TEXTS):
             if isinstance(part := self.get(name), str) and squeezed(part) in squeezed(text):
                 self.take(name, REPEATED)
+            else:
+                own = self._names[name]
+                raise RowError(
+                    f"the column '{own}' is not in the text, which is trained as it is. "
+                    f"If the text is the reply, set columns.answer={self._names['text']}. {how_to_ignore(own)}"
+                )
 
     def instances(self) -> list["Fields"]:
         """A row for each of several inputs and outputs, or else this row."""

@@ -15,7 +15,7 @@ from burnish.errors import InputError, suggest
 # Evaluation takes the first held-out split that there is.
 _HELD_OUT = {
     "test": ("test", "testing", "tests", "测试"),
-    "validation": ("validation", "valid", "val", "dev", "验证"),
+    "validation": ("validation", "validate", "valid", "val", "dev", "devtest", "验证"),
     "eval": ("eval", "evals", "evaluation", "holdout", "heldout"),
 }
 _SPLITS = {**_HELD_OUT, "train": ("train", "training", "训练")}
@@ -122,6 +122,7 @@ def _saved_shards(folder: Path) -> list[Path]:
 
 def _read_name(part: str) -> _Name:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower()
+    spaced = re.sub(r"(held|hold)[\W_]out", r"\1out", spaced)
     words = [
         re.sub(r"(?<=...)(set|data)$", "", word) if word not in _EMPTY_WORDS else word
         for word in re.findall(r"[a-z]+|训练|测试|验证|[^\W\d_]", spaced)

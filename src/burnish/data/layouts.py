@@ -233,7 +233,7 @@ def _tools(fields: Fields) -> Tools:
     for name in fields.remaining(("tools", "functions")):
         given = parse_cell(fields.take(name, "defines the tools"))
         listed = [parse_cell(tool) for tool in given] if isinstance(given, list) else [given]
-        if not all(isinstance(tool, dict) for tool in listed):
+        if not all(isinstance(tool, dict) and isinstance(tool.get("function", tool), dict) for tool in listed):
             own = fields.own_name(name)
             raise RowError(f"'{own}' should be a list of JSON function definitions. {how_to_ignore(own)}")
         for tool in listed:
