@@ -4,11 +4,14 @@ import json
 
 import pytest
 import tiny
+from chat_templates import real
 
 from burnish import InputError
 from burnish.cli.check import _marked
 from burnish.cli.score import run_score
 from burnish.config.loading import load_config
+from burnish.data.conversation import Conversation
+from burnish.data.errors import RowError
 from burnish.recipes.jobs import build_recipe
 from burnish.rewards.extraction import final_number
 
@@ -99,6 +102,14 @@ def test_a_row_that_cannot_be_read_whole_is_refused(build, row, message):
         build("sft", row)
 
 
+@pytest.mark.parametrize("parameters", [[{"name": "port"}], {"port": {"type": "str"}}, '{"properties": {"port": {}}}'])
+def test_a_tools_parameters_need_not_be_a_schema(build, parameters):
+    row = {"messages": [Q, A], "tools": [{"name": "tide", "parameters": parameters}]}
+    assert "port" in shown(build("sft", row))[0]
+    with pytest.raises(RowError, match="does not write a tool's definition"):
+        real("gemma4").prompt_ids(Conversation([Q], [{"function": row["tools"][0] | {"description": "d"}}]))
+
+
 def test_a_tables_input_may_be_an_empty_list(build, tmp_path):
     (tmp_path / "rows.csv").write_text("instruction,input,history,output\nSort,[],[],a\n")
     assert shown(build("sft", data=tmp_path / "rows.csv")) == ["u:Sort\n\n[]|a:[[a|]]"]
@@ -109,6 +120,16 @@ def test_a_held_out_file_is_not_trained_on(build, tmp_path, name):
     for own in ("sums", name):
         tiny.write_jsonl(tmp_path / f"{own}.jsonl", [{"prompt": "q", "completion": own}])
     assert len(build("sft", data=tmp_path).data) == 1
+
+
+def test_a_question_that_opens_a_chat_overlaps_with_it(build, capsys):
+    build(
+        "sft",
+        {"messages": [Q, A, R, B]},
+        {"messages": [R, B]},
+        eval_data=[{"messages": m} for m in ([Q, B], [R, A, Q, B])],
+    )
+    assert "2 of the 2 rows of eval_data" in capsys.readouterr().err
 
 
 def test_a_users_reasoning_is_accounted_for(build):

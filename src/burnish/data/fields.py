@@ -151,7 +151,7 @@ class Fields:
                 own = self._names[name]
                 raise RowError(
                     f"the column '{own}' is not in the text, which is trained as it is. "
-                    f"If the text is the reply, set columns.answer={self._names['text']}. {how_to_ignore(own)}"
+                    f"If it is the reply in SFT, set columns.answer={self._names['text']}. {how_to_ignore(own)}"
                 )
 
     def instances(self) -> list["Fields"]:

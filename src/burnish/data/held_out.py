@@ -49,7 +49,10 @@ def _keys(data: Dataset[R]) -> NDArray[np.int64]:
 
 
 def report_overlap(data: Dataset[R], eval_data: Dataset[R]) -> None:
-    if shared := int(np.isin(eval_data.column("all_turns"), data.column("all_turns")).sum()):
+    """A question that is a whole row on one side may open a longer chat on the other."""
+    first, whole = data.column("first_turn"), data.column("all_turns")
+    is_asked = np.isin(eval_data.column("all_turns"), [first, whole]) | np.isin(eval_data.column("first_turn"), whole)
+    if shared := int(is_asked.sum()):
         note(
             f"Warning: {shared} of the {len(eval_data)} rows of eval_data have a prompt that is also in data, "
             "so they are trained on."

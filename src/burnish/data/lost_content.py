@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from burnish.data.cells import parse_cell
 from burnish.data.conversation import Message, Tools
 
 Part = tuple[str, str]  # what it is, and its text
@@ -36,8 +37,7 @@ def context_parts(messages: list[Message], tools: Tools, close_tag: str) -> Iter
     """Templates drop earlier reasoning on purpose, and some count the text beside a call as reasoning."""
     for tool in tools or []:
         function = tool.get("function", tool)
-        properties = (function.get("parameters") or {}).get("properties") or {}
-        for text in (function.get("name"), function.get("description"), *properties):
+        for text in (function.get("name"), function.get("description"), *_parameter_names(function.get("parameters"))):
             yield "a tool's definition", str(text or "")
     for message in messages:
         role, content = message["role"], message["content"]
@@ -48,6 +48,17 @@ def context_parts(messages: list[Message], tools: Tools, close_tag: str) -> Iter
         else:
             name = "a tool's result" if role == "tool" else f"a {role} turn"
             yield from ((name, piece) for piece in MODE_FLAG.split(content))
+
+
+def _parameter_names(parameters: Any) -> list[Any]:
+    """From a JSON schema, from xLAM's parameters by name, or from a list of named ones."""
+    parameters = parse_cell(parameters)
+    if isinstance(parameters, dict):
+        is_schema = "properties" in parameters or isinstance(parameters.get("type"), str)
+        parameters = parameters.get("properties") if is_schema else parameters
+    if not isinstance(parameters, dict | list):
+        return []
+    return [item.get("name") if isinstance(item, dict) else item for item in parameters]
 
 
 def _call_parts(message: Message) -> Iterator[Part]:
