@@ -142,7 +142,9 @@ def _splits_of(files: list[Path]) -> dict[Path, str | None]:
         return bool(name.split), bool(name.split) and not name.others, name.split in _HELD_OUT
 
     names = {file: max(map(_read_name, reversed(_parts(file))), key=weight) for file in files}
-    all_named = all(name.split for name in names.values())
+    all_named = all(name.split for name in names.values()) and any(
+        name.starts_with_split or name.ends_in_split or not is_text(file) for file, name in names.items()
+    )
     has_held_out = any(name.split in _HELD_OUT for name in names.values())
     siblings = Counter(others for _, others in {(name.split, name.others) for name in names.values()})
 
