@@ -1,14 +1,21 @@
-"""Fifty kills at random moments: `scripts/test -m kills`."""
+"""Fifty kills at random moments, and one at each write that replaces a result: `scripts/test -m kills`."""
 
+import multiprocessing
 import random
+import shutil
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
+import tiny
 import yaml
-from test_resume import assert_same_run
+from test_resume import assert_same_run, train_until_killed
+
+import burnish
+from burnish.store.result import result_in
 
 
 def start(output):
@@ -38,3 +45,28 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(grpo, offline, kin
         process = start(output)
         assert process.communicate() and process.returncode == 0
     assert_same_run("unbroken", "run")
+
+
+@pytest.mark.kills
+def test_a_kill_at_any_write_while_a_finished_run_goes_on_costs_no_file_and_no_result(offline, tmp_path):
+    keys = offline | {"method": "sft", "steps": 2, "checkpoint.keep": 1}
+    burnish.train(keys, output="unbroken")
+    burnish.train(keys, output="finished", steps=1)
+    Path("finished/model/README.md").write_text("mine")
+    keys["output"] = str(tmp_path / "run")
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["pytest", "burnish.recipes.jobs", "transformers.models.llama.modeling_llama"])
+    for countdown in count(1):
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree("finished", "run")
+        child = processes.Process(target=train_until_killed, args=(keys, countdown))
+        child.start()
+        child.join()
+        if child.exitcode == 0:
+            break
+        assert tiny.weights(result_in(Path("run")))
+        burnish.train(keys)
+        assert_same_run("unbroken", "run")
+        assert Path("run/model/README.md").read_text() == "mine"
+        assert not [*Path("run").rglob(".unfinished*"), *Path("run").rglob("*.kept-*")]
+    assert countdown > 40

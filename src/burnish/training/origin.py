@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from burnish.config.functions import function_digest
 from burnish.config.schema import Config
@@ -24,7 +25,7 @@ class Origin:
 
 def function_digests(config: Config) -> dict[str, str]:
     """By the words that name each in a message."""
-    lists = {
+    lists: dict[str, list[Any]] = {
         "reward": [part.source for part in config.reward or ()],
         "safety.cost": [part.source for part in config.safety.cost] if config.safety else [],
         "objective": [config.objective],

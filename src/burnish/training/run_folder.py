@@ -148,8 +148,8 @@ class RunFolder:
         inputs, record = self.origin.inputs, self.record()
         if config.save:
             inputs.keep()
-        facts = {"weights": inputs.weights, "kept": inputs.kept if config.save else record.kept}
-        self._store(config, replace(record, **facts, functions=self.origin.functions))
+        kept = inputs.kept if config.save else record.kept
+        self._store(config, replace(record, weights=inputs.weights, kept=kept, functions=self.origin.functions))
         self._rewind(config, step)
         for log in self.logs:
             log.protect()
