@@ -50,7 +50,9 @@ def in_any_precision(runs):
 def test_the_reference_equals_the_policy_under_every_layout(offline, grpo, layout):
     shared = {"model": tiny.make_model("model", **SHAPE), "steps": 1, "parallel": LAYOUTS[layout]}
     dpo = offline | shared | {"method": "dpo"}
-    cases = {"dpo": dpo, "lora": dpo | {"lora": {"rank": 2}}, "grpo": grpo | shared | {"kl": 0.1}}
+    cases = {"dpo": dpo, "lora": dpo | {"lora": {"rank": 2}}}
+    # A sample's rounding depends on its micro-batch, and the two models' may differ. So each sample is alone.
+    cases["grpo"] = grpo | shared | {"kl": 0.1, "micro_tokens": 1}
     cases["frugal"] = dpo | {"recompute": True, "parallel": LAYOUTS[layout] | {"offload": ["idle"]}}
     precisions = {"fp32": {}, "bf16": {}, "fp16": {"optim.loss_scale.initial": 1}}
     runs = {
@@ -59,8 +61,5 @@ def test_the_reference_equals_the_policy_under_every_layout(offline, grpo, layou
         for precision, own in precisions.items()
     }
     outcomes = launch(partial(in_any_precision, runs), ranks_of(layout), "cpu", 600, PRELOAD)
-    for name, outcome in outcomes.items():
-        if "grpo" in name:  # ranks share out the samples after the reference has run, so its micro-batches are others
-            assert outcome.metrics[0]["kl"] < 5e-6, name
-        else:
-            assert outcome.metrics[0]["margin"] == 0, name
+    gaps = {name: outcome.metrics[0]["kl" if "grpo" in name else "margin"] for name, outcome in outcomes.items()}
+    assert gaps == dict.fromkeys(runs, 0)
