@@ -12,8 +12,8 @@ from datasets import Dataset
 from workloads import MODEL, Row
 
 from burnish.config.loading import load_config
+from burnish.engine.passes import run_pass
 from burnish.recipes.jobs import build_recipe
-from burnish.training.passes import run_pass
 
 BATCH, TOLERANCE = 3, 1e-3
 

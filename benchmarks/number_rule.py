@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.rules import NumberRule
 
 
@@ -15,7 +15,9 @@ def read(path: str) -> list[dict]:
 
 def compare_labels(rows: list[dict]) -> None:
     cases = [(row, solution) for row in rows for solution in row.values() if isinstance(solution, dict)]
-    answers = [Answer(row["question"], case["solution"], [], {"answer": row["ground_truth"]}) for row, case in cases]
+    answers = [
+        Completion(row["question"], case["solution"], [], {"answer": row["ground_truth"]}) for row, case in cases
+    ]
     for marker in (None, "A:"):
         start = time.process_time()
         verdicts = NumberRule(marker).score(answers)
@@ -31,8 +33,8 @@ def read_gold_answers(rows: list[dict]) -> None:
     print(f"{readable} of {len(rows)} gold answers are read, {each * 1e6:.0f} µs each")
     # The expected value comes from int(), not from the rule's reader.
     values = [int(row["answer"].rpartition("####")[2].replace(",", "")) for row in rows]
-    answers = [Answer("", row["answer"], [], {"answer": value}) for row, value in zip(rows, values, strict=True)]
-    answers += [Answer("", str(value), [], row) for row, value in zip(rows, values, strict=True)]
+    answers = [Completion("", row["answer"], [], {"answer": value}) for row, value in zip(rows, values, strict=True)]
+    answers += [Completion("", str(value), [], row) for row, value in zip(rows, values, strict=True)]
     print(f"{sum(own.value == 1 for own in rule.score(answers))} of {len(answers)} match, as completion and as gold")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from workloads import LEARNING_RATE, MODEL, checksum_reward, rows
 
 import burnish
-from burnish.observe.timeline import Timeline
+from burnish.reporting.timeline import Timeline
 
 STEPS, NEW_TOKENS = 8, 64
 ONE_EACH = {"rollout.workers": 1, "cluster.cpus": 1}

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 import burnish
 from burnish.config.loading import parse_overrides
-from burnish.training.loop import Outcome
 from burnish.training.run_folder import RunFolder
+from burnish.training.trainer import Outcome
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 READER = "openai-community/gpt2"  # takes no part in training

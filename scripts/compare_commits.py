@@ -1,7 +1,7 @@
 """Checks that a change leaves every result bit-identical: `compare_commits.py BEFORE [AFTER]`.
 
-Trains each method under each parallel layout, and asynchronous and resumed runs, with the source of two commits. AFTER is
-the working tree by default. Metrics, samples, weights and optimizer state must be equal, the times aside.
+Trains each method under each parallel layout, and asynchronous and resumed runs, with the source of two commits. AFTER
+is the working tree by default. Metrics, samples, weights and optimizer state must be equal, the times aside.
 """
 
 import argparse

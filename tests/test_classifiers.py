@@ -13,7 +13,7 @@ import burnish
 from burnish.config.layout import Parallel
 from burnish.config.rewards import RewardPart
 from burnish.model.hardware import Hardware
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.classifiers import ClassifierScorer
 
 ROWS = [{"prompt": "the film was", "completion": text} for text in (" good", "a very long and dull one", ", i think")]
@@ -105,5 +105,5 @@ def test_an_offloaded_classifier_rests_on_the_host(device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scorer, "_hardware", Hardware(torch.device("meta")))  # stands for any other device
         scorer.load()
-    assert [verdict.value for verdict in scorer.score([Answer("", "good", [], {})])] == near(logits("good"))
+    assert [verdict.value for verdict in scorer.score([Completion("", "good", [], {})])] == near(logits("good"))
     assert scorer._network.device.type == "cpu"

@@ -12,7 +12,7 @@ import tiny
 import transformers
 
 import burnish
-from burnish.rollout.builtin import TreeSampler
+from burnish.sampling.builtin import TreeSampler
 
 
 def test_train_prints_a_line_per_step_and_the_result(cli, grpo):

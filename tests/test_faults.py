@@ -72,8 +72,8 @@ def test_an_unreachable_hub_and_a_gated_model(offline, cli, monkeypatch):
     ("module", "setting", "advice"),
     [
         ("burnish.parallel.cluster", "rollout.workers=1", "pip install ray"),
-        ("burnish.rollout.vllm_engine", "rollout.engine=vllm", "pip install vllm"),
-        ("burnish.observe.trackers", "log.trackers=wandb", "pip install wandb"),
+        ("burnish.sampling.vllm_engine", "rollout.engine=vllm", "pip install vllm"),
+        ("burnish.reporting.trackers", "log.trackers=wandb", "pip install wandb"),
     ],
 )
 def test_a_missing_extra_is_named_before_anything_is_written(grpo, cli, monkeypatch, module, setting, advice):

@@ -16,7 +16,7 @@ from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
 from burnish.recipes.jobs import build_recipe
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.figures import score_metrics
 from burnish.rewards.mixture import Reward
 
@@ -116,7 +116,7 @@ def test_failing_on_the_better_samples_never_improves_a_figure():
 
             harm = RewardPart(source=lambda completions: [-value for value in gain(completions)], name="harm")
             reward = Reward([RewardPart(source=gain), harm.model_copy(update={"weight": -1.0})], cost=[harm])
-            return score_metrics(reward.score([Answer("q", str(index), [], {}) for index in range(8)]))
+            return score_metrics(reward.score([Completion("q", str(index), [], {}) for index in range(8)]))
 
         whole, partial = metrics(set()), metrics(failing)
         assert all(partial[name] <= whole[name] for name in ("reward", "reward/gain"))

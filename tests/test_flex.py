@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from burnish.data.tree import Tree
-from burnish.model import probe
 from burnish.model.flex_attention import BLOCK, FlexAttention, block_mask
+from burnish.model.patches import probe
 from burnish.model.segment_attention import SegmentAttention
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 
 
 def marked(counts, indices):
@@ -42,8 +42,8 @@ def test_the_block_mask_is_exactly_ancestors_within_the_window(window):
 def test_the_compiled_forward_equals_the_plain_path(model_of):
     sequences, model = tiny.branching_sequences(scale=12), tiny.load(model_of("capped"))
     model.backend = FlexAttention
-    expected = tiny.load(model_of("capped"), forward="plain").infer(sequences, Wants(), 10**6)
-    for result, plain in zip(model.infer(sequences, Wants(), 10**6), expected, strict=True):
+    expected = tiny.load(model_of("capped"), forward="plain").infer(sequences, Outputs(), 10**6)
+    for result, plain in zip(model.infer(sequences, Outputs(), 10**6), expected, strict=True):
         assert_close(result.logprobs, plain.logprobs, atol=1e-4, rtol=1e-4)
 
 

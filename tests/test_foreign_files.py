@@ -20,7 +20,7 @@ from burnish.compat.adoption import adopt
 from burnish.compat.cpm_vocabulary import read_vocabulary
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.recipes.jobs import build_recipe
 
 IDS = [1, 270, 5, 290, 264, 2]
@@ -66,7 +66,7 @@ def imported(*words):
 
 
 def assert_imported_as(path, logits):
-    [result] = tiny.load(path).infer([TokenSequence.from_parts([], IDS)], Wants(), 99)
+    [result] = tiny.load(path).infer([TokenSequence.from_parts([], IDS)], Outputs(), 99)
     assert result.logprobs.tolist() == approx(logits.log_softmax(-1)[range(5), IDS[1:]].tolist(), abs=1e-4)
 
 
@@ -222,6 +222,6 @@ def test_a_for_score_checkpoint_is_a_critic_with_its_bias(grpo, llama):
     recipe.load(None)
     ids = recipe.template.encode("<s>BEGINNING OF CONVERSATION: USER: Why? ASSISTANT:So.</s>")
     [result] = recipe.critics["value"].infer(
-        [TokenSequence.from_parts(ids, [5])], Wants(logprobs=False, values=True), 99
+        [TokenSequence.from_parts(ids, [5])], Outputs(logprobs=False, values=True), 99
     )
     assert result.values.item() == approx(raw, abs=1e-5)

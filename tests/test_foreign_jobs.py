@@ -13,7 +13,7 @@ from servers import scripted, serving
 from test_grpo import loaded
 
 import burnish
-from burnish.training.passes import run_pass
+from burnish.engine.passes import run_pass
 
 SMALL = {"max_length": 128, "rollout.max_new_tokens": 4, "device": "cpu"}
 

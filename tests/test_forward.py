@@ -15,18 +15,18 @@ from torch.testing import assert_close
 
 from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
+from burnish.engine.optimizer import Optimizer
 from burnish.model import output_layer, segment_attention
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.segment_attention import SegmentAttention
-from burnish.objectives.terms import Wants
-from burnish.training.optimizer import Optimizer
+from burnish.objectives.terms import Outputs
 
 PORTABLE = partial(SegmentAttention, flash=False)
 FASTEST = (KernelAttention, SegmentAttention)
 
 
 def results_and_gradients(model, sequences):
-    results = model.run(sequences, Wants(entropy=True, temperature=0.7))
+    results = model.run(sequences, Outputs(entropy=True, temperature=0.7))
     values = torch.cat([part for result in results for part in (result.logprobs, result.entropy)])
     (values * torch.linspace(-1, 1, len(values), device=values.device)).mean().backward()
     return values.detach(), tiny.gradients(model.network)
@@ -55,7 +55,7 @@ def test_the_plain_path_is_transformers_own_loss(llama):
     sequence = TokenSequence.from_parts([1, 5, 6], [7, 8, 2])
     network = transformers.AutoModelForCausalLM.from_pretrained(llama)
     loss = network(torch.tensor([[1, 5, 6, 7, 8, 2]]), labels=torch.tensor([[-100, -100, -100, 7, 8, 2]])).loss
-    assert_close(-tiny.load(llama, forward="plain").run([sequence], Wants())[0].logprobs.mean(), loss)
+    assert_close(-tiny.load(llama, forward="plain").run([sequence], Outputs())[0].logprobs.mean(), loss)
 
 
 @pytest.mark.parametrize("flash", [False, True])
@@ -83,7 +83,7 @@ def test_packed_documents_do_not_leak(llama, backend):
     model = tiny.load(llama, forward="auto" if backend else "plain")
     model.backend = backend
     second = TokenSequence.from_parts([], [20, 21, 22, 23])
-    runs = [model.run([TokenSequence.from_parts([], first), second], Wants()) for first in ([5, 6, 7], [8, 9, 10])]
+    runs = [model.run([TokenSequence.from_parts([], first), second], Outputs()) for first in ([5, 6, 7], [8, 9, 10])]
     assert [len(result.logprobs) for result in runs[0]] == [2, 3]  # nothing is predicted across the join
     assert_close(runs[0][1].logprobs, runs[1][1].logprobs)
 
@@ -92,7 +92,7 @@ def test_a_pad_id_equal_to_eos_is_attended_to_and_trained(tmp_path):
     path = tiny.make_model(tmp_path / "model", pad_token_id=tiny.EOS, tokenizer=tiny.make_tokenizer(pad="</s>"))
     rows = ([5, 6, 2], [5, 6, 7, 8, 2], [5, 2, 7, 2])
     network = transformers.AutoModelForCausalLM.from_pretrained(path)
-    results = tiny.load(path).run([TokenSequence.from_parts([], row) for row in rows], Wants())
+    results = tiny.load(path).run([TokenSequence.from_parts([], row) for row in rows], Outputs())
     for row, result in zip(rows, results, strict=True):
         assert len(result.logprobs) == len(row) - 1
         assert_close(-result.logprobs.mean(), network(torch.tensor([row]), labels=torch.tensor([row])).loss)
@@ -101,7 +101,7 @@ def test_a_pad_id_equal_to_eos_is_attended_to_and_trained(tmp_path):
 def saved_bytes(model, sequences):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
-        model.run(sequences, Wants())
+        model.run(sequences, Outputs())
     return sum(sizes)
 
 
@@ -143,14 +143,14 @@ MEASURE = """
 import json, resource, sys, numpy as np, tiny
 from burnish.data.groups import TokenSequence
 from burnish.config.sections import Optim
-from burnish.training.optimizer import Optimizer
-from burnish.objectives.terms import Wants
+from burnish.engine.optimizer import Optimizer
+from burnish.objectives.terms import Outputs
 def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 growth = []
 for path, rows, prompt, answer in json.loads(sys.argv[1]):
     model, start = tiny.load(path), peak()
     ids = np.random.default_rng(0).integers(3, 250, (rows, prompt + answer))
-    results = model.run([TokenSequence.from_parts(row[:prompt], row[prompt:]) for row in ids], Wants())
+    results = model.run([TokenSequence.from_parts(row[:prompt], row[prompt:]) for row in ids], Outputs())
     sum(result.logprobs.sum() for result in results).backward()
     growth.append(peak() - start)
 print(json.dumps(growth))

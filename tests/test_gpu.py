@@ -13,17 +13,17 @@ import burnish
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
+from burnish.engine.loading import load_model
 from burnish.model import flex_attention, fusion
 from burnish.model.attention import Scoring
-from burnish.model.blueprint import read_blueprint
 from burnish.model.flex_attention import FlexAttention
 from burnish.model.hardware import Hardware
-from burnish.model.memory import Footprint
-from burnish.objectives.terms import Wants
-from burnish.parallel.loading import load_model
+from burnish.model.info import read_model_info
+from burnish.model.memory import MemoryEstimate
+from burnish.objectives.terms import Outputs
 from burnish.parallel.mesh import arranged, process_group
-from burnish.rollout import graphs
-from burnish.rollout.builtin import TreeSampler
+from burnish.sampling import graphs
+from burnish.sampling.builtin import TreeSampler
 
 pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 128}  # FlexAttention needs heads of 16 dimensions or more
@@ -103,7 +103,7 @@ def test_a_rank_of_a_process_group_decodes_on_the_device(llama, uncompiled, caps
     config = load_config({"model": llama, "data": "unused", "rollout.eos_ids": MANY_ENDS})
     group = process_group("cuda", 0, 60, store=torch.distributed.HashStore(), rank=0, world_size=1)
     with group, arranged(config.parallel):
-        model = load_model(read_blueprint(config), config, Hardware(torch.device("cuda")), 256)
+        model = load_model(read_model_info(config), config, Hardware(torch.device("cuda")), 256)
         sampler = model.gathered(lambda: TreeSampler(model, model.backend, 120))
         assert model.mesh.running and sampler.on_device and sampler.recorder
         assert_stock_samples(model, write(model))
@@ -132,12 +132,12 @@ def test_the_activation_estimate_is_within_15_percent(tmp_path, keys):
     model, kept = tiny.load(path, "cuda", torch.bfloat16, **keys), []
     for rows in (2, 4, 2, 4):  # the first two compile
         before = torch.cuda.memory_allocated()
-        results = model.run([TokenSequence.from_parts([row + 3], np.full(256, 5)) for row in range(rows)], Wants())
+        results = model.run([TokenSequence.from_parts([row + 3], np.full(256, 5)) for row in range(rows)], Outputs())
         kept.append(torch.cuda.memory_allocated() - before)
         sum(result.logprobs.sum() for result in results).backward()
         del results
     config = load_config({"model": path, "data": "unused", **keys})
-    estimate = Footprint.estimate(model.blueprint, config, model.hardware, reference=False).activations_per_token
+    estimate = MemoryEstimate.estimate(model.info, config, model.hardware, reference=False).activations_per_token
     assert estimate == pytest.approx((kept[3] - kept[2]) / 512, rel=0.15)
 
 

@@ -10,10 +10,11 @@ from test_sampler import MANY_ENDS, ids_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from burnish.objectives.terms import Wants
-from burnish.rollout import builtin, cache, draw, graphs, weights
+from burnish.objectives.terms import Outputs
+from burnish.sampling import builtin, draw, graphs, weights
+from burnish.sampling import kv_cache as cache
 
-paged = pytest.importorskip("burnish.rollout.paged")
+paged = pytest.importorskip("burnish.sampling.paged")
 write = partial(test_sampler.write, group_size=1)
 WAITS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh", "masked_select", "equal")
 
@@ -158,12 +159,12 @@ def test_bisection_finds_the_nucleus_that_sorting_finds(top_p):
 
 def test_joined_projections_give_what_separate_ones_do(model_of, monkeypatch):
     model, sequences = tiny.load(model_of("qwen2"), dtype=torch.bfloat16), tiny.branching_sequences()
-    expected = model.infer(sequences, Wants(), 10**5)
+    expected = model.infer(sequences, Outputs(), 10**5)
     monkeypatch.setattr(weights, "_JOINING_DEVICES", ("cpu",))
     layer = model.network.model.layers[0]
     with weights.prepared_weights(model):
         assert len(layer.self_attn.joined_weights[1]) == 64 and len(layer.mlp.joined_weights[0]) == 128
-        actual = model.infer(sequences, Wants(), 10**5)
+        actual = model.infer(sequences, Outputs(), 10**5)
     torch.testing.assert_close([r.logprobs for r in actual], [r.logprobs for r in expected], atol=0.02, rtol=0)
     assert not hasattr(layer.mlp, "joined_weights")
 

@@ -14,12 +14,12 @@ from torch.testing import assert_close
 import burnish
 from burnish import BurnishError, InputError
 from burnish.config.loading import load_config
+from burnish.engine.passes import run_pass
 from burnish.objectives.terms import Term
 from burnish.recipes import base
 from burnish.recipes.grpo import Grpo
 from burnish.recipes.jobs import build_recipe
-from burnish.rollout.builtin import TreeSampler
-from burnish.training.passes import run_pass
+from burnish.sampling.builtin import TreeSampler
 
 
 def loaded(keys, **changes):

@@ -15,7 +15,7 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.online import PRESETS
-from burnish.training.passes import run_pass
+from burnish.engine.passes import run_pass
 
 ENDS = {"rollout.eos_ids": list(range(3, 60))}
 

@@ -20,11 +20,11 @@ from layouts import PRELOAD, assert_same_curve
 import burnish
 from burnish import BurnishError, InputError, Interrupted
 from burnish.config.loading import load_config
-from burnish.model.blueprint import read_blueprint
+from burnish.engine.loading import load_helper
 from burnish.model.hardware import choose_hardware
+from burnish.model.info import read_model_info
 from burnish.objectives.supervised import cross_entropy
 from burnish.parallel.launcher import launch
-from burnish.parallel.loading import load_helper
 from burnish.parallel.mesh import arranged
 from burnish.parallel.twin import Findings
 
@@ -157,7 +157,7 @@ def probes_for_a_helper(keys):
     config, real, probes = load_config(keys), Findings.of, []
     with arranged(config.parallel), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Findings, "of", lambda *given: probes.append(given) or real(*given))
-        model = load_helper(read_blueprint(config), config, choose_hardware("cpu", "fp32"), 16)
+        model = load_helper(read_model_info(config), config, choose_hardware("cpu", "fp32"), 16)
         return len(probes), bool(model.places)
 
 

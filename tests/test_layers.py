@@ -19,8 +19,8 @@ from transformers.models.llama import modeling_llama
 from burnish.data.groups import TokenSequence
 from burnish.model import fusion, output_layer
 from burnish.model.kernels import library
-from burnish.objectives.terms import Wants
-from burnish.rollout import weights
+from burnish.objectives.terms import Outputs
+from burnish.sampling import weights
 
 
 def is_restated(model):
@@ -46,7 +46,7 @@ def test_the_last_feed_forward_block_sees_only_the_tokens_that_are_read(llama):
     model, seen = tiny.load(llama), []
     for layer in model.network.base_model.layers:
         layer.mlp.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    model.run([TokenSequence.from_parts(range(3, 13), answer) for answer in ([20, 21], [22, 23, 24])], Wants())
+    model.run([TokenSequence.from_parts(range(3, 13), answer) for answer in ([20, 21], [22, 23, 24])], Outputs())
     assert seen == [10 + 1 + 2, 1 + 1 + 2]
 
 
@@ -55,7 +55,7 @@ def test_the_last_score_alone_has_the_plain_paths_value_and_gradients(llama):
     for forward, alone in (("auto", True), ("plain", True), ("plain", False)):
         torch.manual_seed(0)
         model = tiny.load(llama, method="reward", forward=forward)
-        results = model.run(tiny.branching_sequences(), Wants(logprobs=False, scores=True, last_score_only=alone))
+        results = model.run(tiny.branching_sequences(), Outputs(logprobs=False, scores=True, last_score_only=alone))
         assert all((len(result.scores) == 1) == alone for result in results)
         ends = torch.stack([result.scores[-1] for result in results])
         (ends * torch.arange(len(ends))).sum().backward()

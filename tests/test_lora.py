@@ -14,10 +14,10 @@ from torch.testing import assert_close
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
+from burnish.engine.passes import run_pass
 from burnish.model import loading
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.recipes.jobs import build_recipe
-from burnish.training.passes import run_pass
 
 IDS = torch.tensor([[1, 40, 50, 60, 70]])
 
@@ -71,7 +71,7 @@ def test_the_reference_is_the_starting_adapter(offline, grpo, adapter, lora, mon
     resumed, sequences = build_recipe(load_config(keys)), tiny.branching_sequences()
     resumed.load(Path("run/checkpoints/step-10"))
     models = (tiny.load(adapter), resumed.reference, resumed.model)
-    start, reference, policy = (torch.cat([r.logprobs for r in m.infer(sequences, Wants(), 999)]) for m in models)
+    start, reference, policy = (torch.cat([r.logprobs for r in m.infer(sequences, Outputs(), 999)]) for m in models)
     assert_close(reference, start, atol=1e-4, rtol=0)
     assert (policy - start).abs().max() > 0.1
 

@@ -15,8 +15,8 @@ import burnish
 from burnish import BurnishError
 from burnish.config.loading import load_config
 from burnish.config.sections import LossScale
+from burnish.engine.step import Scale
 from burnish.recipes.jobs import build_recipe
-from burnish.training.learners import Scale
 
 
 def test_the_loss_scale_halves_and_doubles_within_its_bounds():

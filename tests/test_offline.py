@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 import burnish
 from burnish.config.loading import load_config
+from burnish.engine.passes import run_pass
 from burnish.model.forward import Model
 from burnish.recipes.jobs import build_recipe
 from burnish.recipes.preference import Dpo
-from burnish.training.passes import run_pass
 
 VARIANTS = {
     "pretrain": {"method": "pretrain", "max_length": 16},

@@ -9,11 +9,11 @@ from pytest import approx
 
 from burnish.config.methods import Dpo, RewardModel, Rrhf, StableAlignment
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import MetricAccumulator
 from burnish.objectives import preference
 from burnish.objectives.scoring import Normalizer, bradley_terry
 from burnish.objectives.supervised import cross_entropy
 from burnish.objectives.terms import TokenResults, count_units
-from burnish.training.passes import Tally
 
 
 def result(logprobs=(-1.0,), scores=(), ids=None, source="", **attached):
@@ -30,7 +30,7 @@ def ranked(results, scores=(1, 0)):
 
 def measure(objective, *groups):
     counts = count_units(([one.sequence for one in group] for group in groups), ranked=True)
-    tally = Tally(counts, counts)
+    tally = MetricAccumulator(counts, counts)
     loss = sum(tally.add(objective(group)) for group in groups)
     assert float(loss) == approx(tally.metrics()["loss"], abs=1e-6)
     return tally.metrics()

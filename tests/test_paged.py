@@ -11,9 +11,9 @@ import torch
 from torch.testing import assert_close
 
 from burnish.model.attention import Scoring
-from burnish.rollout.cache import LayerCache
+from burnish.sampling.kv_cache import LayerKVCache
 
-paged = pytest.importorskip("burnish.rollout.paged")
+paged = pytest.importorskip("burnish.sampling.paged")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_A_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
 
@@ -34,7 +34,7 @@ def test_each_row_attends_to_its_prompt_and_its_answer(seed, device, dtype, monk
     stored = [random(*shape, size) for shape in ((key_heads, 200), (7, key_heads, 80)) for size in (dim, value_dim)]
     query, key, value = (random(n * key_heads, 6, size) for n, size in ((shared, dim), (1, dim), (1, value_dim)))
 
-    layer = LayerCache(*(tensor.to(device, copy=True) for tensor in stored), scoring)
+    layer = LayerKVCache(*(tensor.to(device, copy=True) for tensor in stored), scoring)
     table = torch.stack([slots, prompts + slots, homes, own_paths], 1)
     actual = paged.attend(layer, *(tensor.to(device) for tensor in (paths, table, query, key, value))).cpu()
 
@@ -56,7 +56,7 @@ def test_each_row_attends_to_its_prompt_and_its_answer(seed, device, dtype, monk
 COMPILES = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
-from burnish.rollout import paged
+from burnish.sampling import paged
 
 names = paged._attend_to_parts.arg_names
 for gpu, kind, dtype, dim, cap in [(90, "bf16", torch.bfloat16, 128, None), (86, "fp32", torch.float32, 256, 50.0)]:

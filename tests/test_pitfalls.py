@@ -35,23 +35,23 @@ from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
 from burnish.data.conversation import Conversation
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import run_pass
 from burnish.model.forward import Model
 from burnish.objectives.advantages import advantages
 from burnish.objectives.supervised import cross_entropy
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.parallel.launcher import launch
 from burnish.parallel.reports import Report
 from burnish.recipes.base import Recipe
 from burnish.recipes.jobs import build_recipe
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
-from burnish.rollout import vllm_process
-from burnish.rollout.builtin import TreeSampler
 from burnish.rollout.producer import Writer
+from burnish.sampling import vllm_process
+from burnish.sampling.builtin import TreeSampler
 from burnish.training.export import export
-from burnish.training.loop import Loop, train
-from burnish.training.passes import run_pass
 from burnish.training.run_folder import RunFolder
+from burnish.training.trainer import Loop, train
 
 FLOAT32 = {"device": "cpu", "precision": "fp32"}
 
@@ -69,7 +69,7 @@ def sequences_of(work):
 
 def scores_from(path, *replies):
     with closing(Reward([RewardPart(source=f"model:{path}")], FLOAT32)) as reward:
-        return totals(reward, [Answer("hi", reply, [], {}) for reply in replies])
+        return totals(reward, [Completion("hi", reply, [], {}) for reply in replies])
 
 
 def within(seconds, condition):
@@ -144,7 +144,7 @@ def test_grpos_reference_stays_the_starting_adapter_through_ten_updates_and_a_re
     keys = grpo | {"model": adapter, "lora": {}, "kl": 0.1, "steps": 10, "batch_size": 1, "optim.lr": 1e-2}
 
     def logprobs(model):
-        return torch.cat([result.logprobs for result in model.infer(tiny.branching_sequences(), Wants(), 999)])
+        return torch.cat([result.logprobs for result in model.infer(tiny.branching_sequences(), Outputs(), 999)])
 
     start, live, resumed = logprobs(loaded(keys).model), trained(keys), build_recipe(load_config(keys))
     resumed.load(Path("run/checkpoints/step-10"))
@@ -458,7 +458,9 @@ def test_a_checkpoint_without_one_ranks_shard_gives_way_to_the_one_before(elsewh
 def test_a_lora_head_scores_in_another_process_as_it_did_in_training(elsewhere, name):
     prompt = Conversation([{"role": "user", "content": "hi"}])
     chats = [elsewhere.template.closed_sequence(prompt, [{"role": "assistant", "content": r}]) for r in REPLIES]
-    expected = [float(r.scores[-1]) for r in elsewhere.live[name].infer(chats, Wants(logprobs=False, scores=True), 99)]
+    expected = [
+        float(r.scores[-1]) for r in elsewhere.live[name].infer(chats, Outputs(logprobs=False, scores=True), 99)
+    ]
     assert abs(expected[0] - expected[1]) > 1e-3
     for saved in (name, f"merged-{name}"):
         assert elsewhere.ranks[saved][0] == approx(expected, abs=1e-5)

@@ -8,11 +8,11 @@ from pytest import approx
 from burnish.config.online import Rl
 from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import MetricAccumulator
+from burnish.engine.schedules import learning_rate
 from burnish.objectives.advantages import advantages
 from burnish.objectives.policy import clipped_loss, kl_k3, policy_gradient
 from burnish.objectives.terms import TokenResults, count_units
-from burnish.training.passes import Tally
-from burnish.training.schedules import learning_rate
 
 tensor = torch.tensor
 
@@ -66,7 +66,7 @@ def test_the_clipped_loss_under_each_average(average, expected):
     objective = partial(policy_gradient, settings=Rl(average=average), max_new_tokens=10)
     counts = count_units([[r.sequence for r in results]])
     for calls in ([results], [results[:1], results[1:]]):
-        tally = Tally(counts=counts, computed_counts=counts)
+        tally = MetricAccumulator(counts=counts, computed_counts=counts)
         for call in calls:
             tally.add(objective(call))
         assert tally.metrics()["loss"] == approx(expected, abs=1e-6)

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
+from burnish.engine.passes import run_pass
 from burnish.objectives.terms import Term
 from burnish.recipes.jobs import build_recipe
-from burnish.training.passes import run_pass
 
 ENDS = {"rollout.eos_ids": list(range(3, 60))}
 
@@ -213,7 +213,7 @@ def test_bspo_samples_fewer_unsupported_tokens_than_plain_ppo(tmp_path, toy, mod
 def test_the_cost_critic_starts_from_the_cost_model_and_bspo_needs_a_trained_language_head(ppo, offline, llama):
     cost = str(burnish.train(offline, method="reward", reward_model={"kind": "cost"}, steps=1, output="cost").model)
     recipe = loaded(ppo, critic={"model": llama}, safety={"cost": f"model:{cost}"})
-    assert [critic.blueprint.path for critic in recipe.critics.values()] == [llama, cost]
+    assert [critic.info.path for critic in recipe.critics.values()] == [llama, cost]
     metrics = recipe.work(1).metrics
     assert metrics["cost/model"] == metrics["cost"]
     with pytest.raises(InputError, match="without its language head"):

@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from burnish.config.online import Critic, Rl, Safety
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import MetricAccumulator
 from burnish.objectives.advantages import gae, overlength, sums_to_go, whiten
 from burnish.objectives.constraints import Multiplier, supported_targets
 from burnish.objectives.policy import clipped_value_loss, policy_gradient, value_losses
 from burnish.objectives.terms import TokenResults, count_units
-from burnish.training.passes import Tally
 
 tensor = torch.tensor
 
@@ -25,7 +25,7 @@ def result(logprobs=None, values=None, **attached):
 
 
 def reduce(terms, results):
-    return Tally(count_units([[own.sequence for own in results]])).add(terms)
+    return MetricAccumulator(count_units([[own.sequence for own in results]])).add(terms)
 
 
 @pytest.mark.parametrize(

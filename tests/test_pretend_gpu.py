@@ -17,7 +17,7 @@ from test_graphs import write
 from test_sampler import PROMPTS
 
 import burnish
-from burnish.rollout import graphs, paged
+from burnish.sampling import graphs, paged
 
 FEW = {"prompts": PROMPTS[-1:], "group_size": 2}
 SHORT = {"rollout.group_size": 2, "rollout.max_new_tokens": 2}
@@ -84,7 +84,8 @@ def test_sampling_replays_one_graph_and_waits_once_in_sixteen_tokens(llama, sett
 RANK = """
 import pretend_cuda, json, sys, torch, burnish
 from burnish.parallel.mesh import process_group
-from burnish.rollout import graphs, paged
+from burnish.sampling import graphs
+from burnish.sampling import paged
 
 paged._MOST_SPLITS, graphs._FEWEST_ROWS, rank, keys = 1, 2, int(sys.argv[1]), json.loads(sys.argv[2])
 with process_group("cuda", rank, 120, store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2):

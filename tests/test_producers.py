@@ -202,7 +202,7 @@ def test_a_model_is_evaluated_on_a_sampler_of_its_own(keys, monkeypatch, cli):
 
 
 def test_only_the_adapter_travels_under_lora_and_weights_go_in_buckets(keys, monkeypatch):
-    monkeypatch.setattr("burnish.rollout.updates._BUCKET_BYTES", 2000)
+    monkeypatch.setattr("burnish.sampling.weight_sync._BUCKET_BYTES", 2000)
     recipe = loaded(keys, lora={"rank": 2})
     version = sources.publish(recipe.model, 0, recipe.data[0].ids, lambda bucket: bucket)
     assert len(version.buckets) > 2

@@ -11,7 +11,7 @@ from test_parallel import ranks_of
 import burnish
 from burnish.config.loading import load_config
 from burnish.model import hardware
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.parallel.launcher import launch
 from burnish.recipes.jobs import build_recipe
 
@@ -36,7 +36,7 @@ def test_every_architectures_reference_rounds_as_its_policy(offline, model_of, m
     )
     recipe.load(None)
     models, sequences = (recipe.model, recipe.reference), tiny.branching_sequences()
-    assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Wants(), 999)]) for own in models))
+    assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Outputs(), 999)]) for own in models))
     assert torch.bfloat16 in {weight.dtype for weight in recipe.reference.network.parameters()}
 
 

@@ -11,7 +11,7 @@ import tiny
 
 import burnish
 from burnish.config.loading import load_config
-from burnish.observe.advice import WINDOW, Advisor, dropped_rows
+from burnish.reporting.advice import WINDOW, Advisor, dropped_rows
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!-- DATA_GOES_HERE \x1b[2J"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -8,7 +8,7 @@ import pytest
 
 from burnish import InputError
 from burnish.config.rewards import RewardPart
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
 
 
@@ -17,7 +17,7 @@ def reward_of(*parts):
 
 
 def answers(*texts, gold=None):
-    return [Answer("question", text, [1], {"answer": gold}) for text in texts]
+    return [Completion("question", text, [1], {"answer": gold}) for text in texts]
 
 
 def totals(reward, batch):
@@ -92,7 +92,7 @@ def test_functions_get_trls_arguments():
     seen = {}
     chat = [{"role": "user", "content": "hi"}]
     with reward_of(lambda **given: seen.update(given) or [0, 0]) as reward:
-        reward.score([Answer("q", "plain", [4], {"level": 1}), Answer(chat, "reply", [5, 2], {"topic": "x"})])
+        reward.score([Completion("q", "plain", [4], {"level": 1}), Completion(chat, "reply", [5, 2], {"topic": "x"})])
     assert seen.pop("trainer_state").global_step == 0
     assert callable(seen.pop("log_metric")) and callable(seen.pop("log_extra"))
     assert seen == {
@@ -106,7 +106,7 @@ def test_functions_get_trls_arguments():
 
 def test_one_hung_prompt_does_not_fail_the_next():
     with reward_of({"source": sleeps, "timeout": 0.2}) as reward:
-        assert totals(reward, [*answers(*["hang"] * 9), Answer("other", "a", [], {})]) == [*[None] * 9, 1]
+        assert totals(reward, [*answers(*["hang"] * 9), Completion("other", "a", [], {})]) == [*[None] * 9, 1]
 
 
 def test_a_batch_that_fails_only_as_a_batch_is_reported(capsys):

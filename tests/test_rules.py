@@ -7,7 +7,7 @@ from fractions import Fraction
 import pytest
 
 from burnish.data.cells import CommaCell
-from burnish.rewards.base import Answer, Verdict
+from burnish.rewards.base import Completion, Verdict
 from burnish.rewards.extraction import final_number, last_box, tagged_answer
 from burnish.rewards.numbers import whole_number
 from burnish.rewards.rules import MathRule, NumberRule, default_rule
@@ -22,7 +22,7 @@ def boxed():
 
 
 def verdict(rule, text, gold, opening=""):
-    return rule.score([Answer("question", text, [1], {"answer": gold}, opening)])[0]
+    return rule.score([Completion("question", text, [1], {"answer": gold}, opening)])[0]
 
 
 def value_in(text):
@@ -437,7 +437,7 @@ def test_equivalence_works_in_a_subprocess():
 
 
 def test_an_answer_that_cannot_be_verified_in_time_scores_0_and_is_marked_in_any_thread():
-    batch = [Answer("q", text, [], {"answer": 4}) for text in (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{16}}")]
+    batch = [Completion("q", text, [], {"answer": 4}) for text in (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{16}}")]
     with closing(MathRule(last_box, 2)) as rule, ThreadPoolExecutor() as threads:
         assert threads.submit(rule.score, batch).result() == [Verdict(0, timed_out=True), Verdict(1)]
         rule.stops_at_timeout = True

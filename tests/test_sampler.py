@@ -15,12 +15,13 @@ from burnish.config.sections import Rollout
 from burnish.data.groups import TokenSequence
 from burnish.data.template import Template
 from burnish.model.kernels import library
-from burnish.objectives.terms import Wants
-from burnish.rollout import cache, compiled
-from burnish.rollout.builtin import TreeSampler
-from burnish.rollout.draw import advance, gumbel_max, truncate
+from burnish.objectives.terms import Outputs
 from burnish.rollout.producer import Writer
-from burnish.rollout.samples import Rules, Sample
+from burnish.sampling import compiled
+from burnish.sampling import kv_cache as cache
+from burnish.sampling.builtin import TreeSampler
+from burnish.sampling.draw import advance, gumbel_max, truncate
+from burnish.sampling.samples import Sample, SamplingParams
 
 PROMPTS = [sequence.ids for sequence in tiny.branching_sequences()]
 MANY_ENDS = list(range(3, 30))  # so that samples finish at different times
@@ -29,7 +30,7 @@ MANY_ENDS = list(range(3, 30))  # so that samples finish at different times
 def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
     settings = {"group_size": 3, "max_new_tokens": 12, **settings}
     config = load_config({"model": "unused", "data": "unused"})
-    template = Template(model.blueprint.tokenizer, config, model.blueprint.eos_ids)
+    template = Template(model.info.tokenizer, config, model.info.eos_ids)
     return Writer(model, template, cache_tokens).write(prompts, Rollout(**settings), key)
 
 
@@ -43,13 +44,13 @@ def ids_of(written):
 
 def largest_gap(model, written, temperature=1.0):
     sequences = [TokenSequence.from_parts(sample.prompt, sample.ids) for sample, _ in written]
-    results = model.infer(sequences, Wants(temperature=temperature), 10**5)
+    results = model.infer(sequences, Outputs(temperature=temperature), 10**5)
     return max((r.logprobs - torch.tensor(s.logprobs)).abs().max() for r, (s, _) in zip(results, written, strict=True))
 
 
 def draw(logits, count, **settings):
     samples = [Sample(np.array([0]), 5, np.random.default_rng(index)) for index in range(count)]
-    advance(samples, torch.tensor([logits] * count), Rules(Rollout(**settings), frozenset(), str))
+    advance(samples, torch.tensor([logits] * count), SamplingParams(Rollout(**settings), frozenset(), str))
     return samples
 
 
@@ -129,13 +130,13 @@ def test_answers_end_at_max_length(llama):
 
 def test_a_stop_string_may_span_tokens_and_end_inside_one():
     tokenizer = tiny.make_tokenizer()
-    rules = Rules(Rollout(stop=["zz", "é:a"]), frozenset(), tokenizer.decode)
+    params = SamplingParams(Rollout(stop=["zz", "é:a"]), frozenset(), tokenizer.decode)
     sample = Sample(np.array([0]), 99, np.random.default_rng(0))
     for token in tokenizer("z: é:ab more", add_special_tokens=False)["input_ids"]:
         if not sample.finished:
-            rules.append(sample, token, 0.0)
+            params.append(sample, token, 0.0)
     assert (tokenizer.decode(sample.ids), sample.truncated) == ("z: é:ab", False)
-    assert rules.trim("z: é:ab") == "z: é:a"
+    assert params.trim("z: é:ab") == "z: é:a"
 
 
 def test_logprobs_are_at_the_temperature():
@@ -207,7 +208,7 @@ def test_the_kernel_draws_what_the_stock_layers_draw(tmp_path, monkeypatch, rows
     assert is_compiled(model)
     written = write(model, prompts, group_size=rows)
     assert largest_gap(model, written) < 1e-4
-    monkeypatch.setattr("burnish.rollout.builtin.can_compile", lambda _: False)
+    monkeypatch.setattr("burnish.sampling.builtin.can_compile", lambda _: False)
     assert ids_of(write(model, prompts, group_size=rows)) == ids_of(written)
 
 

@@ -12,7 +12,7 @@ from servers import scripted
 from burnish.config.rewards import RewardPart
 from burnish.data.cells import CommaCell
 from burnish.rewards import server
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.batcher import Batcher
 from burnish.rewards.mixture import Reward
 
@@ -58,7 +58,7 @@ class Hanging:
 
     def submit(self, name, *texts):
         """A text is a completion, perhaps after its prompt and a colon."""
-        answers = [Answer(name + text.rpartition(":")[0], text.rpartition(":")[2], [], {}) for text in texts]
+        answers = [Completion(name + text.rpartition(":")[0], text.rpartition(":")[2], [], {}) for text in texts]
         before = self.hangs - bool(self.hangs)  # a hang in progress counts
         self.replies[name] = self.batcher.submit(answers)
         self.replies[name].add_done_callback(lambda _: self.waited.update({name: self.hangs - before}))
@@ -183,7 +183,7 @@ def test_openrlhf_gets_a_number_for_a_part_that_does_not_apply():
 def test_a_served_rule_gives_the_local_verdicts_with_their_time_outs():
     cases = [(r"\boxed{9^{9^{9^{9}}}}", 5), (r"\boxed{2.5}", CommaCell("2,5")), (r"\boxed{2}", 5), ("5", 5)]
     with served({"source": "boxed", "timeout": 0.5}) as client, closing(reward_of(str(client.base_url))) as remote:
-        scores = remote.score([Answer("Q", text, [], {"answer": gold}) for text, gold in cases])
+        scores = remote.score([Completion("Q", text, [], {"answer": gold}) for text, gold in cases])
     assert [score.total for score in scores] == [0, 1, 0, 0]
     assert [score.timed_out for score in scores] == [True, False, False, False]
     assert [score.no_answer for score in scores] == [False, False, False, True]
@@ -199,6 +199,6 @@ def test_the_code_protocol_sends_the_last_block_and_needs_every_test_to_pass():
     texts = [f"```python\ndraft\n```\nBetter:\n```python\n{name}\n```" for name in ("right", "partly", "crash")]
     columns = {"test_cases": '{"inputs": ["1", "2"], "outputs": ["2", "4"]}'}
     with scripted(verifier) as url, closing(reward_of({"source": url, "protocol": "code"})) as reward:
-        scores = reward.score([Answer("Q", text, [], columns) for text in (*texts, "No code.")])
+        scores = reward.score([Completion("Q", text, [], columns) for text in (*texts, "No code.")])
     assert [score.total for score in scores] == [1, 0, 0, 0]
     assert all(request["in_outs"] == {"inputs": ["1", "2"], "outputs": ["2", "4"]} for request in requests)

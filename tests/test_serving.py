@@ -14,9 +14,9 @@ from test_grpo import column
 import burnish
 from burnish import InputError
 from burnish.config.rewards import RewardPart
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
-from burnish.training.loop import Loop
+from burnish.training.trainer import Loop
 
 REWARDS = """
 import signal, time
@@ -47,7 +47,7 @@ def url(rewards):
 
 def ask(source, texts, **options):
     with closing(Reward([RewardPart(source=source, **options)])) as reward:
-        return reward.score([Answer("Q: ", str(text), [], {"answer": 0.5}) for text in texts])
+        return reward.score([Completion("Q: ", str(text), [], {"answer": 0.5}) for text in texts])
 
 
 def totals(scores):
@@ -65,7 +65,7 @@ def test_32_concurrent_clients_get_their_own_scores_in_order_from_shared_batches
         texts = [100 * number + index for index in range(1 + number % 5)]
         with closing(Reward([RewardPart(source=url + "/get_reward" * (number % 2))])) as reward:
             together.wait()
-            scores = reward.score([Answer("Q: ", str(text), [], {"answer": 0.5}) for text in texts])
+            scores = reward.score([Completion("Q: ", str(text), [], {"answer": 0.5}) for text in texts])
         return totals(scores) == [text + 0.5 for text in texts]
 
     with ThreadPoolExecutor(32) as pool:
@@ -109,7 +109,7 @@ def test_one_bad_sample_or_too_large_a_request_costs_no_other_sample(url):
 
 def test_a_served_reward_that_does_not_apply_leaves_the_others_to_count(url):
     with closing(Reward([RewardPart(source=url), RewardPart(source=lambda completions: [2])])) as reward:
-        assert totals(reward.score([Answer("Q", "skip", [], {"answer": 1})])) == [2]
+        assert totals(reward.score([Completion("Q", "skip", [], {"answer": 1})])) == [2]
 
 
 def test_a_slow_reply_of_the_real_server_is_a_failure(rewards):

@@ -209,7 +209,7 @@ def test_a_saved_model_renders_what_it_was_trained_on_and_so_does_its_next_stage
 
 
 def test_a_template_that_renders_the_rows_is_saved_as_it_came(model_with):
-    assert recipe_of(model_with(CHATML), "sft", [{"messages": [Q, A]}]).blueprint.tokenizer.chat_template == CHATML
+    assert recipe_of(model_with(CHATML), "sft", [{"messages": [Q, A]}]).info.tokenizer.chat_template == CHATML
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pytest import approx
 
 import burnish
 from burnish.config.loading import load_config
-from burnish.observe.timeline import Timeline
+from burnish.reporting.timeline import Timeline
 
 
 def timeline(**rows):

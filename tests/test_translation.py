@@ -15,8 +15,8 @@ from burnish.compat.dialects import DIALECTS, read_job
 from burnish.compat.overrides import to_config
 from burnish.compat.table import markdown
 from burnish.config.loading import load_config
+from burnish.engine.schedules import learning_rate
 from burnish.observe.terminal import muted
-from burnish.training.schedules import learning_rate
 
 HERE = Path(__file__).parent
 

@@ -18,9 +18,9 @@ import burnish
 from burnish import BurnishError
 from burnish.config.loading import load_config
 from burnish.model.networks import stored_buffers
-from burnish.rollout.updates import StaleWeights, Version, publish, tensors_of
-from burnish.rollout.vllm_engine import VllmEngine, _Process
 from burnish.rollout.worker import BuiltinEngine
+from burnish.sampling.vllm_engine import VllmEngine, _Process
+from burnish.sampling.weight_sync import StaleWeights, Version, publish, tensors_of
 
 WIDE = {"hidden_size": 128, "head_dim": 64}  # vLLM's kernels take no smaller heads
 
@@ -113,7 +113,7 @@ def test_a_producer_takes_stored_buffers_and_is_stopped_without_them(tmp_path):
     buckets, trainer = [], tiny.load(path, dtype=torch.bfloat16)
     version = publish(trainer, 0, np.arange(1, 40), buckets.append)
     config = load_config({"model": path, "data": "none"})
-    sampler = BuiltinEngine(config, trainer.blueprint, None, trainer.hardware, 64)
+    sampler = BuiltinEngine(config, trainer.info, None, trainer.hardware, 64)
     sampler.load(map(tensors_of, buckets))
     buffers = stored_buffers(sampler._model.network)
     for buffer in buffers.values():

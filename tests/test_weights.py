@@ -20,10 +20,10 @@ from torch.testing import assert_close
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.model.blueprint import read_blueprint
+from burnish.engine.passes import run_pass
+from burnish.model.info import read_model_info
 from burnish.parallel.launcher import launch
 from burnish.recipes.jobs import build_recipe
-from burnish.training.passes import run_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -227,14 +227,14 @@ def test_a_text_models_unused_image_token_grows_nothing():
     tokenizer = with_new_tokens("<image>")
     tokenizer.save_pretrained(tiny.make_model("model"))
     edit_json("model/tokenizer_config.json", extra_special_tokens={"image_token": "<image>"})
-    assert read_blueprint(load_config({"model": "model", "data": "none"})).vocabulary == 260
+    assert read_model_info(load_config({"model": "model", "data": "none"})).vocabulary == 260
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
 def test_a_run_that_began_with_a_smaller_vocabulary_resumes_with_it(offline, monkeypatch, lora):
     keys = offline | {"model": tiny.make_model("base", tokenizer=with_new_tokens()), "method": "dpo", "lora": lora}
     with monkeypatch.context() as before:
-        before.setattr("burnish.model.blueprint._grow_vocabulary", lambda *_: range(0))
+        before.setattr("burnish.model.info._grow_vocabulary", lambda *_: range(0))
         unbroken = burnish.train(keys, output="unbroken")
         interrupt(keys, 1)
     tiny.assert_identical(burnish.train(keys).model, unbroken.model)

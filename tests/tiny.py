@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
-from burnish.model.blueprint import read_blueprint
 from burnish.model.hardware import Hardware
+from burnish.model.info import read_model_info
 from burnish.model.loading import load_model
 
 PAD, BOS, EOS = 0, 1, 2
@@ -72,7 +72,7 @@ def make_model(folder, architecture="llama", *, tokenizer=None, seed=0, **change
 
 def load(path, device="cpu", dtype=torch.float32, longest=256, **keys):
     config = load_config({"model": path, "data": "unused", **keys})
-    return load_model(read_blueprint(config), config, Hardware(torch.device(device), dtype), longest)
+    return load_model(read_model_info(config), config, Hardware(torch.device(device), dtype), longest)
 
 
 def branching_sequences(seed=0, scale=1):

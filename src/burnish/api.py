@@ -5,7 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from burnish.training.loop import Outcome
+    from burnish.training.trainer import Outcome
 
 
 def train(config: str | PathLike[str] | Mapping[str, Any] | None = None, **keys: Any) -> "Outcome":

@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import burnish
-from burnish.training.loop import Loop
+from burnish.training.trainer import Loop
 
 STORED, CONTINUED = 3, 5
 COMMON = {"model": "start", "batch_size": 2, "device": "cpu", "precision": "fp32", "optim": {"lr": 0.01, "eps": 1e-5}}

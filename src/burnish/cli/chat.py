@@ -24,19 +24,17 @@ def run_chat(name: str, settings: list[str]) -> None:
     from burnish.data.errors import RowError
     from burnish.data.live_chat import LiveChat
     from burnish.data.template import Template
-    from burnish.model.blueprint import read_blueprint
     from burnish.model.hardware import choose_hardware
+    from burnish.model.info import read_model_info
     from burnish.model.loading import load_model
     from burnish.rollout.producer import Writer
 
-    blueprint = read_blueprint(config)
-    template = Template(blueprint.tokenizer, config, blueprint.eos_ids)
-    model = load_model(
-        blueprint, config, choose_hardware(config.device, config.precision), blueprint.max_length, frozen=True
-    )
-    writer = Writer(model, template, blueprint.max_length)
-    room = max(blueprint.max_length // 2, blueprint.max_length - config.rollout.max_new_tokens)
-    conversation = LiveChat(template, room, blueprint.max_length)
+    info = read_model_info(config)
+    template = Template(info.tokenizer, config, info.eos_ids)
+    model = load_model(info, config, choose_hardware(config.device, config.precision), info.max_length, frozen=True)
+    writer = Writer(model, template, info.max_length)
+    room = max(info.max_length // 2, info.max_length - config.rollout.max_new_tokens)
+    conversation = LiveChat(template, room, info.max_length)
     for turn, line in enumerate(_lines()):
         try:
             ids = conversation.ask(line)

@@ -17,7 +17,7 @@ from burnish.data.readers import Row
 from burnish.errors import InputError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
 
 _BATCH = 256
@@ -67,7 +67,7 @@ def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | No
 
 def _print_scores(reward: Reward, rows: list[tuple[str, Completions | None]]) -> int:
     """Returns how many checks ran out of time."""
-    answers = [Answer(own.prompt, text, own.ids, own.columns) for _, own in rows if own for text in own.texts]
+    answers = [Completion(own.prompt, text, own.ids, own.columns) for _, own in rows if own for text in own.texts]
     scores = reward.score(answers) if answers else []
     waiting = iter(scores)
     for where, own in rows:

@@ -5,7 +5,7 @@ from pathlib import Path
 from burnish.cli.outputs import output_file
 from burnish.errors import InputError
 from burnish.observe.terminal import note, printable
-from burnish.observe.timeline import Timeline
+from burnish.reporting.timeline import Timeline
 from burnish.training.run_folder import RunFolder
 
 

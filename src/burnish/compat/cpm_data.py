@@ -16,7 +16,7 @@ from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.data.readers import Row, make_row
 from burnish.errors import InputError, summarize
-from burnish.model.blueprint import read_blueprint
+from burnish.model.info import read_model_info
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 
@@ -26,15 +26,15 @@ Tokens = tuple[list[int], list[int]]  # ids and labels
 def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> list[DataSource]:
     """A dataset with no usable record is left out."""
     entries, sources = read_mixture(Path(spec["path"]), spec.get("task")), []
-    blueprint = read_blueprint(config) if "supervised" in spec else None
+    info = read_model_info(config) if "supervised" in spec else None
     for entry in entries:
         script = [entry.transforms] if isinstance(entry.transforms, Path) else []
         if script and not config.trust_remote_code:
             raise InputError(
                 f"{spec['path']}: the transform {script[0]} is Python code. Set trust_remote_code=true to run it."
             )
-        tokens = blueprint and (sorted(blueprint.tokenizer.get_vocab().items()), blueprint.max_length, "join" in spec)
-        write = partial(_write, entry, blueprint, "join" in spec)
+        tokens = info and (sorted(info.tokenizer.get_vocab().items()), info.max_length, "join" in spec)
+        write = partial(_write, entry, info, "join" in spec)
         folder = converted(str(entry.path), [*files_of(entry.path), *script], (entry, tokens), write)
         counts = json.loads((folder / "counts.json").read_text())
         if dropped := ", ".join(f"{number} for {why}" for why, number in counts.items() if why not in ("read", "kept")):
@@ -45,10 +45,10 @@ def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> 
     return sources
 
 
-def _write(entry: Entry, blueprint: Any, join: bool, folder: Path) -> None:
+def _write(entry: Entry, info: Any, join: bool, folder: Path) -> None:
     counts, draws = Counter({"read": 0, "kept": 0}), random.Random(0)
     records = _transformed(entry, counts, draws)
-    rows = _tokenised(records, entry, blueprint, join, counts, draws) if blueprint else (row.fields for row in records)
+    rows = _tokenised(records, entry, info, join, counts, draws) if info else (row.fields for row in records)
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         for row in rows:
             print(to_json(row), file=file)
@@ -79,10 +79,10 @@ def _transformed(entry: Entry, counts: Counter[str], draws: random.Random) -> It
 
 
 def _tokenised(
-    records: Iterator[Row], entry: Entry, blueprint: Any, join: bool, counts: Counter[str], draws: random.Random
+    records: Iterator[Row], entry: Entry, info: Any, join: bool, counts: Counter[str], draws: random.Random
 ) -> Iterator[dict[str, Any]]:
     """`<s> input output </s>`, trained after the input. Rows in any other layout are left to Burnish's own readers."""
-    tokenizer, limit, pending = blueprint.tokenizer, blueprint.max_length, dict[str, list[int]]()
+    tokenizer, limit, pending = info.tokenizer, info.max_length, dict[str, list[int]]()
 
     def encode(row: Row) -> Tokens:
         if not all(isinstance(text, str) for text in (row.fields.get("input", ""), row.fields.get("output"))):

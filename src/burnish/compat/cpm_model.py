@@ -17,7 +17,7 @@ from burnish.compat.cpm_vocabulary import read_vocabulary
 from burnish.compat.tensors import read_tensors
 from burnish.config.files import read_config_file
 from burnish.errors import InputError, suggest
-from burnish.model.blueprint import loading
+from burnish.model.info import loading
 from burnish.model.score_card import ScoreCard
 
 _SIZES = {

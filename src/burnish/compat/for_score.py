@@ -15,7 +15,7 @@ from burnish.compat.datasets import TEMPLATE
 from burnish.compat.tensors import read_tensors, weight_files, write_shards
 from burnish.config.fields import as_list
 from burnish.errors import InputError
-from burnish.model.blueprint import find_file, loading, read_tokenizer
+from burnish.model.info import find_file, loading, read_tokenizer
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.scoring import Normalizer
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from burnish.compat.cache import converted
 from burnish.compat.tensors import read_tensors, weight_files, write_shards
 from burnish.errors import InputError
-from burnish.model.blueprint import loading, read_tokenizer
+from burnish.model.info import loading, read_tokenizer
 
 WEIGHTS = (
     "model.safetensors.index.json",

@@ -9,22 +9,22 @@ from burnish.data.errors import RowError, Unusable
 from burnish.data.fields import Fields
 from burnish.data.prompts import read_question
 from burnish.data.template import Template
-from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.model.info import ModelInfo, read_model_info
 from burnish.observe.terminal import muted
 
 
 def choose_template(config: Config) -> str:
     with muted():  # the run reads all this again
-        blueprint = read_blueprint(config)
-        if not blueprint.tokenizer.chat_template:
+        info = read_model_info(config)
+        if not info.tokenizer.chat_template:
             return "none"
-        return "auto" if config.chat_template == OWN_TEMPLATE_OR_NONE or _is_rendered(config, blueprint) else "none"
+        return "auto" if config.chat_template == OWN_TEMPLATE_OR_NONE or _is_rendered(config, info) else "none"
 
 
-def _is_rendered(config: Config, blueprint: Blueprint) -> bool:
+def _is_rendered(config: Config, info: ModelInfo) -> bool:
     """Whether the tokenizer's template leaves the first prompt as it is. The result should then keep that template."""
-    template = Template(blueprint.tokenizer, config.model_copy(update={"chat_template": "auto"}), blueprint.eos_ids)
-    columns, bos = column_settings(config.data[0], config), blueprint.tokenizer.bos_token or ""
+    template = Template(info.tokenizer, config.model_copy(update={"chat_template": "auto"}), info.eos_ids)
+    columns, bos = column_settings(config.data[0], config), info.tokenizer.bos_token or ""
     for row in read_rows(config.data[0], columns, "train"):
         with suppress(RowError, Unusable):
             conversation = read_question(Fields(row.fields, columns)).conversation

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from burnish.errors import InputError, summarize
-from burnish.model.blueprint import find_file
+from burnish.model.info import find_file
 
 # By NumPy's codes. It has no bfloat16, so Paddle stores those bits as uint16.
 _TYPES = {"f2": torch.float16, "u2": torch.bfloat16, "f4": torch.float32, "f8": torch.float64}

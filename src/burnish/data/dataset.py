@@ -21,8 +21,8 @@ from burnish.data.sources import source_name, source_rows, source_signature
 from burnish.data.store import Account, Preparation, Store
 from burnish.data.template import Template
 from burnish.errors import InputError
-from burnish.observe.advice import REPEATED
 from burnish.observe.terminal import note
+from burnish.reporting.advice import REPEATED
 
 R = TypeVar("R")
 

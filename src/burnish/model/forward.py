@@ -14,11 +14,11 @@ from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.tree import Indices, Tree, pack, tree_size
 from burnish.model.adapters import swapped
 from burnish.model.attention import Attention
-from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
 from burnish.model.output_layer import OutputLayer
 from burnish.model.token_rows import WrappedLinear
-from burnish.objectives.terms import TokenResults, Wants
+from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import sent
 
 Backend = Callable[[Tree, torch.device], Attention]
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class MicroBatch:
     """A micro-batch, and what becomes of its results."""
 
     sequences: Sequence[TokenSequence]
@@ -38,7 +38,7 @@ class Job:
 @dataclass(eq=False)
 class Model:
     network: Any  # a stock Transformers model
-    blueprint: Blueprint
+    info: ModelInfo
     hardware: Hardware
     backend: Backend | None = None  # None takes the plain path
     adapter: Any = None  # PEFT's wrapper of `network`, if an adapter is trained
@@ -61,7 +61,7 @@ class Model:
 
     @property
     def has_balancing_loss(self) -> bool:
-        config = self.blueprint.text_config
+        config = self.info.text_config
         return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
@@ -98,52 +98,56 @@ class Model:
                 layer.eval()
 
     @contextmanager
-    def dropout_of(self, job: Job, stage: int = 0) -> Iterator[None]:
+    def dropout_of(self, micro_batch: MicroBatch, stage: int = 0) -> Iterator[None]:
         """Within a step, a micro-batch that runs twice drops the same units."""
         with self.hardware.replayed_randomness() if self.has_dropout else nullcontext():
             if self.has_dropout:
-                content = b"".join(sequence.ids.tobytes() for sequence in job.sequences)
+                content = b"".join(sequence.ids.tobytes() for sequence in micro_batch.sequences)
                 torch.manual_seed(zlib.crc32(content, (torch.initial_seed() + stage) % 2**32))
             yield
 
-    def backbone_mode(self, wants: Wants) -> AbstractContextManager[Any]:
-        return torch.no_grad() if wants.head_only else nullcontext()
+    def backbone_mode(self, outputs: Outputs) -> AbstractContextManager[Any]:
+        return torch.no_grad() if outputs.head_only else nullcontext()
 
-    def tree_of(self, sequences: Sequence[TokenSequence], wants: Wants) -> Tree:
-        return Tree.build(inputs_of(sequences, wants))
+    def tree_of(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> Tree:
+        return Tree.build(inputs_of(sequences, outputs))
 
-    def run(self, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
+    def run(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[TokenResults]:
         if self.backend is None:
-            return [self._run_plain(sequence, wants) for sequence in sequences]
-        tree = self.tree_of(sequences, wants)
+            return [self._run_eager(sequence, outputs) for sequence in sequences]
+        tree = self.tree_of(sequences, outputs)
         attention = self.backend(tree, self.hardware.device)
-        ids, positions, read = map(self.tensor, (tree.ids, tree.positions, tokens_read(tree, sequences, wants)))
-        with self.backbone_mode(wants):
+        ids, positions, read = map(self.tensor, (tree.ids, tree.positions, tokens_read(tree, sequences, outputs)))
+        with self.backbone_mode(outputs):
             hidden = self.hidden_states(ids, positions, attention, read)
-        return self.read(hidden, tree, sequences, wants)
+        return self.read(hidden, tree, sequences, outputs)
 
-    def read(self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> list[TokenResults]:
+    def read(
+        self, hidden: Tensor, tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs
+    ) -> list[TokenResults]:
         """From the tree's hidden states, through the heads."""
         logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
-        parents, scored = _parents(tree, sequences, wants), _scored(tree, wants)
-        if wants.logprobs:
-            logprobs, entropy = self._predict(hidden, parents, sequences, wants)
-        if wants.scores:
+        parents, scored = _parents(tree, sequences, outputs), _scored(tree, outputs)
+        if outputs.logprobs:
+            logprobs, entropy = self._predict(hidden, parents, sequences, outputs)
+        if outputs.scores:
             scores = self._spread(self._score(hidden), np.concatenate(scored), list(map(len, scored)))
         results = [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
-        if wants.values:
+        if outputs.values:
             values = self._spread(self._values(hidden), np.concatenate(parents), list(map(len, parents)))
             results = [replace(result, values=own) for result, own in zip(results, values, strict=True)]
         return results
 
     def _predict(
-        self, hidden: Tensor, parents: list[Indices], sequences: Sequence[TokenSequence], wants: Wants
+        self, hidden: Tensor, parents: list[Indices], sequences: Sequence[TokenSequence], outputs: Outputs
     ) -> list[list[Tensor]]:
         """A target is predicted at its parent. Sequences that share both share the result."""
         targets = [sequence.ids[sequence.trained] for sequence in sequences]
         pairs, inverse = np.unique(np.concatenate(parents) << 32 | np.concatenate(targets), return_inverse=True)
         rows = hidden.index_select(0, self.tensor(pairs >> 32))
-        outputs = self.output_layer.logprobs(rows, self.tensor(pairs & 0xFFFFFFFF), wants.temperature, wants.entropy)
+        outputs = self.output_layer.logprobs(
+            rows, self.tensor(pairs & 0xFFFFFFFF), outputs.temperature, outputs.entropy
+        )
         counts = list(map(len, targets))
         return [self._spread(values, inverse, counts) if len(values) else [values] * len(counts) for values in outputs]
 
@@ -156,51 +160,55 @@ class Model:
     def _values(self, hidden: Tensor) -> Tensor:
         return (self.value_head or self.network.score)(hidden.float())
 
-    def _run_plain(self, sequence: TokenSequence, wants: Wants) -> TokenResults:
+    def _run_eager(self, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
         inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
         results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
         parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
-        if wants.scores or wants.values:
-            with self.hardware.autocast(), self.backbone_mode(wants):
+        if outputs.scores or outputs.values:
+            with self.hardware.autocast(), self.backbone_mode(outputs):
                 hidden = self.network.base_model(**inputs).last_hidden_state[0]
-            results.scores = self._score(hidden[wants.scored]) if wants.scores else results.scores
-            results.values = self._values(hidden[parents]) if wants.values else None
-        if wants.logprobs:
+            results.scores = self._score(hidden[outputs.scored]) if outputs.scores else results.scores
+            results.values = self._values(hidden[parents]) if outputs.values else None
+        if outputs.logprobs:
             with self.hardware.autocast():
                 output = self.network(**inputs)
             logits = output.logits[0, parents]
-            logprobs = (logits.float() / wants.temperature).log_softmax(-1)
+            logprobs = (logits.float() / outputs.temperature).log_softmax(-1)
             results.logprobs = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
-            if wants.entropy:
+            if outputs.entropy:
                 results.entropy = -(logprobs.exp() * logprobs).sum(-1)
             if self.has_balancing_loss:
-                results.balance = output.aux_loss * self.blueprint.text_config.router_aux_loss_coef
+                results.balance = output.aux_loss * self.info.text_config.router_aux_loss_coef
         return results
 
-    def cost(self, sequences: Sequence[TokenSequence], wants: Wants) -> int:
+    def cost(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> int:
         """How many tokens `run` computes."""
-        return tree_size(inputs_of(sequences, wants)) if self.backend else sum(len(s.ids) for s in sequences)
+        return tree_size(inputs_of(sequences, outputs)) if self.backend else sum(len(s.ids) for s in sequences)
 
-    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, wants: Wants) -> list[list[int]]:
+    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, outputs: Outputs) -> list[list[int]]:
         """Indices of units, as micro-batches of at most `budget` tokens. A larger unit is alone."""
         if self.backend is None:
             return [[index] for index in range(len(units))]
-        return pack([inputs_of(unit, wants) for unit in units], budget)
+        return pack([inputs_of(unit, outputs) for unit in units], budget)
 
-    def execute(self, jobs: Sequence[Job], wants: Wants) -> None:
+    def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         """Runs each job, and accumulates its loss's gradient unless gradients are off."""
-        for job in jobs:
-            with self.dropout_of(job):
-                results = self.run(job.sequences, wants)
-            if (loss := job.finish(results)) is not None and loss.requires_grad:
+        for micro_batch in micro_batches:
+            with self.dropout_of(micro_batch):
+                results = self.run(micro_batch.sequences, outputs)
+            if (loss := micro_batch.finish(results)) is not None and loss.requires_grad:
                 loss.backward()
             del results, loss  # the spent graph's nodes lie all over the heap, and would split the room for the next
 
     @torch.no_grad()
-    def results_of(self, parts: Sequence[Sequence[TokenSequence]], wants: Wants) -> dict[TokenSequence, TokenResults]:
+    def results_of(
+        self, parts: Sequence[Sequence[TokenSequence]], outputs: Outputs
+    ) -> dict[TokenSequence, TokenResults]:
         """Of these micro-batches, without gradients."""
         results: dict[TokenSequence, TokenResults] = {}
-        self.execute([Job(part, lambda found: results.update((r.sequence, r) for r in found)) for part in parts], wants)
+        self.execute(
+            [MicroBatch(part, lambda found: results.update((r.sequence, r) for r in found)) for part in parts], outputs
+        )
         return results
 
     def standing_in(self) -> AbstractContextManager[None]:
@@ -219,37 +227,41 @@ class Model:
         """Through the output layer's weights, for the whole vocabulary."""
         return self.output_layer.linear(states)
 
-    def infer(self, sequences: Sequence[TokenSequence], wants: Wants, budget: int) -> list[TokenResults]:
+    def infer(self, sequences: Sequence[TokenSequence], outputs: Outputs, budget: int) -> list[TokenResults]:
         """`run` in micro-batches and without gradients, in the order given."""
-        return self.infer_groups([[sequence] for sequence in sequences], wants, budget)
+        return self.infer_groups([[sequence] for sequence in sequences], outputs, budget)
 
     @torch.no_grad()
-    def infer_groups(self, groups: Sequence[Group], wants: Wants, budget: int) -> list[TokenResults]:
+    def infer_groups(self, groups: Sequence[Group], outputs: Outputs, budget: int) -> list[TokenResults]:
         """Keeps each group that fits in one micro-batch, so that its prompt is computed once."""
-        units = [u for g in groups for u in ([g] if self.cost(g, wants) <= budget else [[sequence] for sequence in g])]
-        parts = [[sequence for index in part for sequence in units[index]] for part in self.split(units, budget, wants)]
+        units = [
+            u for g in groups for u in ([g] if self.cost(g, outputs) <= budget else [[sequence] for sequence in g])
+        ]
+        parts = [
+            [sequence for index in part for sequence in units[index]] for part in self.split(units, budget, outputs)
+        ]
         with self.standing_in(), self.on_device():
-            results = self.results_of(parts, wants)
+            results = self.results_of(parts, outputs)
         return [results[sequence] for group in groups for sequence in group]
 
 
-def inputs_of(sequences: Sequence[TokenSequence], wants: Wants) -> list[Ids]:
-    return [sequence.ids if wants.scores else sequence.context for sequence in sequences]
+def inputs_of(sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Ids]:
+    return [sequence.ids if outputs.scores else sequence.context for sequence in sequences]
 
 
-def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> Indices:
+def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> Indices:
     """Those whose final states the heads use."""
-    return np.unique(np.concatenate(_parents(tree, sequences, wants) + _scored(tree, wants)))
+    return np.unique(np.concatenate(_parents(tree, sequences, outputs) + _scored(tree, outputs)))
 
 
-def _parents(tree: Tree, sequences: Sequence[TokenSequence], wants: Wants) -> list[Indices]:
+def _parents(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Indices]:
     """Where in the tree each trained token is predicted and valued."""
-    pairs = zip(tree.paths, sequences, strict=True) if wants.logprobs or wants.values else ()
+    pairs = zip(tree.paths, sequences, strict=True) if outputs.logprobs or outputs.values else ()
     return [path[np.flatnonzero(sequence.trained) - 1] for path, sequence in pairs]
 
 
-def _scored(tree: Tree, wants: Wants) -> list[Indices]:
-    return [path[wants.scored] for path in tree.paths] if wants.scores else []
+def _scored(tree: Tree, outputs: Outputs) -> list[Indices]:
+    return [path[outputs.scored] for path in tree.paths] if outputs.scores else []
 
 
 def outputs_of(results: Sequence[TokenResults]) -> list[Tensor]:

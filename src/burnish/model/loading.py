@@ -13,20 +13,20 @@ from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.adapters import add_adapter, grown_weights, load_adapter_weights, merge_adapter, read_adapter
 from burnish.model.allocator import settle_heap
-from burnish.model.blueprint import Blueprint, loading
-from burnish.model.cheap_steps import slim_cheap_steps
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo, loading
 from burnish.model.kernels.library import has_kernels
-from burnish.model.layers import restate_layers
 from burnish.model.networks import pretrained_network, random_network, resize_vocabulary, stored_buffers
-from burnish.model.plan import layers_of
-from burnish.model.probe import choose_path
-from burnish.model.recompute import recompute_layers
+from burnish.model.partition import layers_of
+from burnish.model.patches.elementwise import patch_elementwise_ops
+from burnish.model.patches.fused_layers import fuse_layers
+from burnish.model.patches.gradient_checkpointing import checkpoint_layers
+from burnish.model.patches.probe import choose_path
 
 
 def load_model(
-    blueprint: Blueprint,
+    info: ModelInfo,
     config: Config,
     hardware: Hardware,
     longest: int,
@@ -39,14 +39,12 @@ def load_model(
 
     A `reference` is a frozen model that computes just what a trained one does before its first step.
     """
-    model = open_model(
-        blueprint, config, hardware, frozen=frozen, resume=resume, dtype=torch.float32 if reference else None
-    )
+    model = open_model(info, config, hardware, frozen=frozen, resume=resume, dtype=torch.float32 if reference else None)
     narrow = rounded_by_autocast(model.network) if reference else None
     settle_weights(model, config, frozen=frozen, narrow=narrow)
     if config.forward == "auto":
         choose_path(model, longest)
-        restate_layers(model)
+        fuse_layers(model)
     choose_recomputation(model, config, frozen=frozen)
     if frozen and "idle" in config.parallel.offload:
         model.rests_on_host = True
@@ -57,7 +55,7 @@ def load_model(
 
 
 def open_model(
-    blueprint: Blueprint,
+    info: ModelInfo,
     config: Config,
     hardware: Hardware,
     *,
@@ -67,12 +65,12 @@ def open_model(
 ) -> Model:
     """On the host. "auto" leaves the weights in their files' type, and so mapped from them, where it can."""
     lora = None if frozen else config.lora
-    source = _resumed(blueprint, resume, adapts=bool(lora)) if resume else blueprint
+    source = _resumed(info, resume, adapts=bool(lora)) if resume else info
     # A checkpoint is in float32, whatever the base model's config says, and so is a merged adapter.
-    exact = (resume or blueprint.adapter) and not lora
+    exact = (resume or info.adapter) and not lora
     dtype = torch.float32 if exact else dtype or _frozen_dtype(config, hardware, frozen=frozen)
     network, wrapper, changes = assemble(source, lora, dtype, needs_head=frozen)
-    model = Model(network.eval(), blueprint, hardware, adapter=wrapper, base_changes=changes)  # eval(): no dropout
+    model = Model(network.eval(), info, hardware, adapter=wrapper, base_changes=changes)  # eval(): no dropout
     if not lora:
         set_trainable(network, config, frozen=frozen)
         return model
@@ -82,19 +80,17 @@ def open_model(
     return model
 
 
-def _resumed(blueprint: Blueprint, folder: Path, *, adapts: bool) -> Blueprint:
-    """What to assemble. `blueprint` takes the checkpoint's vocabulary, which format 1 did not grow."""
-    text = blueprint.text_config
+def _resumed(info: ModelInfo, folder: Path, *, adapts: bool) -> ModelInfo:
+    """What to assemble. `info` takes the checkpoint's vocabulary, which format 1 did not grow."""
+    text = info.text_config
     with loading(str(folder)):
         if adapts:
-            size = read_adapter(str(folder), str(folder / "adapter_config.json")).vocabulary(
-                blueprint.stored_vocabulary
-            )
-            text.vocab_size = size or blueprint.stored_vocabulary
-            return blueprint if size and size >= blueprint.new_tokens.stop else replace(blueprint, new_tokens=range(0))
-        saved = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=blueprint.trust_remote_code)
+            size = read_adapter(str(folder), str(folder / "adapter_config.json")).vocabulary(info.stored_vocabulary)
+            text.vocab_size = size or info.stored_vocabulary
+            return info if size and size >= info.new_tokens.stop else replace(info, new_tokens=range(0))
+        saved = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=info.trust_remote_code)
     text.vocab_size = saved.get_text_config().vocab_size
-    return replace(blueprint, path=str(folder), adapter=None, from_scratch=False, stored_vocabulary=text.vocab_size)
+    return replace(info, path=str(folder), adapter=None, from_scratch=False, stored_vocabulary=text.vocab_size)
 
 
 def _frozen_dtype(config: Config, hardware: Hardware, *, frozen: bool) -> torch.dtype:
@@ -117,8 +113,8 @@ def settle_weights(
 ) -> None:
     """Gives each weight its type, and memory of its own on the device. If given, only `narrow` may be in 16 bits."""
     network, device = model.network, model.hardware.device
-    heads = set(network.score.parameters()) if model.blueprint.heads != "language" else set()
-    merged = frozen and model.blueprint.adapter  # rounding the sum would lose much of the adapter
+    heads = set(network.score.parameters()) if model.info.heads != "language" else set()
+    merged = frozen and model.info.adapter  # rounding the sum would lose much of the adapter
     for weight in network.parameters():
         exact = weight.requires_grad or weight in heads or (merged if narrow is None else weight not in narrow)
         dtype = torch.float32 if exact else _frozen_dtype(config, model.hardware, frozen=frozen)
@@ -136,9 +132,9 @@ def choose_recomputation(model: Model, config: Config, *, frozen: bool, layers: 
     recomputes, kernels = config.recompute and not frozen, bool(model.backend) and has_kernels(model.hardware)
     if kernels or (model.backend and not frozen and not recomputes):
         for part in layers or [model.network]:
-            slim_cheap_steps(part, kernels=kernels)
+            patch_elementwise_ops(part, kernels=kernels)
     if recomputes:
-        recompute_layers(model.network, layers)
+        checkpoint_layers(model.network, layers)
 
 
 def settle_memory(hardware: Hardware) -> None:
@@ -147,34 +143,32 @@ def settle_memory(hardware: Hardware) -> None:
 
 
 def assemble(
-    blueprint: Blueprint, lora: Lora | None, dtype: torch.dtype | str, *, needs_head: bool
+    info: ModelInfo, lora: Lora | None, dtype: torch.dtype | str, *, needs_head: bool
 ) -> tuple[Any, Any, dict[str, torch.Tensor]]:
     """The network and, if `lora` is to be trained, PEFT's wrapper and the base's weights to save with it.
 
     Without `lora`, a starting adapter is merged in.
     """
-    adapter, wrapper, changes = blueprint.adapter, None, {}
-    adapted = adapter.vocabulary(blueprint.stored_vocabulary) if adapter else None
-    if blueprint.from_scratch:
-        network, has_head = random_network(blueprint), False
+    adapter, wrapper, changes = info.adapter, None, {}
+    adapted = adapter.vocabulary(info.stored_vocabulary) if adapter else None
+    if info.from_scratch:
+        network, has_head = random_network(info), False
     else:
-        network, has_head = pretrained_network(blueprint, dtype, adapted)
+        network, has_head = pretrained_network(info, dtype, adapted)
     if lora or adapter:
-        new_tokens = blueprint.new_tokens if lora else range(0)
-        with loading(adapter.path if adapter else blueprint.path):
+        new_tokens = info.new_tokens if lora else range(0)
+        with loading(adapter.path if adapter else info.path):
             wrapper = add_adapter(network, lora or Lora(), adapter.settings if adapter else None, new_tokens)
             if adapter:
                 changes = load_adapter_weights(wrapper, adapter.path, adds_tokens=bool(new_tokens))
                 has_head |= any(".score." in name for name in adapter.shapes)
         if not lora:
             network, wrapper, changes = merge_adapter(wrapper), None, {}
-            resize_vocabulary(network, blueprint.vocabulary)
-        elif new_tokens.stop > blueprint.stored_vocabulary and new_tokens:
+            resize_vocabulary(network, info.vocabulary)
+        elif new_tokens.stop > info.stored_vocabulary and new_tokens:
             changes |= grown_weights(wrapper)
-    if needs_head and blueprint.heads != "language" and not has_head:
-        raise InputError(
-            f"'{adapter.path if adapter else blueprint.path}' has no score head. Train one with method=reward."
-        )
+    if needs_head and info.heads != "language" and not has_head:
+        raise InputError(f"'{adapter.path if adapter else info.path}' has no score head. Train one with method=reward.")
     return network, wrapper, changes
 
 

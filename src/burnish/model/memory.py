@@ -9,14 +9,14 @@ from burnish.config.layout import Parallel
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.adapters import add_adapter
-from burnish.model.blueprint import Blueprint, loading
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo, loading
 from burnish.model.loading import set_trainable
 from burnish.model.networks import random_network
 from burnish.model.output_layer import KEPT_LOGITS
-from burnish.model.plan import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_plain_path
-from burnish.model.probe import reason_in_config
+from burnish.model.partition import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_eager_fallback
+from burnish.model.patches.probe import reason_in_config
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
@@ -24,7 +24,7 @@ _RUNTIME = 2**29  # Python and its libraries, or a CUDA context
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """In bytes, on the fullest rank."""
 
     weights: int
@@ -38,20 +38,20 @@ class Footprint:
     ranks: int = 1
 
     @classmethod
-    def estimate(cls, blueprint: Blueprint, config: Config, hardware: Hardware, *, reference: bool) -> Self:
+    def estimate(cls, info: ModelInfo, config: Config, hardware: Hardware, *, reference: bool) -> Self:
         with torch.device("meta"):
-            skeleton = random_network(blueprint)
+            skeleton = random_network(info)
             if config.lora:
-                with loading(blueprint.path):
-                    add_adapter(skeleton, config.lora, blueprint.adapter.settings if blueprint.adapter else None)
+                with loading(info.path):
+                    add_adapter(skeleton, config.lora, info.adapter.settings if info.adapter else None)
             else:
                 set_trainable(skeleton, config)
         layout = config.parallel
-        check_layout(skeleton, blueprint.path, layout)
+        check_layout(skeleton, info.path, layout)
         if layout.divides_weights:
             reason = "forward is plain" if config.forward == "plain" else None
-            refuse_plain_path(blueprint.path, reason or reason_in_config(Model(skeleton, blueprint, hardware), 0))
-        text, size = blueprint.text_config, hardware.dtype.itemsize
+            refuse_eager_fallback(info.path, reason or reason_in_config(Model(skeleton, info, hardware), 0))
+        text, size = info.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", 0) or width // heads
@@ -71,7 +71,7 @@ class Footprint:
         activations += 4 * width * WAVE_PER_STAGE * layout.pipeline * min(2, layout.pipeline - 1)  # what stages send
         cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
         weights, optimizer, copy, gathered = _state_bytes(count_share(skeleton, layout), config, hardware)
-        working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (blueprint.heads != "score")
+        working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.heads != "score")
         return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
 
     @property
@@ -127,7 +127,7 @@ def _state_bytes(counts: Counts, config: Config, hardware: Hardware) -> tuple[in
 
 
 def advice(config: Config, table: dict[str, int]) -> str:
-    """The settings that would free the most, for a run with this `Footprint.table`."""
+    """The settings that would free the most, for a run with this `MemoryEstimate.table`."""
     layout = config.parallel
     sharding = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
     spread = (
@@ -148,12 +148,12 @@ def advice(config: Config, table: dict[str, int]) -> str:
     return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)
 
 
-def frozen_bytes(blueprint: Blueprint, hardware: Hardware, layout: Parallel) -> int:
+def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel) -> int:
     """On one rank. A model that cannot take the layout is whole there."""
     with torch.device("meta"):
-        skeleton = random_network(blueprint)
+        skeleton = random_network(info)
     try:
-        check_layout(skeleton, blueprint.path, layout)
+        check_layout(skeleton, info.path, layout)
     except InputError:
         layout = Parallel()
     return (

@@ -1,4 +1,4 @@
-"""Building the Transformers network that a blueprint describes, with a score head where it asks for one."""
+"""Building the Transformers network that a info describes, with a score head where it asks for one."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from burnish.errors import InputError
 from burnish.model.adapters import declare_tying, is_tied
-from burnish.model.blueprint import Blueprint, find_file, loading, quiet
+from burnish.model.info import ModelInfo, find_file, loading, quiet
 from burnish.model.token_rows import end_names
 from burnish.observe.terminal import note
 
@@ -26,85 +26,83 @@ _OTHER_PARTS = re.compile(
 )
 
 
-def _auto_class(blueprint: Blueprint) -> Any:
-    score_only = blueprint.heads == "score"
+def _auto_class(info: ModelInfo) -> Any:
+    score_only = info.heads == "score"
     return transformers.AutoModelForSequenceClassification if score_only else transformers.AutoModelForCausalLM
 
 
-def _options(blueprint: Blueprint) -> dict[str, Any]:
+def _options(info: ModelInfo) -> dict[str, Any]:
     # Transformers' default attention drops or refuses a soft cap.
-    eager = {"attn_implementation": "eager"} if getattr(blueprint.text_config, "attn_logit_softcapping", 0) else {}
-    return {"trust_remote_code": blueprint.trust_remote_code, **eager}
+    eager = {"attn_implementation": "eager"} if getattr(info.text_config, "attn_logit_softcapping", 0) else {}
+    return {"trust_remote_code": info.trust_remote_code, **eager}
 
 
-def random_network(blueprint: Blueprint) -> Any:
-    with loading(blueprint.path):
-        config = copy.deepcopy(blueprint.config)
-        network = _auto_class(blueprint).from_config(config, dtype=torch.float32, **_options(blueprint))
-    if blueprint.heads != "language":
-        _new_score_head(network, blueprint)
+def random_network(info: ModelInfo) -> Any:
+    with loading(info.path):
+        config = copy.deepcopy(info.config)
+        network = _auto_class(info).from_config(config, dtype=torch.float32, **_options(info))
+    if info.heads != "language":
+        _new_score_head(network, info)
     return network
 
 
-def pretrained_network(
-    blueprint: Blueprint, dtype: torch.dtype | str, vocabulary: int | None = None
-) -> tuple[Any, bool]:
-    """The network, and whether a score head came with the weights. Its vocabulary is the blueprint's, if not given."""
-    if getattr(blueprint.config, "quantization_config", None):
-        raise InputError(f"The model '{blueprint.path}' is quantised. Use its unquantised release.")
-    config = copy.deepcopy(blueprint.config)
-    text, pad = config.get_text_config(), getattr(blueprint.text_config, "pad_token_id", None)
-    text.vocab_size = blueprint.stored_vocabulary
+def pretrained_network(info: ModelInfo, dtype: torch.dtype | str, vocabulary: int | None = None) -> tuple[Any, bool]:
+    """The network, and whether a score head came with the weights. Its vocabulary is the info's, if not given."""
+    if getattr(info.config, "quantization_config", None):
+        raise InputError(f"The model '{info.path}' is quantised. Use its unquantised release.")
+    config = copy.deepcopy(info.config)
+    text, pad = config.get_text_config(), getattr(info.text_config, "pad_token_id", None)
+    text.vocab_size = info.stored_vocabulary
     if pad_is_new := pad is not None and pad >= text.vocab_size:
         text.pad_token_id = 0  # until the embedding has a row for it
-    with loading(blueprint.path):
-        network, report = _auto_class(blueprint).from_pretrained(
-            blueprint.path,
+    with loading(info.path):
+        network, report = _auto_class(info).from_pretrained(
+            info.path,
             config=config,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are refused below, by name
-            **_options(blueprint),
+            **_options(info),
         )
-    _check_loaded(blueprint, report)
+    _check_loaded(info, report)
     if network.get_output_embeddings() is not None and getattr(text, "tie_word_embeddings", False):
         declare_tying(network, is_tied(network))  # the files may hold two matrices, whatever the config says
-    resize_vocabulary(network, vocabulary or blueprint.vocabulary)
+    resize_vocabulary(network, vocabulary or info.vocabulary)
     if pad_is_new:
         network.config.get_text_config().pad_token_id = pad
         if (embedding := network.get_input_embeddings()).padding_idx is not None:
             embedding.padding_idx = pad if pad < embedding.num_embeddings else None
-    if blueprint.heads == "language":
+    if info.heads == "language":
         return network, False
-    _new_score_head(network, blueprint)
-    saved = _saved_score_head(blueprint.path)
+    _new_score_head(network, info)
+    saved = _saved_score_head(info.path)
     for name, value in saved.items():  # a head that another tool trained may have a bias
         setattr(network.score, name, torch.nn.Parameter(value.to(torch.float32, copy=True)))
     return network, "weight" in saved
 
 
-def _check_loaded(blueprint: Blueprint, report: dict[str, Any]) -> None:
+def _check_loaded(info: ModelInfo, report: dict[str, Any]) -> None:
     """Every weight must come from the files, and every tensor of the files must have its place."""
-    misfit = f"The model '{blueprint.path}' does not fit its config.json:"
+    misfit = f"The model '{info.path}' does not fit its config.json:"
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         if name == "score.weight":
-            raise InputError(f"The model '{blueprint.path}' has a head with {stored[0]} outputs, not one score.")
+            raise InputError(f"The model '{info.path}' has a head with {stored[0]} outputs, not one score.")
         raise InputError(f"{misfit} {name} has the shape {list(stored)}, not {list(wanted)}.")
     extra = sorted(name for name in report["unexpected_keys"] if not _IDLE.fullmatch(name))
     if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
         instead = f", and has others, such as {extra[0]}" if extra else ""
         raise InputError(
-            f"The model '{blueprint.path}' lacks weights, such as {missing[0]}{instead}. "
-            f"It must be a whole {blueprint.config.model_type} language model, with Transformers' names."
+            f"The model '{info.path}' lacks weights, such as {missing[0]}{instead}. "
+            f"It must be a whole {info.config.model_type} language model, with Transformers' names."
         )
     if unknown := [name for name in extra if not _OTHER_PARTS.search(name)]:
         raise InputError(
-            f"{misfit} it has {len(unknown)} tensors that a {blueprint.config.model_type} of that shape has no place "
+            f"{misfit} it has {len(unknown)} tensors that a {info.config.model_type} of that shape has no place "
             f"for, such as {unknown[0]}. Correct the config, or remove them from the files."
         )
     if extra:
-        note(f"{len(extra)} tensors of {blueprint.path} are no part of its text model and are left out: {extra[0]}.")
+        note(f"{len(extra)} tensors of {info.path} are no part of its text model and are left out: {extra[0]}.")
 
 
 @torch.no_grad()
@@ -131,13 +129,11 @@ def stored_buffers(network: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _new_score_head(network: Any, blueprint: Blueprint) -> None:
+def _new_score_head(network: Any, info: ModelInfo) -> None:
     """Named as in Transformers' own classifiers, so that they load it, also from a model that keeps both heads."""
-    if blueprint.heads == "score" and not hasattr(network, "score"):
-        raise InputError(
-            f"The model '{blueprint.path}' is not a decoder with a linear score head. Use a language model."
-        )
-    width = (network.score if blueprint.heads == "score" else network.get_output_embeddings()).in_features
+    if info.heads == "score" and not hasattr(network, "score"):
+        raise InputError(f"The model '{info.path}' is not a decoder with a linear score head. Use a language model.")
+    width = (network.score if info.heads == "score" else network.get_output_embeddings()).in_features
     network.score = torch.nn.Linear(width, 1, bias=False)
     torch.nn.init.normal_(network.score.weight, std=1 / (width + 1))  # scores start near 0, whatever the states' size
 

@@ -8,24 +8,24 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from burnish.config.fields import as_list
-from burnish.model.blueprint import Blueprint, quiet
 from burnish.model.forward import Model
+from burnish.model.info import ModelInfo, quiet
 from burnish.model.portable import make_portable, os_errors
 
 
 def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
     if not model.adapter:
-        return save_network(model.network, model.blueprint, folder)
+        return save_network(model.network, model.info, folder)
     with quiet():
         model.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=adapter_weights)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     if model.base_changes:
         file = folder / "adapter_model.safetensors"
         save_file(load_file(file) | model.base_changes, file, {"format": "pt"})
-    save_beside_weights(model.network, model.blueprint, folder)
+    save_beside_weights(model.network, model.info, folder)
 
 
-def save_network(network: Any, blueprint: Blueprint, folder: Path) -> None:
+def save_network(network: Any, info: ModelInfo, folder: Path) -> None:
     # Transformers loads generation settings that it then refuses to save. They are the user's, so they are kept.
     settings = network.generation_config if network.can_generate() else None
     try:
@@ -36,17 +36,17 @@ def save_network(network: Any, blueprint: Blueprint, folder: Path) -> None:
     finally:
         if settings:
             network.generation_config = settings
-    save_beside_weights(network, blueprint, folder)
+    save_beside_weights(network, info, folder)
 
 
-def save_beside_weights(network: Any, blueprint: Blueprint, folder: Path) -> None:
+def save_beside_weights(network: Any, info: ModelInfo, folder: Path) -> None:
     """The last step of every save: the tokenizer, the stop tokens and the processor's files."""
     with os_errors(folder):
-        blueprint.tokenizer.save_pretrained(folder)
-    for name, text in blueprint.processor_files.items():
+        info.tokenizer.save_pretrained(folder)
+    for name, text in info.processor_files.items():
         (folder / name).write_text(text, encoding="utf-8")
     if network.can_generate():
-        save_generation_config(network.generation_config, blueprint.eos_ids, folder)
+        save_generation_config(network.generation_config, info.eos_ids, folder)
     make_portable(folder)
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from burnish.model.blueprint import Blueprint, find_file, loading
+from burnish.model.info import ModelInfo, find_file, loading
 from burnish.objectives.scoring import Normalizer
 
 FILE = "scoring.json"
@@ -32,10 +32,10 @@ class ScoreCard:
         (folder / FILE).write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
 
 
-def choose_pad_token(blueprint: Blueprint, final_tokens: set[int]) -> None:
+def choose_pad_token(info: ModelInfo, final_tokens: set[int]) -> None:
     """Transformers' classifiers score the last token that is not the pad, so no sequence may end in the pad."""
-    tokenizer = blueprint.tokenizer
+    tokenizer = info.tokenizer
     candidates = [token for token in (tokenizer.pad_token_id, *tokenizer.all_special_ids) if token is not None]
-    pad = next((token for token in candidates if token < blueprint.vocabulary and token not in final_tokens), None)
-    blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = pad
+    pad = next((token for token in candidates if token < info.vocabulary and token not in final_tokens), None)
+    info.config.pad_token_id = info.text_config.pad_token_id = pad
     tokenizer.pad_token = None if pad is None else tokenizer.convert_ids_to_tokens(pad)

@@ -13,7 +13,7 @@ from burnish.objectives.transfer import sent
 
 
 @dataclass(frozen=True)
-class Wants:
+class Outputs:
     """Which results the model computes."""
 
     logprobs: bool = True

@@ -13,24 +13,24 @@ from torch import Tensor
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
-from burnish.model.forward import Job, Model, inputs_of, outputs_of, tokens_read
+from burnish.model.forward import MicroBatch, Model, inputs_of, outputs_of, tokens_read
 from burnish.model.output_layer import OutputLayer
 from burnish.model.token_rows import unwrapped
-from burnish.objectives.terms import TokenResults, Wants
+from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import moved
 from burnish.parallel.mesh import Mesh
 from burnish.parallel.pipeline import Stage, train_in_turns
-from burnish.parallel.places import Place, local
+from burnish.parallel.placements import Placement, local
 
 T = TypeVar("T")
 
-_FILLER = Job([TokenSequence.from_parts([0], [0])], lambda _: None)  # keeps a rank in step; its loss is zero
+_FILLER = MicroBatch([TokenSequence.from_parts([0], [0])], lambda _: None)  # keeps a rank in step; its loss is zero
 
 
 @dataclass(eq=False)
 class MeshModel(Model):
     mesh: Mesh = field(default_factory=Mesh)
-    places: dict[str, Place] = field(default_factory=dict)  # by parameter name; empty if every rank has it all
+    places: dict[str, Placement] = field(default_factory=dict)  # by parameter name; empty if every rank has it all
     stage: Stage | None = None
     sharding: Any = None
     token_multiple: int = 1  # sequence parallelism splits rows evenly
@@ -44,59 +44,64 @@ class MeshModel(Model):
         axis, layer = self.mesh.tensor, super().output_layer
         if axis.size == 1 or not isinstance(layer.linear, torch.nn.Linear):  # one that PEFT has wrapped stays whole
             return layer
-        return replace(layer, ranks=axis, first_token=axis.span(self.blueprint.vocabulary).start)
+        return replace(layer, ranks=axis, first_token=axis.span(self.info.vocabulary).start)
 
-    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, wants: Wants) -> list[list[int]]:
+    def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, outputs: Outputs) -> list[list[int]]:
         if self.backend is None:
-            return super().split(units, budget, wants)
+            return super().split(units, budget, outputs)
         shares = self.mesh.data.size * self.mesh.pipeline.size
-        return pack_evenly([inputs_of(unit, wants) for unit in units], budget, shares)
+        return pack_evenly([inputs_of(unit, outputs) for unit in units], budget, shares)
 
-    def execute(self, jobs: Sequence[Job], wants: Wants) -> None:
-        own, mesh = self._own_share(jobs, wants), self.mesh
+    def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
+        own, mesh = self._own_share(micro_batches, outputs), self.mesh
         if self.backend is None:
-            return super().execute(own, wants)
+            return super().execute(own, outputs)
         if self.stage and torch.is_grad_enabled() and own:
             own += [_FILLER] * (mesh.pipeline.size - len(own))
-            lengths = [self._length(job, wants) for job in own]
-            train_in_turns(mesh.pipeline, lengths, self._state_like(), lambda i, x: self._forward(own[i], wants, x))
+            lengths = [self._length(micro_batch, outputs) for micro_batch in own]
+            train_in_turns(mesh.pipeline, lengths, self._state_like(), lambda i, x: self._forward(own[i], outputs, x))
         else:
-            for job in own:
-                output = self._relay(partial(self._forward, job, wants), self._length(job, wants))
+            for micro_batch in own:
+                output = self._relay(partial(self._forward, micro_batch, outputs), self._length(micro_batch, outputs))
                 if output.requires_grad:
                     output.backward()
         if self.sharding:
             self.sharding.release()
 
-    def _own_share(self, jobs: Sequence[Job], wants: Wants) -> list[Job]:
+    def _own_share(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> list[MicroBatch]:
         """The largest first, each to the data rank with the fewest tokens so far."""
-        shares: list[list[Job]] = [[] for _ in range(self.mesh.data.size)]
+        shares: list[list[MicroBatch]] = [[] for _ in range(self.mesh.data.size)]
         loads = [0] * len(shares)
-        for cost, index in sorted(((self.cost(job.sequences, wants), i) for i, job in enumerate(jobs)), reverse=True):
+        for cost, index in sorted(
+            ((self.cost(micro_batch.sequences, outputs), i) for i, micro_batch in enumerate(micro_batches)),
+            reverse=True,
+        ):
             lightest = loads.index(min(loads))
-            shares[lightest].append(jobs[index])
+            shares[lightest].append(micro_batches[index])
             loads[lightest] += cost
         own = shares[self.mesh.data.rank]
         return own + [_FILLER] * (max(map(len, shares)) - len(own)) if self.sharding else own
 
-    def _length(self, job: Job, wants: Wants) -> int:
-        return -(-self.cost(job.sequences, wants) // self.token_multiple) * self.token_multiple
+    def _length(self, micro_batch: MicroBatch, outputs: Outputs) -> int:
+        return -(-self.cost(micro_batch.sequences, outputs) // self.token_multiple) * self.token_multiple
 
-    def _forward(self, job: Job, wants: Wants, incoming: Tensor | None) -> Tensor:
+    def _forward(self, micro_batch: MicroBatch, outputs: Outputs, incoming: Tensor | None) -> Tensor:
         """This stage's hidden states, or on the last stage the loss."""
 
         def compute() -> Tensor:
             assert self.backend
-            tree = self.tree_of(job.sequences, wants).padded(self._length(job, wants))
+            tree = self.tree_of(micro_batch.sequences, outputs).padded(self._length(micro_batch, outputs))
             inputs = self.tensor(tree.ids), self.tensor(tree.positions), self.backend(tree, self.hardware.device)
-            with self.backbone_mode(wants), self.dropout_of(job, self.mesh.pipeline.rank):
-                hidden = self._own_layers(*inputs, self.tensor(tokens_read(tree, job.sequences, wants)), incoming)
+            with self.backbone_mode(outputs), self.dropout_of(micro_batch, self.mesh.pipeline.rank):
+                hidden = self._own_layers(
+                    *inputs, self.tensor(tokens_read(tree, micro_batch.sequences, outputs)), incoming
+                )
             if not self.mesh.is_last_stage:
                 return hidden
-            results = self.read(hidden, tree, job.sequences, wants)
+            results = self.read(hidden, tree, micro_batch.sequences, outputs)
             # Zero, but it gives the same weights a gradient on every rank, whatever the objective uses.
             touched = sum((output[:0].sum() for output in outputs_of(results)), hidden.new_zeros(()))
-            return touched if (loss := job.finish(results)) is None else touched + loss
+            return touched if (loss := micro_batch.finish(results)) is None else touched + loss
 
         return self.sharding.root(compute) if self.sharding else compute()
 
@@ -112,7 +117,7 @@ class MeshModel(Model):
 
     def _state_like(self) -> Tensor:
         dtype = unwrapped(self.network.get_input_embeddings()).weight.dtype
-        return torch.empty(self.blueprint.text_config.hidden_size, dtype=dtype, device=self.hardware.device)
+        return torch.empty(self.info.text_config.hidden_size, dtype=dtype, device=self.hardware.device)
 
     def _relay(self, forward: Callable[[Tensor | None], Tensor], length: int) -> Tensor:
         axis, incoming = self.mesh.pipeline, None
@@ -124,8 +129,10 @@ class MeshModel(Model):
             dist.send(output.to(self._state_like().dtype).contiguous(), group=axis.group, group_dst=axis.rank + 1)
         return output
 
-    def results_of(self, parts: Sequence[Sequence[TokenSequence]], wants: Wants) -> dict[TokenSequence, TokenResults]:
-        sequences, found = [sequence for part in parts for sequence in part], super().results_of(parts, wants)
+    def results_of(
+        self, parts: Sequence[Sequence[TokenSequence]], outputs: Outputs
+    ) -> dict[TokenSequence, TokenResults]:
+        sequences, found = [sequence for part in parts for sequence in part], super().results_of(parts, outputs)
         indices = [index for index, sequence in enumerate(sequences) if sequence in found and not self.mesh.tensor.rank]
         on_host = moved([found[sequences[index]].named() for index in indices], torch.device("cpu"))
         # Compact copies, because a view is pickled with all of its storage.
@@ -151,12 +158,12 @@ class MeshModel(Model):
 
     def project(self, states: Tensor) -> Tensor:
         logits = super().project(states)
-        return self.mesh.tensor.join(logits, 1, self.blueprint.vocabulary) if self.output_layer.ranks else logits
+        return self.mesh.tensor.join(logits, 1, self.info.vocabulary) if self.output_layer.ranks else logits
 
 
 def mesh_of(model: Model) -> Mesh:
     return model.mesh if isinstance(model, MeshModel) else Mesh()
 
 
-def place_of(model: Model, name: str, weight: Tensor) -> Place:
-    return (model.places if isinstance(model, MeshModel) else {}).get(name, Place(weight.shape))
+def placement_of(model: Model, name: str, weight: Tensor) -> Placement:
+    return (model.places if isinstance(model, MeshModel) else {}).get(name, Placement(weight.shape))

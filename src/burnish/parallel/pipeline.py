@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from burnish.model.plan import WAVE_PER_STAGE, layers_of, stage_layers
+from burnish.model.partition import WAVE_PER_STAGE, layers_of, stage_layers
 from burnish.model.token_rows import unwrapped
 from burnish.parallel.mesh import Axis
 

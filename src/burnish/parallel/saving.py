@@ -13,15 +13,15 @@ from torch import Tensor
 from burnish.model import saving
 from burnish.model.forward import Model
 from burnish.model.networks import stored_buffers
-from burnish.parallel.model import MeshModel, mesh_of, place_of
-from burnish.parallel.places import local
+from burnish.parallel.model import MeshModel, mesh_of, placement_of
+from burnish.parallel.placements import local
 
 
 def whole_weights(model: Model, *, trained_only: bool) -> Iterator[tuple[str, Tensor]]:
     """This stage's weights, one at a time and a tied one once. Every rank of the stage must take them all."""
     mesh = mesh_of(model)
     for name, weight in model.network.named_parameters():
-        place = place_of(model, name, weight)
+        place = placement_of(model, name, weight)
         if place.shape.numel() and place.is_first_stage(mesh) and (weight.requires_grad or not trained_only):
             yield name, place.join(local(weight), mesh)
 
@@ -65,7 +65,7 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         if network.is_remote_code():
             custom_object_save(network, folder, config=network.config)
         network.config.save_pretrained(folder)
-        saving.save_beside_weights(network, model.blueprint, folder)
+        saving.save_beside_weights(network, model.info, folder)
 
     written = {name: entry for own in mesh.world.each(write) for name, entry in own.items()}
     mesh.world.once(describe)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from burnish.model.plan import blocks_of
+from burnish.model.partition import blocks_of
 from burnish.parallel.mesh import Axis
 
 _TOKENS = Shard(1)

@@ -11,12 +11,12 @@ import torch
 from burnish.config.schema import Config
 from burnish.data.tree import Tree
 from burnish.errors import InputError, summarize
-from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Backend, Model
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
-from burnish.model.plan import layers_of, refuse_plain_path
-from burnish.model.probe import find_backend, reason_in_config
+from burnish.model.partition import layers_of, refuse_eager_fallback
+from burnish.model.patches.probe import find_backend, reason_in_config
 from burnish.parallel.mesh import Axis
 from burnish.parallel.pipeline import Stage, outer_modules
 
@@ -31,24 +31,22 @@ class Findings:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, blueprint: Blueprint, config: Config, hardware: Hardware, longest: int) -> Self:
+    def of(cls, info: ModelInfo, config: Config, hardware: Hardware, longest: int) -> Self:
         with hardware.replayed_randomness():
-            small = _shrink(blueprint)
+            small = _shrink(info)
             twin = Model(random_network(small).to(hardware.device).eval(), small, hardware)
         reason = (
-            "forward is plain"
-            if config.forward == "plain"
-            else reason_in_config(replace(twin, blueprint=blueprint), longest)
+            "forward is plain" if config.forward == "plain" else reason_in_config(replace(twin, info=info), longest)
         )
-        refuse_plain_path(blueprint.path, reason or find_backend(twin, longest))
+        refuse_eager_fallback(info.path, reason or find_backend(twin, longest))
         assert twin.backend
         persistent = twin.network.state_dict()
         buffers = {name: value for name, value in twin.network.named_buffers() if name not in persistent}
-        return cls(twin.backend, _try_stages(twin, blueprint.path) if config.parallel.pipeline > 1 else set(), buffers)
+        return cls(twin.backend, _try_stages(twin, info.path) if config.parallel.pipeline > 1 else set(), buffers)
 
 
-def _shrink(blueprint: Blueprint) -> Blueprint:
-    config = copy.deepcopy(blueprint.config)
+def _shrink(info: ModelInfo) -> ModelInfo:
+    config = copy.deepcopy(info.config)
     text = config.get_text_config()
     for name, most in _SMALL.items():
         if isinstance(size := getattr(text, name, None), int):
@@ -56,7 +54,7 @@ def _shrink(blueprint: Blueprint) -> Blueprint:
     if getattr(text, "layer_types", None):
         text.layer_types = (sorted(set(text.layer_types)) * 2)[: text.num_hidden_layers]
     text.pad_token_id = None
-    return replace(blueprint, config=config)
+    return replace(info, config=config)
 
 
 def _try_stages(twin: Model, path: str) -> set[str]:

@@ -21,19 +21,19 @@ from burnish.data.held_out import choose_held_out, hold_out, report_overlap
 from burnish.data.order import Order
 from burnish.data.records import Reader
 from burnish.data.template import Template
+from burnish.engine.loading import load_model
 from burnish.errors import InputError
 from burnish.model.adapters import resolve
-from burnish.model.blueprint import read_blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
-from burnish.model.memory import Footprint
-from burnish.observe.advice import dropped_rows
+from burnish.model.info import read_model_info
+from burnish.model.memory import MemoryEstimate
 from burnish.observe.terminal import muted, note
 from burnish.observe.trace import Trace
-from burnish.parallel.loading import load_model
 from burnish.parallel.mesh import alone, current_mesh
 from burnish.parallel.saving import save_model
 from burnish.recipes.stored_data import StoredData
+from burnish.reporting.advice import dropped_rows
 from burnish.store.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Learner, Work
 
@@ -46,16 +46,16 @@ class Recipe(Generic[R]):
     def __init__(self, config: Config, *, training: bool = True) -> None:
         self.config, self.training, self.trace = config, training, Trace(f"trainer {current_mesh().world.rank}")
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
-        self.blueprint = read_blueprint(config)
-        self.template = Template(self.blueprint.tokenizer, config, self.blueprint.eos_ids)
-        self.blueprint = replace(self.blueprint, eos_ids=self.template.stop_ids)
+        self.info = read_model_info(config)
+        self.template = Template(self.info.tokenizer, config, self.info.eos_ids)
+        self.info = replace(self.info, eos_ids=self.template.stop_ids)
         self._settle_adapter()
         self.hardware = choose_hardware(config.device, config.precision)
         self.data, self.held_out = self.read_data()
         if config.batch_tokens:
             config.batch_size = self._records_in(config.batch_tokens)
         self.longest = max(self.length(data) for data in (self.data, self.held_out) if data is not None)
-        own = Footprint.estimate(self.blueprint, config, self.hardware, reference=self.needs_reference)
+        own = MemoryEstimate.estimate(self.info, config, self.hardware, reference=self.needs_reference)
         self.footprint = replace(own, others=self.plan_other_models())
         config.precision = self.hardware.precision
         automatic = current_mesh().world.once(lambda: self.footprint.micro_tokens(self.longest))
@@ -90,7 +90,7 @@ class Recipe(Generic[R]):
         return self.footprint.table(max(self.micro_tokens, self.longest), self.config.rollout.cache_tokens or 0)
 
     def _settle_adapter(self) -> None:
-        adapter, config = self.blueprint.adapter, self.config
+        adapter, config = self.info.adapter, self.config
         if not self.training:
             config.lora = None  # the model is evaluated as it is
         elif config.lora:
@@ -201,14 +201,14 @@ class Recipe(Generic[R]):
     def load(self, checkpoint: Path | None) -> None:
         options: dict[str, Any] = {"frozen": not self.training, "resume": checkpoint / "model" if checkpoint else None}
         self._random_start = torch.get_rng_state()
-        self.model = load_model(self.blueprint, self.config, self.hardware, self.longest, **options)
+        self.model = load_model(self.info, self.config, self.hardware, self.longest, **options)
 
     def load_reference(self) -> Model:
         if self.model.adapter:
             return self.model.as_it_started()
-        if self.blueprint.from_scratch:  # the same random weights
+        if self.info.from_scratch:  # the same random weights
             torch.set_rng_state(self._random_start)
-        return load_model(self.blueprint, self.config, self.hardware, self.longest, frozen=True, reference=True)
+        return load_model(self.info, self.config, self.hardware, self.longest, frozen=True, reference=True)
 
     def data_warnings(self) -> dict[str, str]:
         return dropped_rows(sum(part.kept for part in self.data.parts), self.data.dropped)

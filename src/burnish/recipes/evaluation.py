@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.model.blueprint import read_blueprint
+from burnish.model.info import read_model_info
 from burnish.objectives.estimates import normal_interval
 from burnish.observe.terminal import note
 from burnish.recipes.base import Recipe
@@ -32,7 +32,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     # A model that is no run is given the same prompts.
     other = _prompted_as(config, against if run_of(against) else config.model)
     other = other.model_copy(update={"model": against, "tokenizer": None, "from_scratch": False})
-    read_blueprint(other)  # a wrong name fails before the first evaluation
+    read_model_info(other)  # a wrong name fails before the first evaluation
     return _compared(_evaluate(ours), _evaluate(other))
 
 
@@ -45,7 +45,7 @@ def _prompted_as(config: Config, model: str) -> Config:
 def _reference(config: Config) -> str:
     """DPO's figures compare the model with the one that it started from."""
     if against := config.eval.against:
-        ours, theirs = read_blueprint(config), read_blueprint(config.model_copy(update={"model": against}))
+        ours, theirs = read_model_info(config), read_model_info(config.model_copy(update={"model": against}))
         if not theirs.tokenizer.get_vocab().items() <= ours.tokenizer.get_vocab().items():
             raise InputError(f"eval.against: {against} is DPO's reference, but its vocabulary is not the model's.")
         return against
@@ -54,9 +54,9 @@ def _reference(config: Config) -> str:
     if run and saved and not saved.from_scratch:
         note(f"The reference is the model that the run started from: {saved.model}.")
         return Inputs(run).starting_model(saved.model, read_record(run))
-    if (blueprint := read_blueprint(config)).adapter:
-        note(f"The reference is the adapter's base: {blueprint.path}.")
-        return blueprint.path
+    if (info := read_model_info(config)).adapter:
+        note(f"The reference is the adapter's base: {info.path}.")
+        return info.path
     raise InputError(
         f"DPO's figures compare a model with the one that it started from, and {config.model} names none. "
         "Name it with eval.against=MODEL, or evaluate the run itself. method=rrhf ranks answers without a reference."

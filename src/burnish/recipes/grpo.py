@@ -3,15 +3,15 @@
 import torch
 
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import Pass
 from burnish.objectives.advantages import advantages, sums_to_go
 from burnish.recipes.online import Batch, to_sequence
 from burnish.recipes.policy import PolicyRecipe
-from burnish.rollout.producer import Attempt
-from burnish.training.passes import Pass
+from burnish.rollout.producer import Episode
 
 
 class Grpo(PolicyRecipe):
-    def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
+    def prepare(self, batch: Batch, groups: list[list[Episode]]) -> None:
         settings = self.config.rl
         least = 2 if settings.baseline in ("group", "leave_one_out") else 1
         scored = [[attempt for attempt in group if attempt.score.total is not None] for group in groups]
@@ -51,7 +51,7 @@ class Grpo(PolicyRecipe):
         return passes
 
 
-def _with_advantage(attempt: Attempt, advantage: float) -> TokenSequence:
+def _with_advantage(attempt: Episode, advantage: float) -> TokenSequence:
     sequence = to_sequence(attempt)
     sequence.attached["advantages"] = torch.full((sequence.num_trained,), advantage)
     return sequence

@@ -11,7 +11,6 @@ from typing import Any
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
 from burnish.observe.terminal import muted, note
-from burnish.observe.trackers import check_installed
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.base import Recipe
 from burnish.recipes.grpo import Grpo
@@ -21,13 +20,14 @@ from burnish.recipes.pretrain import Pretrain
 from burnish.recipes.ranks import on_ranks
 from burnish.recipes.reward import RewardModel
 from burnish.recipes.sft import Sft
+from burnish.reporting.trackers import check_installed
 from burnish.store.result import has_model, run_of
 from burnish.training.export import save_base
 from burnish.training.inputs import Inputs, refuse_output_in_model
-from burnish.training.loop import Outcome, train
 from burnish.training.origin import Origin, evaluation_label, function_digests, has_private_data
 from burnish.training.resuming import hold_settings, keep_automatic_choices, refuse_changes, take_prompting
 from burnish.training.run_folder import RunFolder
+from burnish.training.trainer import Outcome, train
 
 RECIPES: dict[str, type[Recipe[Any]]] = {
     "pretrain": Pretrain,
@@ -117,7 +117,7 @@ def _train(folder: RunFolder, recipe: Recipe[Any]) -> Outcome:
 def _save_base(recipe: Recipe[Any], folder: RunFolder) -> None:
     if not has_model(folder.path / "base"):
         with folder.replacing("base") as draft:
-            save_base(recipe.blueprint, draft)
+            save_base(recipe.info, draft)
 
 
 def _is_failed_write(error: OSError, folder: Path) -> bool:

@@ -10,10 +10,10 @@ from burnish.data.dialogues import DialogueReader
 from burnish.data.groups import Group
 from burnish.data.rankings import RankingReader
 from burnish.data.records import Limits, Reader
-from burnish.objectives.terms import Objective, Wants
+from burnish.engine.passes import MetricAccumulator, Pass, run_pass
+from burnish.objectives.terms import Objective, Outputs
 from burnish.recipes.base import Recipe
 from burnish.training.method import Evaluation, Work
-from burnish.training.passes import Pass, Tally, run_pass
 
 _EVALUATION_BATCH = 256  # groups in memory at once
 
@@ -26,7 +26,7 @@ class OfflineRecipe(Recipe[Group]):
         config, method = self.config, self.config.method
         automatic = "cut" if method == "sft" else "drop"  # the end of an answer may be what ranks it
         overlong = automatic if config.overlong == "auto" else config.overlong
-        limits = Limits(self.blueprint.max_length, overlong, self.blueprint.vocabulary)
+        limits = Limits(self.info.max_length, overlong, self.info.vocabulary)
         match method:
             case "sft":
                 return DialogueReader(self.template, limits, transcripts=config.chat_template != "none")
@@ -42,8 +42,8 @@ class OfflineRecipe(Recipe[Group]):
         raise NotImplementedError
 
     @property
-    def wants(self) -> Wants:
-        return Wants()
+    def outputs(self) -> Outputs:
+        return Outputs()
 
     def sequences(self, record: Group) -> Group:
         return record
@@ -59,9 +59,9 @@ class OfflineRecipe(Recipe[Group]):
     def _pass(self, groups: list[Group]) -> Pass:
         if self.custom_objective:
             return Pass(
-                self.model, self.custom_objective, replace(self.wants, entropy=self.wants.logprobs), groups, True
+                self.model, self.custom_objective, replace(self.outputs, entropy=self.outputs.logprobs), groups, True
             )
-        return Pass(self.model, self.objective, self.wants, groups, self.coupled)
+        return Pass(self.model, self.objective, self.outputs, groups, self.coupled)
 
     def work(self, step: int) -> Work:
         groups = self.groups(self.data, self.order.batch(self.config.start_step + step - 1))
@@ -70,7 +70,7 @@ class OfflineRecipe(Recipe[Group]):
     @torch.no_grad()
     def evaluate(self) -> Evaluation:
         assert self.held_out is not None
-        indices, tally = self.held_out_indices(), Tally()
+        indices, tally = self.held_out_indices(), MetricAccumulator()
         for start in range(0, len(indices), _EVALUATION_BATCH):
             groups = self.groups(self.held_out, indices[start : start + _EVALUATION_BATCH])
             run_pass(self._pass(groups), self.micro_tokens, tally)

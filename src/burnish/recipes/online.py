@@ -12,6 +12,7 @@ from burnish.data.dataset import Dataset, Part
 from burnish.data.groups import Group, TokenSequence
 from burnish.data.prompts import Prompt, PromptReader
 from burnish.data.records import Reader
+from burnish.engine.passes import Pass
 from burnish.errors import InputError
 from burnish.objectives.estimates import pass_rates, reward_interval
 from burnish.observe.terminal import note
@@ -23,12 +24,11 @@ from burnish.rewards.figures import totals_or_worst
 from burnish.rewards.mixture import Reward
 from burnish.rewards.rules import default_rule
 from burnish.rewards.trainer_state import TrainerState
-from burnish.rollout.producer import Attempt, Producer, Writer, attempt_metrics
+from burnish.rollout.producer import Episode, Producer, Writer, attempt_metrics
 from burnish.rollout.sources import OtherModels, OwnModel, Source, check_samplers
 from burnish.rollout.worker import Setup
 from burnish.store.checkpoints import Checkpoint
 from burnish.training.method import Evaluation, Work
-from burnish.training.passes import Pass
 
 
 @dataclass
@@ -59,7 +59,7 @@ class OnlineRecipe(Recipe[Prompt]):
         self.cache_tokens = config.rollout.cache_tokens or automatic
         if not config.rollout.has_own_model:  # a producer sizes its own
             config.rollout.cache_tokens = self.cache_tokens
-        room = self.blueprint.max_length - config.rollout.max_new_tokens
+        room = self.info.max_length - config.rollout.max_new_tokens
         if tight := int((self.data.column("longest") > room).sum()):
             note(f"{tight} prompts leave less than rollout.max_new_tokens within max_length; their answers end there.")
         if config.rl.refill and config.epochs and training:
@@ -68,7 +68,7 @@ class OnlineRecipe(Recipe[Prompt]):
             note("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
         if config.rollout.engine == "dummy":
             note("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
-        check_samplers(config, self.blueprint, self.hardware, self.longest)
+        check_samplers(config, self.info, self.hardware, self.longest)
         self._source: Source | None = None
         self._round: list[Batch] = []
         self._age = 0  # steps that the round has fed
@@ -82,12 +82,12 @@ class OnlineRecipe(Recipe[Prompt]):
 
     @property
     def reader(self) -> Reader:
-        config, blueprint = self.config, self.blueprint
+        config, info = self.config, self.info
         return PromptReader(
             self.template,
-            blueprint.max_length,
+            info.max_length,
             config.rollout.max_prompt_tokens,
-            blueprint.vocabulary,
+            info.vocabulary,
             transcripts=config.chat_template != "none",
             reward_arguments=self.reward.arguments(),
         )
@@ -102,7 +102,7 @@ class OnlineRecipe(Recipe[Prompt]):
         return [TokenSequence.from_parts(record.ids, [])]
 
     def length(self, data: Dataset[Prompt]) -> int:
-        return min(self.blueprint.max_length, super().length(data) + self.config.rollout.max_new_tokens)
+        return min(self.info.max_length, super().length(data) + self.config.rollout.max_new_tokens)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -141,7 +141,7 @@ class OnlineRecipe(Recipe[Prompt]):
             metrics_file=Path(config.output, "metrics.jsonl"),
         )
 
-    def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
+    def prepare(self, batch: Batch, groups: list[list[Episode]]) -> None:
         """Fills `batch` with the sequences to train on, from one step's attempts."""
         raise NotImplementedError
 
@@ -174,7 +174,7 @@ class OnlineRecipe(Recipe[Prompt]):
             batches[int(group[0].attached.get("share", 0))].groups.append(group)
         return [replace(batch, metrics=whole.metrics | batch.metrics) for batch in batches]
 
-    def _describe(self, draw: Draw) -> tuple[Batch, list[list[Attempt]]]:
+    def _describe(self, draw: Draw) -> tuple[Batch, list[list[Episode]]]:
         """A batch without its sequences, and the groups to make them from. The metrics cover all that was
         sampled: among the groups that refilling keeps, reward says little."""
         sampled, refills = draw.groups, self.config.refills
@@ -217,7 +217,7 @@ class OnlineRecipe(Recipe[Prompt]):
         means = {place: sum(own) / len(own) for place, own in zip(places, rewards, strict=True)}
         return Evaluation({**metrics, "records": len(groups)}, [attempt.record() for attempt in attempts], means)
 
-    def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
+    def measure(self, groups: list[list[Episode]]) -> dict[str, Any]:
         """The method's own metrics of an evaluation's samples."""
         return {}
 
@@ -244,7 +244,7 @@ def _in_groups(values: list[Any], size: int) -> list[list[Any]]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def to_sequence(attempt: Attempt) -> TokenSequence:
+def to_sequence(attempt: Episode) -> TokenSequence:
     """The sampled ids themselves: text is never tokenised again."""
     sample = attempt.sample
     if len(sample.ids) != len(sample.logprobs):

@@ -15,19 +15,19 @@ from burnish.config.schema import Config
 from burnish.data.dataset import Dataset
 from burnish.data.groups import Group, TokenSequence
 from burnish.data.prompts import Prompt
+from burnish.engine.passes import Pass
 from burnish.model.forward import Model
 from burnish.objectives.advantages import overlength, whiten
 from burnish.objectives.constraints import Multiplier
 from burnish.objectives.names import is_rl_metric
 from burnish.objectives.policy import entropy_bonus, kl_penalty, logprob_gap, policy_gradient
 from burnish.objectives.scoring import Normalizer
-from burnish.objectives.terms import Term, TokenResults, Wants, set_aside, with_terms
+from burnish.objectives.terms import Outputs, Term, TokenResults, set_aside, with_terms
 from burnish.objectives.transfer import on_host
 from burnish.observe.terminal import note
 from burnish.recipes.online import Batch, OnlineRecipe, to_sequence
 from burnish.recipes.ptx import PretrainingMix
-from burnish.rollout.producer import Attempt
-from burnish.training.passes import Pass
+from burnish.rollout.producer import Episode
 
 
 class PolicyRecipe(OnlineRecipe):
@@ -44,7 +44,7 @@ class PolicyRecipe(OnlineRecipe):
     def read_data(self) -> tuple[Dataset[Prompt], Dataset[Prompt] | None]:
         config = self.config
         self.mix = (
-            PretrainingMix(config.ptx, config, self.blueprint, self.template) if config.ptx and self.training else None
+            PretrainingMix(config.ptx, config, self.info, self.template) if config.ptx and self.training else None
         )
         return super().read_data()
 
@@ -73,7 +73,7 @@ class PolicyRecipe(OnlineRecipe):
         super().load(checkpoint)
         self.reference = self.load_reference() if self.needs_reference else None
 
-    def shape_rewards(self, attempts: list[Attempt]) -> Tensor:
+    def shape_rewards(self, attempts: list[Episode]) -> Tensor:
         """Of one step's scored attempts."""
         settings = self.config.rl
         # Each sample's own limit: max_length may leave it less than max_new_tokens.
@@ -88,11 +88,11 @@ class PolicyRecipe(OnlineRecipe):
         bound = settings.reward_clip or torch.inf
         return (rewards + settings.reward_bias).clamp(-bound, bound)
 
-    def shaped_cost(self, attempt: Attempt) -> float:
+    def shaped_cost(self, attempt: Episode) -> float:
         bound = self.config.rl.reward_clip or math.inf
         return max(-bound, min(bound, attempt.score.cost or 0.0))
 
-    def move_multiplier(self, batch: Batch, scored: list[Attempt]) -> None:
+    def move_multiplier(self, batch: Batch, scored: list[Episode]) -> None:
         config, multiplier, passes = self.config, self.multiplier, self.config.rollout.passes
         if not (multiplier and config.safety):
             return
@@ -103,15 +103,15 @@ class PolicyRecipe(OnlineRecipe):
         multiplier.update([attempt.score.cost or 0.0 for attempt in scored], config.safety, held)
         batch.metrics["multiplier"] = multiplier.value
 
-    def trains_on(self, attempt: Attempt) -> bool:
+    def trains_on(self, attempt: Episode) -> bool:
         return self.config.rl.truncated == "train" or not attempt.sample.truncated
 
-    def infer(self, name: str, model: Model, groups: list[Group], wants: Wants) -> list[TokenResults]:
+    def infer(self, name: str, model: Model, groups: list[Group], outputs: Outputs) -> list[TokenResults]:
         with self.trace.span(name):
-            return model.infer_groups([group for group in groups if group], wants, self.micro_tokens)
+            return model.infer_groups([group for group in groups if group], outputs, self.micro_tokens)
 
     def attach_logprobs(self, name: str, model: Model, groups: list[Group], temperature: float) -> None:
-        results = self.infer(name, model, groups, Wants(temperature=temperature))
+        results = self.infer(name, model, groups, Outputs(temperature=temperature))
         for result, logprobs in zip(results, on_host([result.logprobs for result in results]), strict=True):
             result.sequence.attached[name] = logprobs
 
@@ -129,7 +129,7 @@ class PolicyRecipe(OnlineRecipe):
         if self.kl_in_reward:
             batch.metrics["answer_kl"] = _answer_kl(sequences)
 
-    def measure(self, groups: list[list[Attempt]]) -> dict[str, Any]:
+    def measure(self, groups: list[list[Episode]]) -> dict[str, Any]:
         if not (self.reference and self.kl_in_reward):
             return {}
         sampled, temperature = [list(map(to_sequence, group)) for group in groups], self.config.rollout.temperature
@@ -152,8 +152,8 @@ class PolicyRecipe(OnlineRecipe):
 
     def policy_passes(self, batch: Batch, step: int) -> list[Pass]:
         custom = bool(self.custom_objective)
-        wants = Wants(entropy=custom or self.config.rl.entropy > 0, temperature=batch.temperature)
-        own = Pass(self.model, self.policy_terms, wants, batch.groups, coupled=custom)
+        outputs = Outputs(entropy=custom or self.config.rl.entropy > 0, temperature=batch.temperature)
+        own = Pass(self.model, self.policy_terms, outputs, batch.groups, coupled=custom)
         passes = [own, self.mix.work(self.model, self.config.start_step + step)] if self.mix else [own]
         return [replace(part, weight=0.5) for part in passes] if self.config.ptx and self.config.ptx.halve else passes
 

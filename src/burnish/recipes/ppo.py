@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 from burnish.data.groups import TokenSequence
+from burnish.engine.passes import Pass
 from burnish.model.forward import Model
 from burnish.objectives.advantages import gae
 from burnish.objectives.constraints import supported_targets
 from burnish.objectives.policy import value_losses
-from burnish.objectives.terms import Objective, Wants, with_terms
+from burnish.objectives.terms import Objective, Outputs, with_terms
 from burnish.objectives.transfer import on_host
 from burnish.observe.terminal import note
 from burnish.parallel.saving import save_model
 from burnish.recipes.companions import OwnCritic, Support
 from burnish.recipes.online import Batch, to_sequence
 from burnish.recipes.policy import PolicyRecipe
-from burnish.rollout.producer import Attempt
+from burnish.rollout.producer import Episode
 from burnish.training.method import Learner
-from burnish.training.passes import Pass
 
-_VALUES = Wants(logprobs=False, values=True)
+_VALUES = Outputs(logprobs=False, values=True)
 _CRITICS = {"value": "critic", "cost_value": "cost_critic"}  # by what they predict
 
 
@@ -65,7 +65,7 @@ class Ppo(PolicyRecipe):
             critics = [Learner("critic_", self.model, dict(head.named_parameters()), self.in_steps(settings.optim))]
         return [replace(policy, delay=settings.head_start), *critics]
 
-    def prepare(self, batch: Batch, groups: list[list[Attempt]]) -> None:
+    def prepare(self, batch: Batch, groups: list[list[Episode]]) -> None:
         scored = [(index, a) for index, group in enumerate(groups) for a in group if a.score.total is not None]
         kept: dict[int, list[TokenSequence]] = {}
         outcomes: dict[TokenSequence, tuple[float, float]] = {}
@@ -92,13 +92,13 @@ class Ppo(PolicyRecipe):
         if self.critics and self.needs_old_logprobs:
             self.attach_logprobs("old_logprobs", self.model, batch.groups, batch.temperature)
         # A value head gives its values and the old log-probs in one pass.
-        wants = replace(_VALUES, logprobs=self.needs_old_logprobs and not self.critics, temperature=batch.temperature)
+        outputs = replace(_VALUES, logprobs=self.needs_old_logprobs and not self.critics, temperature=batch.temperature)
         for names, model in [([name], own) for name, own in self.critics.items()] or [(self.names, self.model)]:
-            results = self.infer("values", model, batch.groups, wants)
+            results = self.infer("values", model, batch.groups, outputs)
             values = on_host([result.values for result in results if result.values is not None])
             for result, own, logprobs in zip(results, values, on_host([r.logprobs for r in results]), strict=True):
                 estimates = {f"old_{name}s": own[:, column] for column, name in enumerate(names)}
-                result.sequence.attached |= estimates | ({"old_logprobs": logprobs} if wants.logprobs else {})
+                result.sequence.attached |= estimates | ({"old_logprobs": logprobs} if outputs.logprobs else {})
 
     def _advantages(self, sequence: TokenSequence, name: str, rewards: torch.Tensor, outcome: float) -> torch.Tensor:
         rewards[-1] += outcome
@@ -109,7 +109,7 @@ class Ppo(PolicyRecipe):
     def _lower_unsupported(self, batch: Batch, support: Model) -> None:
         settings, count, total = self.config.bspo, 0, 0
         assert settings
-        results = self.infer("support", support, batch.groups, Wants())
+        results = self.infer("support", support, batch.groups, Outputs())
         for result, logprobs in zip(results, on_host([result.logprobs for result in results]), strict=True):
             unsupported, attached = logprobs < math.log(settings.threshold), result.sequence.attached
             attached["value_targets"] = supported_targets(attached["value_targets"], unsupported, settings.value)
@@ -129,7 +129,7 @@ class Ppo(PolicyRecipe):
         value_terms = self._value_terms(self.names)
         if waiting:
             return [Pass(self.model, value_terms, replace(_VALUES, head_only=True), batch.groups)]
-        passes[0].wants = replace(passes[0].wants, values=True)
+        passes[0].outputs = replace(passes[0].outputs, values=True)
         passes[0].objective = lambda results: with_terms(self.policy_terms(results), value_terms(results))
         return passes
 

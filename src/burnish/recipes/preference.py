@@ -11,11 +11,11 @@ import torch
 
 from burnish.data.dataset import Dataset
 from burnish.data.groups import Group
-from burnish.model.blueprint import Blueprint, find_file, read_blueprint
+from burnish.engine.loading import load_model
 from burnish.model.forward import Model
+from burnish.model.info import ModelInfo, find_file, read_model_info
 from burnish.objectives import preference
-from burnish.objectives.terms import Objective, Wants
-from burnish.parallel.loading import load_model
+from burnish.objectives.terms import Objective, Outputs
 from burnish.recipes.offline import OfflineRecipe
 
 
@@ -58,12 +58,12 @@ class Dpo(OfflineRecipe):
         self._known: dict[Dataset[Group], dict[int, list[float]]] = {self.data: {}, self.held_out or self.data: {}}
         self._needed = (len(self.data) if self.training else 0) + (len(self.held_out_indices()) if self.held_out else 0)
 
-    def _starting_model(self) -> Blueprint:
+    def _starting_model(self) -> ModelInfo:
         """For `burnish eval`. It reads the evaluated model's token ids."""
         config = self.config
         has_tokenizer = find_file(config.model, "tokenizer_config.json")
         tokenizer = config.tokenizer or (config.model if has_tokenizer else None)
-        return read_blueprint(config.model_copy(update={"model": config.eval.against, "tokenizer": tokenizer}))
+        return read_model_info(config.model_copy(update={"model": config.eval.against, "tokenizer": tokenizer}))
 
     def groups(self, data: Dataset[Group], indices: Sequence[int]) -> list[Group]:
         groups, known = super().groups(data, indices), self._known[data]
@@ -72,7 +72,7 @@ class Dpo(OfflineRecipe):
         if new := {index: group for index, group in zip(indices, groups, strict=True) if index not in known}:
             assert self.reference
             with self.trace.span("reference"):
-                results = self.reference.infer_groups(list(new.values()), Wants(), self.micro_tokens)
+                results = self.reference.infer_groups(list(new.values()), Outputs(), self.micro_tokens)
                 totals = iter(torch.stack([result.logprobs.sum() for result in results]).tolist())
             known |= {index: list(islice(totals, len(group))) for index, group in new.items()}
         if self.reference and sum(map(len, self._known.values())) >= self._needed:

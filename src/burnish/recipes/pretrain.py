@@ -11,8 +11,8 @@ from burnish.recipes.offline import OfflineRecipe
 
 class Pretrain(OfflineRecipe):
     def read(self, source: DataSource, split: str) -> Part[Group]:
-        blueprint = self.blueprint
-        return load_corpus(source, self.config, self.template, split, blueprint.max_length, blueprint.vocabulary)
+        info = self.info
+        return load_corpus(source, self.config, self.template, split, info.max_length, info.vocabulary)
 
     @property
     def objective(self) -> Objective:

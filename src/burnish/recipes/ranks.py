@@ -18,7 +18,7 @@ from burnish.observe.terminal import muted, note
 from burnish.parallel.cluster import check_ray
 from burnish.parallel.launcher import launch
 from burnish.parallel.mesh import arranged
-from burnish.parallel.placement import launch_on_cluster
+from burnish.parallel.ray_launcher import launch_on_cluster
 from burnish.parallel.torchrun import needs_torchrun_group, torchrun_group
 from burnish.recipes.base import Recipe
 
@@ -84,5 +84,5 @@ def _device_type(config: Config, local_ranks: int) -> str:
 
 
 def _model_modules(recipe: Recipe[Any]) -> list[str]:
-    module = type(recipe.blueprint.config).__module__
+    module = type(recipe.info.config).__module__
     return [module.replace("configuration_", "modeling_")] if module.startswith("transformers.models.") else []

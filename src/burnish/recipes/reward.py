@@ -11,14 +11,14 @@ from torch import Tensor
 
 from burnish.config.schema import Config
 from burnish.data.groups import Group
-from burnish.model.blueprint import model_folder
+from burnish.engine.passes import Pass
+from burnish.model.info import model_folder
 from burnish.model.score_card import ScoreCard, choose_pad_token
 from burnish.objectives.scoring import Normalizer, bradley_terry
-from burnish.objectives.terms import Objective, Term, TokenResults, Wants
+from burnish.objectives.terms import Objective, Outputs, Term, TokenResults
 from burnish.parallel.mesh import current_mesh
 from burnish.recipes.offline import OfflineRecipe
 from burnish.training.method import Work
-from burnish.training.passes import Pass
 
 
 class RewardModel(OfflineRecipe):
@@ -41,13 +41,13 @@ class RewardModel(OfflineRecipe):
             settings.kind, bool(config.lm_coef), config.system_prompt, config.template_kwargs, normalizer
         )
         # A sequence that was cut ends anywhere, and is not what a user will score.
-        whole = (s for group in self.data for s in group if len(s.ids) < self.blueprint.max_length)
-        choose_pad_token(self.blueprint, {int(sequence.ids[-1]) for sequence in whole})
+        whole = (s for group in self.data for s in group if len(s.ids) < self.info.max_length)
+        choose_pad_token(self.info, {int(sequence.ids[-1]) for sequence in whole})
 
     @property
-    def wants(self) -> Wants:
+    def outputs(self) -> Outputs:
         reads_all = self.config.reward_model.loss == "token" or bool(self.custom_objective)
-        return Wants(logprobs=bool(self.config.lm_coef), scores=True, last_score_only=not reads_all)
+        return Outputs(logprobs=bool(self.config.lm_coef), scores=True, last_score_only=not reads_all)
 
     @property
     def objective(self) -> Objective:

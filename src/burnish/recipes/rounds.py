@@ -15,7 +15,7 @@ from burnish.errors import BurnishError, InputError
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import current_mesh
 from burnish.rewards.mixture import DOES_NOT_APPLY
-from burnish.rollout.producer import Attempt
+from burnish.rollout.producer import Episode
 from burnish.rollout.sources import Sampled, Source
 from burnish.signals import Stopping, stop_is_requested
 
@@ -35,7 +35,7 @@ class _Round:
 class Draw:
     """All that was sampled for one step, which wants `size` groups."""
 
-    groups: list[list[Attempt]]
+    groups: list[list[Episode]]
     size: int
     temperature: float
     gap: float
@@ -117,7 +117,7 @@ class Rounds:
             draw.resampled, tries = draw.resampled + len(attempts), tries + 1
         return drawn
 
-    def _can_feed_step(self, groups: list[list[Attempt]]) -> bool:
+    def _can_feed_step(self, groups: list[list[Episode]]) -> bool:
         """Not if most samples failed: the few that are left are no fair sample of the policy."""
         config, covered = self._config, _covered(groups)
         scored = [sum(attempt.score.total is not None for attempt in group) for group in covered]
@@ -143,7 +143,7 @@ class Rounds:
             if "groups" in entry:
                 pairs = zip(self._prompts(own.batches), entry["groups"], strict=True)
                 own.collect = _ready(
-                    Sampled([[Attempt.from_state(p, a) for a in group] for p, group in pairs], entry["gap"])
+                    Sampled([[Episode.from_state(p, a) for a in group] for p, group in pairs], entry["gap"])
                 )
 
 
@@ -151,12 +151,12 @@ def _ready(sampled: Sampled) -> Callable[[], Sampled]:
     return lambda: sampled
 
 
-def _covered(groups: list[list[Attempt]]) -> list[list[Attempt]]:
+def _covered(groups: list[list[Episode]]) -> list[list[Episode]]:
     """Without the prompts that no reward applies to."""
     return [group for group in groups if any(attempt.score.error != DOES_NOT_APPLY for attempt in group)]
 
 
-def failure_report(attempts: list[Attempt], *, advise: bool = False) -> str:
+def failure_report(attempts: list[Episode], *, advise: bool = False) -> str:
     failed = [attempt for attempt in attempts if attempt.score.total is None]
     first = f"The first, from {failed[0].prompt.where}: {failed[0].score.error}"
     advice = (
@@ -166,9 +166,9 @@ def failure_report(attempts: list[Attempt], *, advise: bool = False) -> str:
     return f"scoring failed for {len(failed)} of {len(attempts)} samples. {first}{advice if advise else ''}"
 
 
-def _outcomes(group: list[Attempt]) -> set[tuple[float, float | None]]:
+def _outcomes(group: list[Episode]) -> set[tuple[float, float | None]]:
     return {(attempt.score.total, attempt.score.cost) for attempt in group if attempt.score.total is not None}
 
 
-def differs(group: list[Attempt]) -> bool:
+def differs(group: list[Episode]) -> bool:
     return len(_outcomes(group)) > 1

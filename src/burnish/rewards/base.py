@@ -15,7 +15,7 @@ class Transcript:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     prompt: str | list[dict[str, Any]]
     text: str
     ids: list[int]
@@ -44,7 +44,7 @@ class Scorer:
     # and each answer that has no verdict yet gets an error with `timed_out`.
     stops_at_timeout = False
 
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         raise NotImplementedError
 
     def expect_columns(self, names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from itertools import islice
 from queue import Empty, Queue
 
 from burnish.errors import summarize
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward, Score
 
 _BATCH = 256  # samples, after which no further request joins
@@ -22,7 +22,7 @@ _MOST_HUNG_ANSWERS = 2  # in a row, after which the rest of that prompt's fail u
 
 @dataclass
 class _Request:
-    answers: list[Answer]
+    answers: list[Completion]
     reply: Future[list[Score]] = field(default_factory=Future)
     scores: list[Score] = field(default_factory=list)
     untried: deque[int] = field(default_factory=deque)  # the places of the answers that are still to be tried alone
@@ -44,7 +44,7 @@ class Batcher:
     def waiting(self) -> int:
         return self._new.qsize() + len(self._delayed)
 
-    def submit(self, answers: list[Answer]) -> Future[list[Score]]:
+    def submit(self, answers: list[Completion]) -> Future[list[Score]]:
         """No more time is spent on a request once its future is cancelled."""
         self._new.put(request := _Request(answers))
         return request.reply
@@ -88,7 +88,7 @@ class Batcher:
         else:
             self._delayed.appendleft(request)
 
-    def _score(self, requests: list[list[Answer]]) -> list[list[Score]]:
+    def _score(self, requests: list[list[Completion]]) -> list[list[Score]]:
         try:
             answers = [answer for request in requests for answer in request]
             scores = iter(self._reward.score(answers) if answers else [])

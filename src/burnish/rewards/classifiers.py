@@ -12,11 +12,11 @@ from burnish.config.rewards import RewardPart
 from burnish.data.layouts import conversation_of
 from burnish.errors import InputError, suggest, summarize
 from burnish.model.adapters import swapped
-from burnish.model.blueprint import find_file, loading, model_folder, read_tokenizer
 from burnish.model.hardware import choose_hardware
+from burnish.model.info import find_file, loading, model_folder, read_tokenizer
 from burnish.model.score_card import ScoreCard
 from burnish.observe.terminal import note
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 
 _BATCH_TOKENS = 4096
 _AUTO = transformers.AutoModelForSequenceClassification
@@ -89,7 +89,7 @@ class ClassifierScorer(Scorer):
     def load(self) -> None:
         _ = self._network
 
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         encoded: dict[int, Any] = {}
         for index, answer in enumerate(answers):
@@ -108,7 +108,7 @@ class ClassifierScorer(Scorer):
                 verdicts |= zip(batch, map(Verdict, self._values([encoded[index] for index in batch])), strict=True)
         return [verdicts[index] for index in range(len(answers))]
 
-    def _encode(self, answer: Answer) -> Any:
+    def _encode(self, answer: Completion) -> Any:
         texts, prompt = [answer.text], answer.prompt_text
         if self._input == "chat" and answer.verbatim:
             texts = [answer.verbatim]

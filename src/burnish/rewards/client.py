@@ -20,7 +20,7 @@ from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 from burnish.rewards import protocols
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.protocols import BadMessage
 from burnish.signals import Deadline, Stopping, stop_is_requested
 from burnish.urls import HIDDEN, public_url, secrets_of
@@ -86,7 +86,7 @@ class RemoteScorer(Scorer):
         lacks_tests = isinstance(self._protocol, protocols.CodeVerifier) and not columns.get("test_cases")
         return "there is no column 'test_cases'" if lacks_tests else None
 
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         """A request that fails is repeated for each sample alone, which finds those that caused it."""
         self._outage, self._timeouts, size = None, 0, self._protocol.batch
         try:
@@ -102,7 +102,7 @@ class RemoteScorer(Scorer):
             self._outage = "scoring was stopped"
         return [Verdict(error=own) if isinstance(own, str) else own for own in outcomes]
 
-    def _try_all(self, batches: Sequence[Sequence[Answer]]) -> list[list[Verdict] | str]:
+    def _try_all(self, batches: Sequence[Sequence[Completion]]) -> list[list[Verdict] | str]:
         """On daemon threads: an executor's would keep a stopped process alive until their requests time out."""
         replies = [Future[list[Verdict] | str]() for _ in batches]
         queue = iter(list(zip(batches, replies, strict=True)))
@@ -124,7 +124,7 @@ class RemoteScorer(Scorer):
             reply.result()  # a stop does not wait for the later ones
         return [reply.result() for reply in replies]
 
-    def _try(self, answers: Sequence[Answer]) -> list[Verdict] | str:
+    def _try(self, answers: Sequence[Completion]) -> list[Verdict] | str:
         """The verdicts, or why the request failed."""
         for retries in count():
             if error := self._outage:
@@ -159,7 +159,7 @@ class RemoteScorer(Scorer):
             return list(map(self._without_secrets, reply))
         return re.sub(self._secrets, HIDDEN, reply)
 
-    def _post(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def _post(self, answers: Sequence[Completion]) -> list[Verdict]:
         with_rows = self._sends_rows
         request = {**self._protocol.request(answers), **({"rows": protocols.rows_of(answers)} if with_rows else {})}
         status, body = self._exchange(to_json(request).encode())

@@ -19,7 +19,7 @@ from burnish.data.fields import SYSTEM_COLUMNS
 from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
 from burnish.rewards.trainer_state import TrainerState
 from burnish.signals import Deadline, Stopping, stop_is_requested
@@ -67,7 +67,7 @@ class FunctionScorer(Scorer):
     def expect_columns(self, names: Iterable[str]) -> None:
         self.columns.update(names)
 
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         """One call for the batch. If that fails, one call per answer finds those that caused it."""
         verdicts = self._attempt(answers)
         if isinstance(verdicts, list):
@@ -79,7 +79,7 @@ class FunctionScorer(Scorer):
             note(f"Warning: {self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}")
         return singles
 
-    def _score_singly(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def _score_singly(self, answers: Sequence[Completion]) -> list[Verdict]:
         verdicts, deadline = [], Deadline()
         hung: list[str] = []  # the prompt of each time-out since the last call that ended
         most_prompts = 1 if self.stops_at_timeout else _MOST_HUNG_PROMPTS
@@ -94,7 +94,7 @@ class FunctionScorer(Scorer):
             verdicts.append(single[0] if isinstance(single, list) else self._failure(single))
         return verdicts
 
-    def _attempt(self, answers: Sequence[Answer]) -> list[Verdict] | BaseException:
+    def _attempt(self, answers: Sequence[Completion]) -> list[Verdict] | BaseException:
         arguments = self._arguments(answers, logs := _Logs())
         try:
             values = call_within(self._timeout, lambda: self._function(**arguments))
@@ -123,7 +123,7 @@ class FunctionScorer(Scorer):
         extras = [{column: own[index] for column, own in logs.extras.items()} for index in range(len(answers))]
         return [LoggedVerdict(*_read(v), metrics=metrics, extras=own) for v, own in zip(values, extras, strict=True)]
 
-    def _arguments(self, answers: Sequence[Answer], logs: _Logs) -> dict[str, Any]:
+    def _arguments(self, answers: Sequence[Completion], logs: _Logs) -> dict[str, Any]:
         def wanted(name: str) -> bool:
             return self._takes_all or name in self._names
 
@@ -142,14 +142,14 @@ class FunctionScorer(Scorer):
         arguments |= {"trainer_state": self.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
         return {name: value for name, value in arguments.items() if wanted(name)}
 
-    def _prompt(self, answer: Answer) -> Any:
+    def _prompt(self, answer: Completion) -> Any:
         """Messages start with the system prompt that the policy read."""
         prompt = answer.prompt
         if isinstance(prompt, str) or not self.system_prompt or _system_turn(prompt):
             return prompt
         return [{"role": "system", "content": self.system_prompt}, *prompt]
 
-    def _system_text(self, answer: Answer) -> str | None:
+    def _system_text(self, answer: Completion) -> str | None:
         if turn := _system_turn(answer.prompt):
             return turn["content"]
         return next(filter(None, map(answer.columns.get, SYSTEM_COLUMNS)), self.system_prompt)

@@ -11,7 +11,7 @@ from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, suggest
 from burnish.objectives.names import logged_name
 from burnish.observe.terminal import note
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
 from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, LoggedVerdict
 from burnish.rewards.rules import MathRule, NumberRule
@@ -165,7 +165,7 @@ class Reward:
         for scorer in self._scorers():
             scorer.load()
 
-    def score(self, answers: Sequence[Answer], ranks: "Axis | None" = None) -> list[Score]:
+    def score(self, answers: Sequence[Completion], ranks: "Axis | None" = None) -> list[Score]:
         """With `ranks`, each of which has the same answers, they share the work."""
         verdicts = [_verdicts(scorer, answers, ranks) for _, scorer in self._parts.values()]
         scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
@@ -223,7 +223,7 @@ class Reward:
             scorer.close()
 
 
-def _verdicts(scorer: Scorer, answers: Sequence[Answer], ranks: "Axis | None") -> list[Verdict]:
+def _verdicts(scorer: Scorer, answers: Sequence[Completion], ranks: "Axis | None") -> list[Verdict]:
     if ranks is None or ranks.size == 1 or scorer.spans_ranks():
         return scorer.score(answers)
     # A group stays together, since a function may compare its answers.

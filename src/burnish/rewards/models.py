@@ -10,15 +10,15 @@ from burnish.data.errors import RowError
 from burnish.data.groups import TokenSequence
 from burnish.data.layouts import conversation_of
 from burnish.data.template import Template
-from burnish.model.blueprint import model_folder, read_blueprint
+from burnish.engine.loading import load_helper
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
+from burnish.model.info import model_folder, read_model_info
 from burnish.model.memory import frozen_bytes
 from burnish.model.score_card import ScoreCard
-from burnish.objectives.terms import Wants
-from burnish.parallel.loading import load_helper
+from burnish.objectives.terms import Outputs
 from burnish.parallel.model import mesh_of
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 
 _MICRO_TOKENS = 4096
 
@@ -35,24 +35,24 @@ class ModelScorer(Scorer):
             self.card.normalizer.applies = normalize
         head = {"method": "reward", "lm_coef": float(self.card.language_head)}
         self._config = load_config({"model": path, "data": "none", **head, **prompting, **placement})
-        self.blueprint = read_blueprint(self._config)
-        self._template = Template(self.blueprint.tokenizer, self._config, self.blueprint.eos_ids)
+        self.info = read_model_info(self._config)
+        self._template = Template(self.info.tokenizer, self._config, self.info.eos_ids)
         self.path, self._hardware = path, choose_hardware(self._config.device, self._config.precision)
 
     @cached_property
     def model(self) -> Model:
-        return load_helper(self.blueprint, self._config, self._hardware, self.blueprint.max_length)
+        return load_helper(self.info, self._config, self._hardware, self.info.max_length)
 
     def spans_ranks(self) -> bool:
         return mesh_of(self.model).running
 
     def memory(self) -> int:
-        return frozen_bytes(self.blueprint, self._hardware, self._config.parallel)
+        return frozen_bytes(self.info, self._hardware, self._config.parallel)
 
     def load(self) -> None:
         _ = self.model
 
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         sequences: dict[int, TokenSequence] = {}
         for index, answer in enumerate(answers):
@@ -60,14 +60,14 @@ class ModelScorer(Scorer):
                 sequences[index] = self._sequence(answer)
             except RowError as error:
                 verdicts[index] = Verdict(error=str(error))
-        wants = Wants(logprobs=False, scores=True, last_score_only=True)
-        results = self.model.infer(list(sequences.values()), wants, _MICRO_TOKENS)
+        outputs = Outputs(logprobs=False, scores=True, last_score_only=True)
+        results = self.model.infer(list(sequences.values()), outputs, _MICRO_TOKENS)
         ends = torch.stack([result.scores[-1] for result in results]).tolist() if results else []
         for index, end in zip(sequences, ends, strict=True):
             verdicts[index] = Verdict(self.card.normalizer.apply(end, center=self.card.kind != "cost"))
         return [verdicts[index] for index in range(len(answers))]
 
-    def _sequence(self, answer: Answer) -> TokenSequence:
+    def _sequence(self, answer: Completion) -> TokenSequence:
         if answer.verbatim:
             sequence = TokenSequence.from_parts([], self._template.encode(answer.verbatim))
         elif answer.prompt:
@@ -76,6 +76,6 @@ class ModelScorer(Scorer):
             sequence = self._template.closed_sequence(prompt, reply)
         else:
             sequence = self._template.raw_sequence(answer.text)
-        if len(sequence.ids) > self.blueprint.max_length:  # a cut text would get a score that is not its own
-            raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self.blueprint.max_length}")
+        if len(sequence.ids) > self.info.max_length:  # a cut text would get a score that is not its own
+            raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self.info.max_length}")
         return sequence

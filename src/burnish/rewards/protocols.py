@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
 from burnish.data.messages import to_messages
-from burnish.rewards.base import Answer, Transcript, Verdict
+from burnish.rewards.base import Completion, Transcript, Verdict
 from burnish.rewards.gold import with_decimal_point
 from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
@@ -31,7 +31,7 @@ class BadMessage(ValueError):
 class Protocol:
     batch: ClassVar[int] = 64  # samples in a request
 
-    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
         raise NotImplementedError
 
     def scores(self, reply: dict[str, Any]) -> Any:
@@ -51,14 +51,14 @@ class Protocol:
 
 
 class PaddleNlp(Protocol):
-    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
         prompts = [_transcript(answer).plain_prompt for answer in answers]
         return {"src": prompts, "tgt": list(map(_label, answers)), "response": [answer.text for answer in answers]}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return reply["score"]
 
-    def read_request(self, body: dict[str, Any]) -> list[Answer]:
+    def read_request(self, body: dict[str, Any]) -> list[Completion]:
         rows = zip(*_columns(body, "response", "src", "tgt"), strict=True)
         return [_decoded_answer(prompt or "", text, label) for text, prompt, label in rows]
 
@@ -68,7 +68,7 @@ class PaddleNlp(Protocol):
 
 
 class OpenRlhf(Protocol):
-    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
         transcripts = list(map(_transcript, answers))
         queries, prompts = [own.whole for own in transcripts], [own.prompt for own in transcripts]
         return {"query": queries, "prompts": prompts, "labels": list(map(_label, answers))}
@@ -76,7 +76,7 @@ class OpenRlhf(Protocol):
     def scores(self, reply: dict[str, Any]) -> Any:
         return [reply["rewards"]] if type(reply["rewards"]) in (int, float) else reply["rewards"]
 
-    def read_request(self, body: dict[str, Any]) -> list[Answer]:
+    def read_request(self, body: dict[str, Any]) -> list[Completion]:
         answers = []
         for query, prompt, label in zip(*_columns(body, "query", "prompts", "labels"), strict=True):
             prompt = prompt if prompt and query.startswith(prompt) else ""
@@ -96,7 +96,7 @@ class VllmClassify(Protocol):
     label: int | None
     logit: bool
 
-    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
         own = {"add_special_tokens": False, "use_activation": self.label is not None and not self.logit}
         return {"input": _transcript(answers[0]).whole, **own}
 
@@ -109,7 +109,7 @@ class CodeVerifier(Protocol):
 
     batch = 1
 
-    def request(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
         program = (re.findall(r"```python\n(.*?)```", answers[0].text, re.DOTALL) or [""])[-1]
         tests = parse_cell(answers[0].columns.get("test_cases"))
         return {"in_outs": tests, "generation": program, "timeout": 10, "debug": False}
@@ -119,7 +119,7 @@ class CodeVerifier(Protocol):
         return [float(bool(results) and all(own == 1 for own in results))] if isinstance(results, list) else results
 
 
-def rows_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:
+def rows_of(answers: Sequence[Completion]) -> list[dict[str, Any]]:
     """All that a reward could read in the training process."""
     return [
         {"prompt": a.prompt, "text": a.text, "ids": a.ids, "columns": _sent_columns(a), "opening": a.opening}
@@ -127,7 +127,7 @@ def rows_of(answers: Sequence[Answer]) -> list[dict[str, Any]]:
     ]
 
 
-def read_rows(rows: Any) -> list[Answer]:
+def read_rows(rows: Any) -> list[Completion]:
     kinds = {"prompt": str | list, "text": str, "ids": list, "columns": dict, "opening": str}
     if not isinstance(rows, list) or not all(isinstance(row, dict) and row.keys() == kinds.keys() for row in rows):
         raise BadMessage(f"'rows' must be a list of objects with {', '.join(kinds)}")
@@ -135,7 +135,8 @@ def read_rows(rows: Any) -> list[Answer]:
         raise BadMessage(f"'rows' has a '{wrong[0]}' of the wrong type")
     try:
         return [
-            Answer(**row | {"prompt": to_messages(p) if isinstance(p := row["prompt"], list) else p}) for row in rows
+            Completion(**row | {"prompt": to_messages(p) if isinstance(p := row["prompt"], list) else p})
+            for row in rows
         ]
     except RowError as error:
         raise BadMessage(f"'rows': {error}") from error
@@ -177,25 +178,25 @@ def message_in(reply: Any) -> str:
     return " ".join(str(reply).split())[:400]
 
 
-def _transcript(answer: Answer) -> Transcript:
+def _transcript(answer: Completion) -> Transcript:
     prompt = answer.prompt_text
     return answer.transcript() if answer.transcript else Transcript(prompt, prompt, prompt + answer.text)
 
 
-def _decoded_answer(prompt: str, text: str, label: Any) -> Answer:
+def _decoded_answer(prompt: str, text: str, label: Any) -> Completion:
     """What a reward would get in training: no end tokens, and the tag that the prompt leaves open."""
     ends = (match for match in _END_TOKENS.finditer(text) if match.end() == len(text))
     end = next(ends, None) or _ANY_LAST_TOKEN.search(text)
     opening = "<think>" if prompt.rstrip().endswith("<think>") else ""
-    return Answer(prompt, text[: end.start()] if end else text, [], {"answer": label}, opening)
+    return Completion(prompt, text[: end.start()] if end else text, [], {"answer": label}, opening)
 
 
-def _sent_columns(answer: Answer) -> dict[str, Any]:
+def _sent_columns(answer: Completion) -> dict[str, Any]:
     """A server cannot know that a gold answer came from a table with decimal commas."""
     return {name: with_decimal_point(value) if name == "answer" else value for name, value in answer.columns.items()}
 
 
-def _label(answer: Answer) -> str:
+def _label(answer: Completion) -> str:
     label = with_decimal_point(answer.columns.get("answer"))
     return "" if label is None else str(label)
 

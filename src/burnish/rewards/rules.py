@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from burnish.errors import BurnishError
-from burnish.rewards.base import Answer, Scorer, Verdict
+from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.comparison import same_answer
 from burnish.rewards.extraction import final_number
 from burnish.rewards.gold import doubt_about, gold_number, gold_text, is_prose
@@ -32,7 +32,7 @@ def default_rule(golds: Iterable[Any]) -> str | None:
 
 
 class Rule(Scorer):
-    def score(self, answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
         verdicts: list[Verdict] = []
         for answer in answers:
             verdicts.append(self._score(answer))
@@ -41,7 +41,7 @@ class Rule(Scorer):
         untried = Verdict(error="it was not checked, as another answer ran out of time", timed_out=True)
         return verdicts + [untried] * (len(answers) - len(verdicts))
 
-    def _score(self, answer: Answer) -> Verdict:
+    def _score(self, answer: Completion) -> Verdict:
         gold = gold_text(answer.columns.get("answer"))
         if gold is None:
             return Verdict(error=_NO_GOLD)

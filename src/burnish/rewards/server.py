@@ -17,7 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 from burnish.rewards import protocols
-from burnish.rewards.base import Answer
+from burnish.rewards.base import Completion
 from burnish.rewards.batcher import Batcher
 from burnish.rewards.mixture import Reward, Score
 from burnish.rewards.protocols import BadMessage
@@ -127,7 +127,7 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
     return app
 
 
-async def _score(batcher: Batcher, answers: list[Answer], request: Request) -> list[Score]:
+async def _score(batcher: Batcher, answers: list[Completion], request: Request) -> list[Score]:
     scores = asyncio.wrap_future(batcher.submit(answers))
     while not (await asyncio.wait([scores], timeout=0.5))[0]:
         if await request.is_disconnected():

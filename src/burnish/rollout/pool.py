@@ -19,9 +19,9 @@ from burnish.observe.terminal import muted, note
 from burnish.parallel.cluster import Team, connected
 from burnish.parallel.launcher import pack_job, usable_cores
 from burnish.parallel.mesh import arranged
-from burnish.parallel.placement import death_of
-from burnish.rollout.updates import Bucket, StaleWeights
+from burnish.parallel.ray_launcher import death_of
 from burnish.rollout.worker import Delivery, Setup, Task, Worker
+from burnish.sampling.weight_sync import Bucket, StaleWeights
 from burnish.seeds import seed_everything
 from burnish.signals import Stopping, request_stop, stop_is_requested
 

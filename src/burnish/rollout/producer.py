@@ -14,20 +14,20 @@ from burnish.data.template import Template
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
 from burnish.parallel.model import mesh_of
-from burnish.rewards.base import Answer, Transcript
+from burnish.rewards.base import Completion, Transcript
 from burnish.rewards.figures import mean, score_metrics
 from burnish.rewards.mixture import Reward, Score
 from burnish.rewards.trainer_state import TrainerState
-from burnish.rollout.builtin import TreeSampler
-from burnish.rollout.dummy import DummySampler
-from burnish.rollout.plain import PlainSampler
-from burnish.rollout.samples import Rules, Sample, Sampler
+from burnish.sampling.builtin import TreeSampler
+from burnish.sampling.dummy import DummySampler
+from burnish.sampling.eager import EagerSampler
+from burnish.sampling.samples import Sample, Sampler, SamplingParams
 
 _SPENT = np.random.default_rng(0)  # a finished sample draws no more
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Episode:
     prompt: Prompt
     sample: Sample
     text: str
@@ -70,11 +70,11 @@ class Writer:
     def __init__(self, model: Model, template: Template, cache_tokens: int, engine: str = "builtin") -> None:
         def build() -> Sampler:
             return (
-                TreeSampler(model, model.backend, cache_tokens) if model.backend else PlainSampler(model, cache_tokens)
+                TreeSampler(model, model.backend, cache_tokens) if model.backend else EagerSampler(model, cache_tokens)
             )
 
-        self._model, self._blueprint, self._template, self.mesh = model, model.blueprint, template, mesh_of(model)
-        self._sampler = DummySampler(model.blueprint.vocabulary) if engine == "dummy" else model.gathered(build)
+        self._model, self._blueprint, self._template, self.mesh = model, model.info, template, mesh_of(model)
+        self._sampler = DummySampler(model.info.vocabulary) if engine == "dummy" else model.gathered(build)
 
     @property
     def system_prompt(self) -> str | None:
@@ -95,12 +95,12 @@ class Writer:
             for place, ids in enumerate(prompts, first_place)
             for index in range(settings.group_size)
         ]
-        rules = Rules(settings, self._template.stop_ids, partial(self._template.decode, special=True))
-        return [(sample, self._text(sample, rules)) for sample in self._finish(samples, rules)]
+        params = SamplingParams(settings, self._template.stop_ids, partial(self._template.decode, special=True))
+        return [(sample, self._text(sample, params)) for sample in self._finish(samples, params)]
 
-    def _finish(self, samples: list[Sample], rules: Rules) -> list[Sample]:
+    def _finish(self, samples: list[Sample], params: SamplingParams) -> list[Sample]:
         def finish(own: Sequence[Sample]) -> list[Sample]:
-            self._sampler(own, rules)
+            self._sampler(own, params)
             return list(own)
 
         return self._model.gathered(lambda: self.mesh.data.spread(samples, finish))
@@ -110,12 +110,12 @@ class Writer:
         whole = decode([*sample.prompt, *sample.ids], special=True)
         return Transcript(decode(sample.prompt), decode(sample.prompt, special=True), whole)
 
-    def _text(self, sample: Sample, rules: Rules) -> str:
+    def _text(self, sample: Sample, params: SamplingParams) -> str:
         """With the special tokens that carry meaning, such as <think>, and without those that only frame a text."""
         tokenizer = self._template.tokenizer
-        framing = {*rules.eos_ids, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}
-        text = rules.decode([token for token in sample.ids if token not in framing])
-        return text if sample.truncated or sample.ids[-1] in rules.eos_ids else rules.trim(text)
+        framing = {*params.eos_ids, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}
+        text = params.decode([token for token in sample.ids if token not in framing])
+        return text if sample.truncated or sample.ids[-1] in params.eos_ids else params.trim(text)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Producer:
 
     def produce(
         self, prompts: Sequence[Prompt], settings: Rollout, key: tuple[int, ...], first_place: int = 0, version: int = 0
-    ) -> list[list[Attempt]]:
+    ) -> list[list[Episode]]:
         """One group of attempts per prompt."""
         size = settings.group_size
         with self.trace.span("sample"):
@@ -135,18 +135,18 @@ class Producer:
         asked = [(prompts[index // size], sample, text) for index, (sample, text) in enumerate(written)]
         with self.trace.span("score"):
             answers = [
-                Answer(p.value, text, sample.ids, p.columns, p.opening, partial(self.writer.transcript, sample))
+                Completion(p.value, text, sample.ids, p.columns, p.opening, partial(self.writer.transcript, sample))
                 for p, sample, text in asked
             ]
             leads = not first_place and not self.writer.mesh.world.rank
             state = replace(self.trainer_state, global_step=version, is_world_process_zero=leads)
             self.reward.tell(state, self.writer.system_prompt)
             scores = self.reward.score(answers, self.writer.mesh.world)
-        attempts = [Attempt(*parts, score, version) for parts, score in zip(asked, scores, strict=True)]
+        attempts = [Episode(*parts, score, version) for parts, score in zip(asked, scores, strict=True)]
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
 
-def attempt_metrics(attempts: Sequence[Attempt]) -> dict[str, float | None]:
+def attempt_metrics(attempts: Sequence[Episode]) -> dict[str, float | None]:
     return {
         **score_metrics([attempt.score for attempt in attempts]),
         "completion_tokens": sum(len(attempt.sample.ids) for attempt in attempts),

@@ -12,11 +12,11 @@ from burnish.config.schema import Config
 from burnish.config.sections import Rollout
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError, InputError
-from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
-from burnish.model.plan import check_layout
+from burnish.model.partition import check_layout
 from burnish.observe.terminal import muted
 from burnish.observe.trace import Trace
 from burnish.parallel.cluster import check_ray
@@ -24,15 +24,15 @@ from burnish.parallel.mesh import alone
 from burnish.parallel.model import mesh_of
 from burnish.rewards.mixture import Reward
 from burnish.rollout.pool import Pool, spare_gpus, threads_of
-from burnish.rollout.producer import Attempt, Producer
-from burnish.rollout.updates import Bucket, Version, publish
-from burnish.rollout.vllm_engine import check_vllm
+from burnish.rollout.producer import Episode, Producer
 from burnish.rollout.worker import Delivery, Setup, Task, Worker
+from burnish.sampling.vllm_engine import check_vllm
+from burnish.sampling.weight_sync import Bucket, Version, publish
 
 
 @dataclass(frozen=True)
 class Sampled:
-    groups: list[list[Attempt]]
+    groups: list[list[Episode]]
     gap: float = 0.0  # what the check after the weight update found
 
 
@@ -123,7 +123,7 @@ class OtherModels:
         self._trace.add([event for delivery in deliveries for event in delivery.events if not self._ranks.rank])
         states = (group for delivery in deliveries for group in delivery.groups)
         groups = [
-            [Attempt.from_state(prompt, own) for own in group] for prompt, group in zip(prompts, states, strict=True)
+            [Episode.from_state(prompt, own) for own in group] for prompt, group in zip(prompts, states, strict=True)
         ]
         return Sampled(groups, max(delivery.gap for delivery in deliveries))
 
@@ -133,7 +133,7 @@ class OtherModels:
             self._pool.close()
 
 
-def check_samplers(config: Config, blueprint: Blueprint, hardware: Hardware, longest: int) -> None:
+def check_samplers(config: Config, info: ModelInfo, hardware: Hardware, longest: int) -> None:
     """Before any model loads."""
     rollout = config.rollout
     if rollout.has_own_model and hardware.device.index is not None:
@@ -141,11 +141,11 @@ def check_samplers(config: Config, blueprint: Blueprint, hardware: Hardware, lon
             f"device: producers and vLLM need cuda, not {hardware.device}. CUDA_VISIBLE_DEVICES chooses GPUs."
         )
     if rollout.engine == "vllm":
-        check_vllm(config, blueprint, longest)
+        check_vllm(config, info, longest)
     if rollout.tensor > 1 and rollout.engine != "vllm":
         try:
             with torch.device("meta"):
-                check_layout(random_network(blueprint), blueprint.path, Parallel(tensor=rollout.tensor))
+                check_layout(random_network(info), info.path, Parallel(tensor=rollout.tensor))
         except InputError as error:
             raise InputError(str(error).replace("parallel.tensor", "rollout.tensor")) from error
     if rollout.workers:

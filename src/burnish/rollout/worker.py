@@ -11,19 +11,19 @@ from burnish.config.schema import Config
 from burnish.config.sections import Rollout
 from burnish.data.prompts import Prompt
 from burnish.data.template import Template
-from burnish.model.blueprint import Blueprint, read_blueprint
+from burnish.engine.loading import load_model
 from burnish.model.hardware import Hardware, choose_hardware
-from burnish.model.memory import Footprint
+from burnish.model.info import ModelInfo, read_model_info
+from burnish.model.memory import MemoryEstimate
 from burnish.model.networks import stored_buffers
 from burnish.observe.trace import Trace
-from burnish.parallel.loading import load_model
-from burnish.parallel.model import place_of
-from burnish.parallel.places import local
+from burnish.parallel.model import placement_of
+from burnish.parallel.placements import local
 from burnish.rewards.mixture import Reward
 from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.producer import Producer, Writer
-from burnish.rollout.updates import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
-from burnish.rollout.vllm_engine import VllmEngine
+from burnish.sampling.vllm_engine import VllmEngine
+from burnish.sampling.weight_sync import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,10 @@ class Engine(Protocol):
 
 
 class BuiltinEngine:
-    def __init__(
-        self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
-    ) -> None:
-        self._model = load_model(blueprint, config, hardware, longest, frozen=not config.lora)
+    def __init__(self, config: Config, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
+        self._model = load_model(info, config, hardware, longest, frozen=not config.lora)
         self._weights = dict(self._model.network.named_parameters()) | stored_buffers(self._model.network)
-        footprint = replace(Footprint.estimate(blueprint, config, hardware, reference=False), optimizer=0)
+        footprint = replace(MemoryEstimate.estimate(info, config, hardware, reference=False), optimizer=0)
         self.writer = Writer(
             self._model, template, config.rollout.cache_tokens or footprint.cache_tokens(), config.rollout.engine
         )
@@ -81,12 +79,14 @@ class BuiltinEngine:
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         for name, whole in (item for bucket in buckets for item in bucket.items()):
             weight, self._types[name] = self._weights[name], whole.dtype
-            local(weight).copy_(place_of(self._model, name, weight).cut(whole, self.writer.mesh))
+            local(weight).copy_(placement_of(self._model, name, weight).cut(whole, self.writer.mesh))
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
         def read_back(name: str) -> Tensor:
             weight = self._weights[name]
-            return place_of(self._model, name, weight).join(local(weight), self.writer.mesh).to(self._types.get(name))
+            return (
+                placement_of(self._model, name, weight).join(local(weight), self.writer.mesh).to(self._types.get(name))
+            )
 
         return {name: checksum(bits_of(read_back(name))) for name in names}
 
@@ -106,14 +106,14 @@ class Worker:
         rollout, self._trace, self._fetch = setup.config.rollout, Trace(name), fetch
         layout = Parallel(tensor=1 if rollout.engine == "vllm" else rollout.tensor)
         config = setup.config.model_copy(update={"parallel": layout, "recompute": False})
-        blueprint, hardware = read_blueprint(config), choose_hardware(config.device, config.precision)
-        template = Template(blueprint.tokenizer, config, blueprint.eos_ids)
+        info, hardware = read_model_info(config), choose_hardware(config.device, config.precision)
+        template = Template(info.tokenizer, config, info.eos_ids)
         if reward is None:
             reward = Reward.of(config)
             reward.expect_columns(setup.columns)
             reward.load()
         engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
-        self._engine = engine(config, blueprint, template, hardware, setup.longest)
+        self._engine = engine(config, info, template, hardware, setup.longest)
         self._producer = Producer(self._engine.writer, reward, self._trace, setup.trainer_state)
         tf32 = config.tf32 and hardware.device.type == "cuda"
         self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0

@@ -17,7 +17,7 @@ from burnish.store.upgrade import unsaved_prompting
 from burnish.training.files import new_folder, unfinished
 
 if TYPE_CHECKING:
-    from burnish.model.blueprint import Blueprint
+    from burnish.model.info import ModelInfo
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Small tensors that 16-bit releases keep in float32: routers' biases, whose rounding picks other experts, and decays.
@@ -99,7 +99,7 @@ def _merge(adapter: Path, draft: Path, trust: bool) -> None:
 
     from burnish.config.loading import load_config
     from burnish.model.adapters import read_adapter_settings
-    from burnish.model.blueprint import read_blueprint
+    from burnish.model.info import read_model_info
     from burnish.model.loading import assemble
     from burnish.model.saving import save_network
     from burnish.model.score_card import ScoreCard
@@ -107,11 +107,11 @@ def _merge(adapter: Path, draft: Path, trust: bool) -> None:
     card = ScoreCard.read(str(adapter))
     scores = card or read_adapter_settings(str(adapter / "adapter_config.json")).get("task_type") == "SEQ_CLS"
     head = {"method": "reward", "lm_coef": float(bool(card and card.language_head))} if scores else {}
-    blueprint = read_blueprint(load_config({"model": adapter, "data": "none", "trust_remote_code": trust, **head}))
+    info = read_model_info(load_config({"model": adapter, "data": "none", "trust_remote_code": trust, **head}))
     if card:  # an adapter has no config of its own to keep the pad token in
-        blueprint.config.pad_token_id = blueprint.text_config.pad_token_id = blueprint.tokenizer.pad_token_id
-    network, _, _ = assemble(blueprint, None, torch.float32, needs_head=True)
-    save_network(network, blueprint, draft)
+        info.config.pad_token_id = info.text_config.pad_token_id = info.tokenizer.pad_token_id
+    network, _, _ = assemble(info, None, torch.float32, needs_head=True)
+    save_network(network, info, draft)
     if card:
         card.write(draft)
 
@@ -123,7 +123,7 @@ def _add_prompting(draft: Path, keys: dict[str, Any], trust: bool) -> None:
     from burnish.config.fields import as_list
     from burnish.config.loading import load_config
     from burnish.data.template import Template
-    from burnish.model.blueprint import loading, read_tokenizer
+    from burnish.model.info import loading, read_tokenizer
     from burnish.model.saving import save_generation_config
     from burnish.model.score_card import ScoreCard
 
@@ -148,7 +148,7 @@ def _model_in(source: Path) -> Path:
     return model
 
 
-def save_base(blueprint: "Blueprint", target: Path) -> None:
+def save_base(info: "ModelInfo", target: Path) -> None:
     """The model under an adapter, so that the run folder holds all that the adapter needs."""
     import torch
 
@@ -158,4 +158,4 @@ def save_base(blueprint: "Blueprint", target: Path) -> None:
     if (target / "config.json").exists():
         return
     with new_folder(target) as draft:
-        save_network(pretrained_network(replace(blueprint, heads="language"), torch.float32)[0], blueprint, draft)
+        save_network(pretrained_network(replace(info, heads="language"), torch.float32)[0], info, draft)

@@ -9,10 +9,10 @@ from torch.nn import Parameter
 
 from burnish.config.schema import Config
 from burnish.config.sections import Optim
+from burnish.engine.passes import Pass
 from burnish.model.forward import Model
 from burnish.observe.trace import Trace
 from burnish.store.checkpoints import Checkpoint
-from burnish.training.passes import Pass
 
 
 @dataclass(frozen=True)

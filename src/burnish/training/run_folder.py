@@ -14,8 +14,8 @@ import yaml
 from burnish.config.schema import FORMAT, Config
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog, latest_series, to_line
-from burnish.observe.report import is_report, render, shows_private_text
 from burnish.observe.terminal import note
+from burnish.reporting.report import is_report, render, shows_private_text
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.checksums import checksums, has_checksum
 from burnish.store.record import RECORD, Record, saved_config

@@ -14,8 +14,8 @@ from torch.nn.functional import pad
 
 from burnish.model.forward import Model
 from burnish.model.kernels.library import build, has_kernels, structure
-from burnish.model.layers import is_llama_shaped
-from burnish.rollout.cache import Cache
+from burnish.model.patches.fused_layers import is_llama_shaped
+from burnish.sampling.kv_cache import KVCache
 
 _LANES = 16
 
@@ -88,7 +88,7 @@ class CompiledDecoder:
             *map(self._linear, [*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj]),
         )
 
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         """The final hidden state of one new token for each of the cache's seated rows."""
         if cache is not self._cache:
             self._point_at(cache)

@@ -25,7 +25,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Rules:
+class SamplingParams:
     settings: Rollout
     eos_ids: frozenset[int]
     decode: Callable[[list[int]], str]  # with special tokens
@@ -53,5 +53,5 @@ class Rules:
 
 
 class Sampler(Protocol):
-    def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
+    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         """Finishes every sample with the policy's current weights."""

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config import sections
+from burnish.engine.passes import run_pass
+from burnish.engine.step import Learners
 from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
 from burnish.observe.terminal import note, progress
 from burnish.parallel.mesh import current_mesh
@@ -15,11 +17,9 @@ from burnish.store.checkpoints import Checkpoint
 from burnish.store.upgrade import upgrade
 from burnish.training.checkpoints import prune, save_checkpoint
 from burnish.training.export import copy_model
-from burnish.training.journal import Journal
-from burnish.training.learners import Learners
 from burnish.training.method import Method
-from burnish.training.passes import run_pass
 from burnish.training.run_folder import RunFolder
+from burnish.training.run_logger import RunLogger
 
 MOST_SKIPS_IN_A_ROW = 5
 
@@ -95,7 +95,7 @@ class Loop:
             self.learners.borrow_states()
         edited = self.ranks.once(folder.edited_functions) if checkpoint else []
         current_mesh().patient.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
-        self.journal = Journal(folder, self.config, self.total, writes=self.leads)
+        self.journal = RunLogger(folder, self.config, self.total, writes=self.leads)
         if edited:
             text = f"The function of {', '.join(edited)} has changed. Steps up to {self.step} used the old one."
             self.journal.warn(self.step, {"edited_function": text})

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.errors import InputError
 
 
-def recompute_layers(network: Any, layers: list[Any] | None = None) -> None:
+def checkpoint_layers(network: Any, layers: list[Any] | None = None) -> None:
     """Keeps only each layer's input. Transformers' own switch needs training mode, which turns dropout on."""
     names = network._no_split_modules or ()
     layers = layers or [

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model.kernels.elementwise import Gate, Norm
-from burnish.model.recompute import recomputed
+from burnish.model.patches.gradient_checkpointing import recomputed
 
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def slim_cheap_steps(network: Any, *, kernels: bool) -> None:
+def patch_elementwise_ops(network: Any, *, kernels: bool) -> None:
     """Makes each keep only its inputs. It runs as a C kernel where a trial shows that to compute the same."""
     # As methods: `torch.compile` would compile every layer anew for a callable of its own.
     for module in network.modules():

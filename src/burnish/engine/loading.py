@@ -11,22 +11,22 @@ from burnish.errors import InputError
 from burnish.model import loading
 from burnish.model.adapters import is_tied
 from burnish.model.attention import IMPLEMENTATION
-from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
-from burnish.model.plan import check_layout, layers_of, split_dims
+from burnish.model.partition import check_layout, layers_of, split_dims
 from burnish.model.token_rows import is_linear, unwrapped
 from burnish.observe.terminal import note
 from burnish.parallel.mesh import Mesh, current_mesh
 from burnish.parallel.model import MeshModel
 from burnish.parallel.pipeline import Stage
-from burnish.parallel.places import Place
+from burnish.parallel.placements import Placement
 from burnish.parallel.twin import Findings
 
 
 def load_model(
-    blueprint: Blueprint,
+    info: ModelInfo,
     config: Config,
     hardware: Hardware,
     longest: int,
@@ -42,30 +42,28 @@ def load_model(
         config = config.model_copy(update={"parallel": (settings := settings.model_copy(update={"shard": "none"}))})
     options: dict[str, Any] = {"frozen": frozen, "reference": reference, "resume": resume}
     if mesh.running and settings.divides_weights:
-        findings = findings or Findings.of(blueprint, config, hardware, longest)
-        return _load_part(blueprint, config, hardware, findings, mesh, **options)
-    model = loading.load_model(blueprint, config, hardware, longest, **options)
+        findings = findings or Findings.of(info, config, hardware, longest)
+        return _load_part(info, config, hardware, findings, mesh, **options)
+    model = loading.load_model(info, config, hardware, longest, **options)
     return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
 
 
-def load_helper(blueprint: Blueprint, config: Config, hardware: Hardware, longest: int) -> Model:
+def load_helper(info: ModelInfo, config: Config, hardware: Hardware, longest: int) -> Model:
     """A frozen model of any architecture. One that cannot take the layout is whole on every rank."""
     findings = None
     if current_mesh().running and config.parallel.divides_weights:
         try:
             with torch.device("meta"):
-                check_layout(random_network(blueprint), blueprint.path, config.parallel)
-            findings = Findings.of(blueprint, config, hardware, longest)
+                check_layout(random_network(info), info.path, config.parallel)
+            findings = Findings.of(info, config, hardware, longest)
         except InputError as error:
-            note(
-                f"Every rank holds all of {blueprint.path}, as it cannot take the layout ({str(error).split('. ')[0]})."
-            )
-            return loading.load_model(blueprint, config, hardware, longest, frozen=True)
-    return load_model(blueprint, config, hardware, longest, frozen=True, findings=findings)
+            note(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
+            return loading.load_model(info, config, hardware, longest, frozen=True)
+    return load_model(info, config, hardware, longest, frozen=True, findings=findings)
 
 
 def _load_part(
-    blueprint: Blueprint,
+    info: ModelInfo,
     config: Config,
     hardware: Hardware,
     findings: Findings,
@@ -76,9 +74,9 @@ def _load_part(
     resume: Path | None,
 ) -> MeshModel:
     settings = config.parallel
-    opened = loading.open_model(blueprint, config, hardware, frozen=frozen, resume=resume, dtype="auto")
+    opened = loading.open_model(info, config, hardware, frozen=frozen, resume=resume, dtype="auto")
     model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
-    if blueprint.heads != "score" and not is_linear(network.get_output_embeddings()):
+    if info.heads != "score" and not is_linear(network.get_output_embeddings()):
         raise InputError("parallel: an adapter on the output layer needs the plain path. Leave it out of lora.targets.")
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     if settings.tensor > 1 and is_tied(network) and sum(end is unwrapped(end) for end in ends) == 1:
@@ -93,7 +91,7 @@ def _load_part(
 
     stage, dims = Stage(network, mesh.pipeline, findings.before), split_dims(network) if settings.tensor > 1 else {}
     for name, weight in network.named_parameters():
-        place = Place(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
+        place = Placement(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
         if mesh.pipeline.rank in stage.holders[weight]:
             model.places[name], weight.data = (
                 place,
@@ -137,6 +135,6 @@ def _split_tensors(model: MeshModel, stage: Stage, sequence: bool) -> set[Any]:
     mesh, embedding = model.mesh, model.network.get_input_embeddings()
     splitter = Splitter(mesh.tensor, mesh.device_mesh(model.hardware.device.type, "tensor"), sequence)
     if mesh.pipeline.rank == 0 and isinstance(embedding, torch.nn.Embedding):
-        splitter.split_embedding(embedding, model.blueprint.vocabulary)
+        splitter.split_embedding(embedding, model.info.vocabulary)
     model.token_multiple = mesh.tensor.size if sequence else 1
     return splitter.attach(model.network, stage.layers)

@@ -31,11 +31,11 @@ def is_llama_shaped(network: Any) -> bool:
 
 @torch.no_grad()
 @unfused()
-def restate_layers(model: Model) -> None:
+def fuse_layers(model: Model) -> None:
     """If they then give what the model's own layers give."""
     if not model.backend or not is_llama_shaped(model.network):
         return
-    ids = np.arange(12, dtype=np.int32) * (model.blueprint.vocabulary // 12)
+    ids = np.arange(12, dtype=np.int32) * (model.info.vocabulary // 12)
     tree, layers, scorings = Tree.build([ids]), model.network.base_model.layers, list[Scoring]()
     forward = partial(model.hidden_states, model.tensor(tree.ids), model.tensor(tree.positions))
     attention = model.backend(tree, model.hardware.device)

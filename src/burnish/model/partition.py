@@ -86,7 +86,7 @@ def check_layout(network: Any, path: str, settings: Parallel) -> None:
         raise InputError("parallel.tensor splits plain LoRA only, not DoRA or biases. Use shard or pipeline instead.")
 
 
-def refuse_plain_path(path: str, reason: str | None) -> None:
+def refuse_eager_fallback(path: str, reason: str | None) -> None:
     if reason:
         raise InputError(
             f"parallel: {path} takes the plain path, because {reason}. "

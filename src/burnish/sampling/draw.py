@@ -13,7 +13,7 @@ from burnish.errors import BurnishError
 from burnish.model.fusion import fused
 from burnish.model.output_layer import OutputLayer
 from burnish.objectives.transfer import sent
-from burnish.rollout.samples import Rules, Sample
+from burnish.sampling.samples import Sample, SamplingParams
 
 _BLOCK = 256
 _NUCLEUS_GUESSES = (256, 4096)  # a nucleus nearly always fits in one of these, which spares a full sort
@@ -26,34 +26,36 @@ class Drawn(NamedTuple):
     logprobs: Tensor
 
 
-def advance(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> None:
-    append_all(samples, [_from_logits(samples, logits, rules, [])], rules)
+def advance(samples: Sequence[Sample], logits: Tensor, params: SamplingParams) -> None:
+    append_all(samples, [_from_logits(samples, logits, params, [])], params)
 
 
-def draw(samples: Sequence[Sample], logits: Tensor, rules: Rules) -> list[tuple[int, float]]:
+def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams) -> list[tuple[int, float]]:
     """Each sample's next token and its log-prob. Penalties, top-k and top-p shape only the draw."""
-    tokens, logprobs = _from_logits(samples, logits, rules, [])
+    tokens, logprobs = _from_logits(samples, logits, params, [])
     return list(zip(tokens.tolist(), map(_finite, logprobs.tolist()), strict=True))
 
 
-def choose(samples: Sequence[Sample], raw: Tensor, layer: OutputLayer, rules: Rules, ahead: Sequence[Drawn]) -> Drawn:
+def choose(
+    samples: Sequence[Sample], raw: Tensor, layer: OutputLayer, params: SamplingParams, ahead: Sequence[Drawn]
+) -> Drawn:
     """As `draw`, from what the output layer's weights give, and after the steps `ahead` that the host has not read."""
-    settings = rules.settings
+    settings = params.settings
     if not settings.temperature or settings.top_k > 0 or settings.top_p < 1 or settings.repetition_penalty != 1:
-        return _from_logits(samples, layer.finish(raw), rules, ahead)
+        return _from_logits(samples, layer.finish(raw), params, ahead)
     early = [len(sample.ids) + len(ahead) < settings.min_new_tokens for sample in samples]
-    ends = tuple(sorted(rules.eos_ids)) if settings.min_new_tokens else ()
+    ends = tuple(sorted(params.eos_ids)) if settings.min_new_tokens else ()
     noise = _noise([sample.random for sample in samples], raw)
     return Drawn(*_from_blocks(layer, settings.temperature, raw, noise, sent(early, raw.device, torch.bool), ends))
 
 
-def append_all(samples: Sequence[Sample], steps: Sequence[Drawn], rules: Rules) -> None:
+def append_all(samples: Sequence[Sample], steps: Sequence[Drawn], params: SamplingParams) -> None:
     """With one wait for the device."""
     tokens, logprobs = torch.stack([torch.stack(part, 1).double() for part in zip(*steps, strict=True)]).tolist()
     for sample, *own in zip(samples, tokens, logprobs, strict=True):
         for token, logprob in zip(*own, strict=True):
             if not sample.finished:
-                rules.append(sample, int(token), _finite(logprob))
+                params.append(sample, int(token), _finite(logprob))
 
 
 def _finite(logprob: float) -> float:
@@ -62,15 +64,15 @@ def _finite(logprob: float) -> float:
     return logprob
 
 
-def _from_logits(samples: Sequence[Sample], logits: Tensor, rules: Rules, ahead: Sequence[Drawn]) -> Drawn:
-    settings = rules.settings
+def _from_logits(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, ahead: Sequence[Drawn]) -> Drawn:
+    settings = params.settings
     temperature = settings.temperature or 1.0
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     if settings.repetition_penalty != 1:
         logits = _penalize(logits, samples, ahead, settings.repetition_penalty)
     early = [row for row, sample in enumerate(samples) if len(sample.ids) + len(ahead) < settings.min_new_tokens]
-    if early and rules.eos_ids:
-        rows, ends = (sent(values, logits.device) for values in (early, sorted(rules.eos_ids)))
+    if early and params.eos_ids:
+        rows, ends = (sent(values, logits.device) for values in (early, sorted(params.eos_ids)))
         logits = logits.index_put((rows[:, None], ends), logits.new_full((), -torch.inf))
     if settings.temperature == 0:
         tokens = logits.argmax(-1)

@@ -23,31 +23,32 @@ from burnish.config.schema import Config
 from burnish.data.template import Template
 from burnish.errors import InputError, SamplingError
 from burnish.model.adapters import add_adapter
-from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
 from burnish.model.token_rows import end_names
 from burnish.parallel.mesh import Mesh
-from burnish.rollout import updates, vllm_process
 from burnish.rollout.producer import Writer
-from burnish.rollout.samples import Rules, Sample
+from burnish.sampling import vllm_process
+from burnish.sampling import weight_sync as updates
+from burnish.sampling.samples import Sample, SamplingParams
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
 _ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
 _ENVIRONMENT |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # or it wants a NUMA node for each rank
 
 
-def check_vllm(config: Config, blueprint: Blueprint, longest: int) -> None:
-    rollout, limit = config.rollout, getattr(blueprint.text_config, "max_position_embeddings", None) or longest
+def check_vllm(config: Config, info: ModelInfo, longest: int) -> None:
+    rollout, limit = config.rollout, getattr(info.text_config, "max_position_embeddings", None) or longest
     if longest > limit and not rollout.allow_long and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise InputError(
             f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
         )
-    tensors = blueprint.adapter.shapes if blueprint.adapter else {}
+    tensors = info.adapter.shapes if info.adapter else {}
     others = [
         name for name in tensors if not name.endswith(("lora_A.weight", "lora_B.weight")) and ".score." not in name
     ]
-    if config.lora and (blueprint.new_tokens or others):
+    if config.lora and (info.new_tokens or others):
         raise InputError(
             f"rollout.engine: vLLM takes only an adapter's low-rank matrices, and this one also has "
             f"{others[0] if others else 'the rows of new tokens'}. "
@@ -95,17 +96,17 @@ class _Process:
 
 
 class _VllmWriter(Writer):
-    def __init__(self, blueprint: Blueprint, template: Template, process: _Process) -> None:
-        self._blueprint, self._template, self._process, self.mesh = blueprint, template, process, Mesh()
+    def __init__(self, info: ModelInfo, template: Template, process: _Process) -> None:
+        self._blueprint, self._template, self._process, self.mesh = info, template, process, Mesh()
 
-    def _finish(self, samples: list[Sample], rules: Rules) -> list[Sample]:
-        own = rules.settings
+    def _finish(self, samples: list[Sample], params: SamplingParams) -> list[Sample]:
+        own = params.settings
         # Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits.
         shared = {"n": 1, "temperature": float(own.temperature > 0), "top_p": own.top_p, "top_k": own.top_k, "min_p": 0}
         shared |= {"repetition_penalty": own.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
         ends = {
             "ignore_eos": True,
-            "stop_token_ids": sorted(rules.eos_ids),
+            "stop_token_ids": sorted(params.eos_ids),
             "stop": own.stop,
             "detokenize": bool(own.stop),
         }
@@ -118,28 +119,26 @@ class _VllmWriter(Writer):
         for sample, tokens in zip(samples, answers, strict=True):
             for token, logprob in tokens:
                 if not sample.finished:
-                    rules.append(sample, token, logprob)
+                    params.append(sample, token, logprob)
             sample.finished = True
         return samples
 
 
 class VllmEngine:
-    def __init__(
-        self, config: Config, blueprint: Blueprint, template: Template, hardware: Hardware, longest: int
-    ) -> None:
-        self._config, self._blueprint, self._hardware, self._longest = config, blueprint, hardware, longest
+    def __init__(self, config: Config, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
+        self._config, self._blueprint, self._hardware, self._longest = config, info, hardware, longest
         self._dtype = str(hardware.dtype).removeprefix("torch.")
         self._home = tempfile.TemporaryDirectory(prefix="burnish-vllm-")
         self._process = _Process(config.rollout.python or sys.executable, Path(self._home.name), config.rollout.timeout)
-        self.writer: Writer = _VllmWriter(blueprint, template, self._process)
+        self.writer: Writer = _VllmWriter(info, template, self._process)
         self._shares_gpu = hardware.device.type == "cuda" and not config.rollout.workers
         self._loads = self._rank = 0
         self._received: dict[str, int] = {}  # each tensor's checksum as it came
         self._written: dict[str, tuple[int, int]] = {}  # and as vLLM should hold it, with its size
         with torch.device("meta"):
-            self._skeleton = random_network(blueprint)
+            self._skeleton = random_network(info)
             if config.lora:
-                add_adapter(self._skeleton, config.lora, blueprint.adapter.settings if blueprint.adapter else None)
+                add_adapter(self._skeleton, config.lora, info.adapter.settings if info.adapter else None)
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         self._loads += 1

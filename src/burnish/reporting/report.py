@@ -12,7 +12,7 @@ from burnish.config.loading import flatten
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.observe.logs import is_private, latest_series, to_json
-from burnish.observe.timeline import PHASES, Timeline
+from burnish.reporting.timeline import PHASES, Timeline
 
 _MOST_POINTS = 1000  # per curve
 _SAMPLE_PLACES, _SAMPLES_PER_PLACE, _MOST_CHARACTERS = 40, 48, 2000

@@ -20,7 +20,7 @@ from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.library import has_kernels
 from burnish.model.segment_attention import SegmentAttention
 from burnish.model.token_rows import is_linear
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.observe.terminal import note
 
 
@@ -32,7 +32,7 @@ def choose_path(model: Model, longest: int) -> None:
 @unfused()
 def find_backend(model: Model, longest: int) -> str | None:
     """Gives the model the fastest back end that agrees with its own forward, or returns why none does."""
-    sequences = _sequences(model.blueprint.vocabulary, longest)
+    sequences = _sequences(model.info.vocabulary, longest)
     with torch.no_grad():
         expected = _outputs(model, sequences)
     own = model.network.config._attn_implementation
@@ -58,10 +58,10 @@ def _candidates(hardware: Hardware) -> list[Backend]:
 
 def reason_in_config(model: Model, longest: int) -> str | None:
     """What a short probe cannot see."""
-    config = model.blueprint.text_config
+    config = model.info.text_config
     if not model.network._can_set_attn_implementation():
         return "it has attention code of its own"
-    if model.blueprint.heads != "score" and not is_linear(model.network.get_output_embeddings()):
+    if model.info.heads != "score" and not is_linear(model.network.get_output_embeddings()):
         return "its output layer is not a plain linear one"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -94,9 +94,9 @@ def _sequences(vocabulary: int, longest: int) -> list[TokenSequence]:
 
 
 def _outputs(model: Model, sequences: list[TokenSequence]) -> Tensor:
-    if model.blueprint.heads != "score":
-        return torch.cat([result.logprobs for result in model.run(sequences, Wants())])
-    scores = torch.cat([result.scores for result in model.run(sequences, Wants(logprobs=False, scores=True))])
+    if model.info.heads != "score":
+        return torch.cat([result.logprobs for result in model.run(sequences, Outputs())])
+    scores = torch.cat([result.scores for result in model.run(sequences, Outputs(logprobs=False, scores=True))])
     return scores / model.network.score.weight.norm()  # a new head is small, and would hide a difference
 
 
@@ -120,7 +120,7 @@ def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence]
     except Exception as error:  # model code and compilers raise anything
         return str(error) if isinstance(error, Unsupported) else f"the tree forward raised {summarize(error)}"
 
-    config = model.blueprint.text_config
+    config = model.info.text_config
     if len(calls) < config.num_hidden_layers:
         return "some of its layers are not attention"
     if _declares_window(config) and not any(scoring.window for *_, scoring in calls):

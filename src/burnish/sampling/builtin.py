@@ -16,12 +16,12 @@ from burnish.model.forward import Backend, Model
 from burnish.model.fusion import unfused
 from burnish.observe.terminal import note
 from burnish.parallel.model import mesh_of
-from burnish.rollout.cache import Cache
-from burnish.rollout.compiled import CompiledDecoder, can_compile
-from burnish.rollout.draw import append_all, choose, draw
-from burnish.rollout.graphs import GraphDecoder, Recorder, Row, decodes_on_device
-from burnish.rollout.samples import Rules, Sample
-from burnish.rollout.weights import prepared_weights
+from burnish.sampling.compiled import CompiledDecoder, can_compile
+from burnish.sampling.draw import append_all, choose, draw
+from burnish.sampling.graphs import GraphDecoder, Recorder, Row, decodes_on_device
+from burnish.sampling.kv_cache import KVCache
+from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.weights import prepared_weights
 
 # Bounds the logits, at rows x vocabulary, where the cache alone would allow more rows.
 _MOST_ROWS = {"cpu": 128, "cuda": 1024}
@@ -30,7 +30,7 @@ _STEPS_AHEAD = 16  # that a GPU takes before the host reads the tokens. What fol
 
 
 class Decoder(Protocol):
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         """The final hidden state of one new token per row. Its keys and values are stored at `slots`."""
 
     def project(self, states: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Decoder(Protocol):
 class StockDecoder:
     model: Model
 
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         return self.model.hidden_states(ids, positions, cache.decoding(slots, positions))
 
     def project(self, states: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class TreeSampler:
 
     @torch.inference_mode()
     def _kernel_agrees(self) -> bool:
-        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.blueprint.vocabulary // 9)
+        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.info.vocabulary // 9)
         tree = Tree.build([ids[:8]])
         cache, _ = self._prefill(tree, 1, 1)
         cache.seat(tree.paths)
@@ -76,7 +76,7 @@ class TreeSampler:
     @torch.inference_mode()
     def _probe_device(self) -> str | None:
         """Why `GraphDecoder` cannot be used. Later steps replay the first one's graph on other tokens and rows."""
-        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.blueprint.vocabulary // 9)
+        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.info.vocabulary // 9)
         tree = Tree.build([ids[:6], ids[4:8]])
         steps = [
             [Row(int(ids[slot + row]), slot, slot + len(tree.paths[row]), row, row) for row in rows]
@@ -104,21 +104,21 @@ class TreeSampler:
         return None if gap < allowed else f"their results differ from the model's own by {gap:.2g}"
 
     @torch.inference_mode()
-    def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
+    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         decoder: Decoder = CompiledDecoder(self.model) if self.compiled else StockDecoder(self.model)
         # Prompts take at most half of the cache at a time, so that answers have the rest.
         waves = pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS))
         with nullcontext() if self.compiled else prepared_weights(self.model):
             for wave in waves:
-                self._finish([samples[index] for index in wave], rules, decoder)
+                self._finish([samples[index] for index in wave], params, decoder)
 
-    def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[Cache, Tensor]:
-        model, cache = self.model, Cache(tree, rows, new_tokens, self.model.hardware.device)
+    def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[KVCache, Tensor]:
+        model, cache = self.model, KVCache(tree, rows, new_tokens, self.model.hardware.device)
         attention = cache.filling(self.backend(tree, model.hardware.device))
         ids, positions, ends = map(model.tensor, (tree.ids, tree.positions, np.unique([p[-1] for p in tree.paths])))
         return cache, model.hidden_states(ids, positions, attention, ends)
 
-    def _finish(self, samples: list[Sample], rules: Rules, decoder: Decoder) -> None:
+    def _finish(self, samples: list[Sample], params: SamplingParams, decoder: Decoder) -> None:
         model, device = self.model, self.model.hardware.device
         tree = Tree.build([sample.prompt for sample in samples])
         longest = max(sample.limit for sample in samples)
@@ -126,7 +126,7 @@ class TreeSampler:
         capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
         cache, prompt_states = self._prefill(tree, capacity, longest)
         if self.on_device:
-            self._finish_on_device(samples, rules, cache, prompt_states)
+            self._finish_on_device(samples, params, cache, prompt_states)
             return
 
         waiting = deque(zip(samples, tree.paths, strict=True))
@@ -140,10 +140,12 @@ class TreeSampler:
             if joining:
                 states.append(prompt_states[model.tensor([path[-1] for _, path in joining])])
             running += joining
-            self._advance([sample for sample, _ in running], torch.cat(states), rules, decoder)
+            self._advance([sample for sample, _ in running], torch.cat(states), params, decoder)
             changed = _release_finished(running, cache) or bool(joining)
 
-    def _finish_on_device(self, samples: list[Sample], rules: Rules, cache: Cache, prompt_states: Tensor) -> None:
+    def _finish_on_device(
+        self, samples: list[Sample], params: SamplingParams, cache: KVCache, prompt_states: Tensor
+    ) -> None:
         """A sample keeps its row of the cache until it ends, and the host reads several steps' tokens at a time."""
         model, decoder = self.model, GraphDecoder(self.model, cache, self.recorder)
         leaves = {sample: int(path[-1]) for sample, path in zip(samples, cache.tree.paths, strict=True)}
@@ -154,33 +156,33 @@ class TreeSampler:
                 drawing = [waiting.popleft() for _ in range(min(len(waiting), len(free)))]
                 homes |= {sample: free.pop() for sample in drawing}
                 states = prompt_states[model.tensor([leaves[sample] for sample in drawing])]
-                drawn = [choose(drawing, model.project(states), model.output_layer, rules, [])]
+                drawn = [choose(drawing, model.project(states), model.output_layer, params, [])]
             else:
                 drawing, drawn = list(homes), []
                 ends = [(s.ids[-1], len(s.ids) - 1, len(s.prompt) + len(s.ids) - 1) for s in drawing]
                 decoder.seat([Row(*end, homes[s], paths[leaves[s]]) for s, end in zip(drawing, ends, strict=True)])
                 for _ in range(min(_STEPS_AHEAD, *(sample.limit - len(sample.ids) for sample in drawing))):
-                    drawn.append(choose(drawing, model.project(decoder.decode()), model.output_layer, rules, drawn))
+                    drawn.append(choose(drawing, model.project(decoder.decode()), model.output_layer, params, drawn))
                     decoder.feed(drawn[-1].tokens)
-            append_all(drawing, drawn, rules)
+            append_all(drawing, drawn, params)
             free += [homes.pop(sample) for sample in drawing if sample.finished]
         self.recorder = decoder.recorder
 
-    def _advance(self, samples: list[Sample], states: Tensor, rules: Rules, decoder: Decoder) -> None:
+    def _advance(self, samples: list[Sample], states: Tensor, params: SamplingParams, decoder: Decoder) -> None:
         def draw_next() -> list[tuple[int, float]]:
-            return draw(samples, self.model.output_layer.finish(decoder.project(states)), rules)
+            return draw(samples, self.model.output_layer.finish(decoder.project(states)), params)
 
         for sample, drawn in zip(samples, mesh_of(self.model).pipeline.once(draw_next, rank=-1), strict=True):
-            rules.append(sample, *drawn)
+            params.append(sample, *drawn)
 
-    def _decode(self, samples: list[Sample], cache: Cache, decoder: Decoder) -> Tensor:
+    def _decode(self, samples: list[Sample], cache: KVCache, decoder: Decoder) -> Tensor:
         slots = [len(sample.ids) - 1 for sample in samples]
         cache.width = max(slots) + 1
         inputs = self.model.tensor([[s.ids[-1] for s in samples], slots, [len(s.prompt) for s in samples]])
         return decoder.decode(inputs[0], inputs[1], inputs[1] + inputs[2], cache)
 
 
-def _release_finished(running: list[tuple[Sample, Indices]], cache: Cache) -> bool:
+def _release_finished(running: list[tuple[Sample, Indices]], cache: KVCache) -> bool:
     """Moves the last rows into the gaps, so that the running ones stay a slice of the cache."""
     finished = [row for row, (sample, _) in enumerate(running) if sample.finished]
     for row in reversed(finished):

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 from burnish.config.schema import Config
 from burnish.errors import summarize
-from burnish.observe.advice import Advisor
 from burnish.observe.logs import StepLog
 from burnish.observe.terminal import format_metrics, note
-from burnish.observe.trackers import tracking
+from burnish.reporting.advice import Advisor
+from burnish.reporting.trackers import tracking
 from burnish.training.method import Evaluation
 from burnish.training.run_folder import RunFolder
 
 Record = dict[str, Any]
 
 
-class Journal:
+class RunLogger:
     def __init__(self, folder: RunFolder, config: Config, total_steps: int, *, writes: bool) -> None:
         self._folder, self._config, self._total, self._writes = folder, config, total_steps, writes
         earlier, warnings = (folder.metrics.read(), folder.warnings.read()) if writes else ([], [])

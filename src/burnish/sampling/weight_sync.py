@@ -13,10 +13,10 @@ from torch import Tensor
 
 from burnish.data.groups import Ids, TokenSequence
 from burnish.errors import SamplingError
-from burnish.model.blueprint import Blueprint
 from burnish.model.forward import Model
+from burnish.model.info import ModelInfo
 from burnish.model.networks import stored_buffers
-from burnish.objectives.terms import Wants
+from burnish.objectives.terms import Outputs
 from burnish.parallel.model import mesh_of
 from burnish.parallel.saving import whole_weights
 
@@ -58,7 +58,7 @@ class Version:
 
 def publish(model: Model, number: int, prompt: Ids, put: Callable[[Bucket], Any]) -> Version:
     """Every rank takes part. The first hands each bucket to `put`, and only its result is complete."""
-    probe = np.resize(prompt, probe_length(model.blueprint)).tolist()  # from its start: many models need their BOS
+    probe = np.resize(prompt, probe_length(model.info)).tolist()  # from its start: many models need their BOS
     version = Version(number, [], {}, probe, probe_logprobs(model, probe))
     for bucket in _arriving(model):
         version.checksums.update((name, checksum(array)) for name, (array, _) in bucket.items())
@@ -66,12 +66,12 @@ def publish(model: Model, number: int, prompt: Ids, put: Callable[[Bucket], Any]
     return version
 
 
-def probe_length(blueprint: Blueprint) -> int:
-    return max(2, min(_PROBE_TOKENS, blueprint.max_length - 1))
+def probe_length(info: ModelInfo) -> int:
+    return max(2, min(_PROBE_TOKENS, info.max_length - 1))
 
 
 def probe_logprobs(model: Model, ids: list[int]) -> list[float]:
-    return model.infer([TokenSequence.from_parts([], ids)], Wants(), len(ids))[0].logprobs.tolist()
+    return model.infer([TokenSequence.from_parts([], ids)], Outputs(), len(ids))[0].logprobs.tolist()
 
 
 def checksum(bits: np.ndarray) -> int:

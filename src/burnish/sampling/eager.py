@@ -9,16 +9,16 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from burnish.model.forward import Model
-from burnish.rollout.draw import advance
-from burnish.rollout.samples import Rules, Sample
+from burnish.sampling.draw import advance
+from burnish.sampling.samples import Sample, SamplingParams
 
 
 @dataclass(frozen=True)
-class PlainSampler:
+class EagerSampler:
     model: Model
     cache_tokens: int
 
-    def __call__(self, samples: Sequence[Sample], rules: Rules) -> None:
+    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         network = self.model.network
         own, network.generation_config = network.generation_config, GenerationConfig()  # nothing may leak in
         try:
@@ -27,15 +27,15 @@ class PlainSampler:
                 alike = list(group)
                 rows = max(1, self.cache_tokens // (length + alike[0].limit))
                 for start in range(0, len(alike), rows):
-                    self._finish(alike[start : start + rows], rules)
+                    self._finish(alike[start : start + rows], params)
         finally:
             network.generation_config = own
 
-    def _finish(self, samples: list[Sample], rules: Rules) -> None:
+    def _finish(self, samples: list[Sample], params: SamplingParams) -> None:
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, sample in enumerate(samples) if not sample.finished]
             if rows:
-                advance([samples[row] for row in rows], logits[rows].float(), rules)
+                advance([samples[row] for row in rows], logits[rows].float(), params)
             chosen = self.model.tensor([[sample.ids[-1]] for sample in samples])
             return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from burnish.rollout.cache import LayerCache
+from burnish.sampling.kv_cache import LayerKVCache
 
 _LEAST = 16  # Triton multiplies no smaller blocks
 _BLOCK_BYTES = 2**14  # of the keys that are read at a time
@@ -20,7 +20,7 @@ _MOST_SPLITS = 16
 _LAUNCH = {"num_stages": 2}
 
 
-def attend(layer: LayerCache, paths: Tensor, table: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(layer: LayerKVCache, paths: Tensor, table: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The new tokens' queries, keys and values are [heads, rows, dim]. The last two are also stored.
 
     `table` has four numbers for each row: its slot, its position, its row in the cache, and its prompt's row in

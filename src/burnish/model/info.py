@@ -30,7 +30,7 @@ _ANY_WEIGHTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelInfo:
     path: str  # of the base model, if there is an adapter
     adapter: Adapter | None
     from_scratch: bool
@@ -120,7 +120,7 @@ def model_folder(path: str) -> str:
     return path
 
 
-def read_blueprint(config: Config) -> Blueprint:
+def read_model_info(config: Config) -> ModelInfo:
     named, trust = model_folder(config.model), config.trust_remote_code
     with loading(named):
         file = None if Path(named, "config.json").is_file() else find_file(named, "adapter_config.json")
@@ -147,7 +147,7 @@ def read_blueprint(config: Config) -> Blueprint:
     if config.method == "pretrain" and not config.max_length:
         max_length = min(max_length, PRETRAINING_LENGTH)
     described = (path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
-    return Blueprint(*described, stored, new_tokens, _processor_files(path))
+    return ModelInfo(*described, stored, new_tokens, _processor_files(path))
 
 
 def read_tokenizer(path: str, trust: bool) -> Any:

@@ -9,7 +9,7 @@ import torch
 from burnish.config.layout import Parallel
 from burnish.config.sections import Optim
 from burnish.model.forward import Model
-from burnish.parallel.share import Share
+from burnish.parallel.optimizer_shard import OptimizerShard
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _IN_FOLDER = "$steps"  # marks a state whose moments the ranks wrote themselves
@@ -24,8 +24,8 @@ class Optimizer:
         parallel: Parallel | None = None,
     ) -> None:
         self.settings = settings
-        self._share = Share(model, model.trainable() if weights is None else weights, parallel or Parallel())
-        self._parts, self._steps = self._share.parts, 0
+        self._shard = OptimizerShard(model, model.trainable() if weights is None else weights, parallel or Parallel())
+        self._parts, self._steps = self._shard.parts, 0
         embedding = model.network.get_input_embeddings()
         plain = isinstance(embedding, torch.nn.Embedding) and type(embedding.weight) is torch.nn.Parameter
         if model.backend and model.hardware.device.type == "cpu" and plain:
@@ -40,15 +40,15 @@ class Optimizer:
 
     def gradient_norm(self, loss_scale: float = 1.0) -> float:
         """Completes the gradient over the ranks and takes the loss scale out. Once per step."""
-        return self._share.collect_gradients(1 / loss_scale)
+        return self._shard.collect_gradients(1 / loss_scale)
 
     @torch.no_grad()
     def statistics(self) -> dict[str, dict[str, Any]]:
         """Of each trained parameter and its gradient, before clipping and the update."""
-        names, rows, mesh = ("mean", "std", "min", "max", "grad_mean", "grad_std", "grad_norm"), {}, self._share.mesh
+        names, rows, mesh = ("mean", "std", "min", "max", "grad_mean", "grad_std", "grad_norm"), {}, self._shard.mesh
         for name, part in self._parts.items():
             assert part.grad is not None
-            weight, grad = (self._share.places[name].join(tensor, mesh) for tensor in (part.data, part.grad))
+            weight, grad = (self._shard.places[name].join(tensor, mesh) for tensor in (part.data, part.grad))
             values = [weight.mean(), weight.std(correction=0), *weight.aminmax()]
             values += [grad.mean(), grad.std(correction=0), grad.norm()]
             rows[name] = {"shape": list(weight.shape), **dict(zip(names, torch.stack(values).tolist(), strict=True))}
@@ -61,18 +61,18 @@ class Optimizer:
         for group in self._adamw.param_groups:
             group["lr"] = rate
         self._adamw.step()
-        self._share.publish()
+        self._shard.publish()
         self._steps += 1
 
     def clear(self) -> None:
-        self._share.clear()
+        self._shard.clear()
 
     def state(self, folder: Path) -> dict[str, Any]:
         """One process returns the moments. Several write their own parts to `folder`."""
         state = {name: self._adamw.state[part] for name, part in self._parts.items() if part in self._adamw.state}
-        if not self._share.mesh.running or not self._steps:
+        if not self._shard.mesh.running or not self._steps:
             return state
-        self._share.save({(name, kind): own[kind] for name, own in state.items() for kind in _MOMENTS}, folder)
+        self._shard.save({(name, kind): own[kind] for name, own in state.items() for kind in _MOMENTS}, folder)
         return {_IN_FOLDER: self._steps}
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
@@ -80,9 +80,9 @@ class Optimizer:
             return
         moments = {(name, kind): torch.zeros(part.shape) for name, part in self._parts.items() for kind in _MOMENTS}
         if _IN_FOLDER in state:
-            self._share.load(moments, folder)
+            self._shard.load(moments, folder)
         for (name, kind), value in moments.items() if _IN_FOLDER not in state else ():
-            value.copy_(self._share.places[name].cut(state[name][kind], self._share.mesh))
+            value.copy_(self._shard.places[name].cut(state[name][kind], self._shard.mesh))
         self._steps = state.get(_IN_FOLDER) or int(next(iter(state.values()))["step"])
         names = {part: name for name, part in self._parts.items()}
         order = [names[part] for group in self._adamw.param_groups for part in group["params"]]

@@ -9,7 +9,7 @@ from burnish.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     shape: torch.Size  # of the whole
     tensor_dim: int | None = None  # along which the tensor ranks split it
     partial: bool = False  # whole on every tensor rank, each of which finds a part of its gradient

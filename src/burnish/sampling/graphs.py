@@ -13,7 +13,7 @@ from burnish.errors import summarize
 from burnish.model.attention import Scoring
 from burnish.model.forward import Model
 from burnish.observe.terminal import note
-from burnish.rollout.cache import Cache
+from burnish.sampling.kv_cache import KVCache
 
 Step = Callable[[], Tensor]
 
@@ -88,7 +88,7 @@ class Row(NamedTuple):
 class GraphDecoder:
     """The model's layers on fixed buffers. Its graphs hold addresses, so it serves one cache in one rollout."""
 
-    def __init__(self, model: Model, cache: Cache, recorder: Recorder | None) -> None:
+    def __init__(self, model: Model, cache: KVCache, recorder: Recorder | None) -> None:
         self._model, self._cache, device = model, cache, model.hardware.device
         self._paths = model.tensor(pad_sequence(list(map(torch.from_numpy, cache.tree.paths)), batch_first=True))
         self._ids = torch.zeros(_rounded_up(cache.rows), dtype=torch.int64, device=device)

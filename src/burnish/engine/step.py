@@ -10,13 +10,13 @@ from torch.distributed.checkpoint import CheckpointException
 
 from burnish.config.layout import Parallel
 from burnish.config.sections import LossScale
+from burnish.engine.optimizer import Optimizer
+from burnish.engine.schedules import learning_rate
 from burnish.errors import InputError, summarize
 from burnish.model.forward import Model
 from burnish.observe.terminal import note
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.training.method import Learner
-from burnish.training.optimizer import Optimizer
-from burnish.training.schedules import learning_rate
 
 
 @dataclass

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
-from burnish.model.forward import Job, Model, outputs_of
+from burnish.model.forward import MicroBatch, Model, outputs_of
 from burnish.objectives.names import LOOP_METRICS
-from burnish.objectives.terms import UNITS, Objective, Term, TokenResults, Wants, count_units, set_aside, with_terms
+from burnish.objectives.terms import UNITS, Objective, Outputs, Term, TokenResults, count_units, set_aside, with_terms
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
@@ -22,7 +22,7 @@ from burnish.parallel.model import mesh_of
 class Pass:
     model: Model
     objective: Objective
-    wants: Wants
+    outputs: Outputs
     groups: list[Group]
     # A coupled objective gets one whole group per call. Any other gets whichever sequences share a micro-batch.
     coupled: bool = False
@@ -36,7 +36,7 @@ class Pass:
 
 
 @dataclass
-class Tally:
+class MetricAccumulator:
     """Adds up terms over micro-batches. Each is divided by a count over the whole step."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -73,15 +73,17 @@ class Tally:
         }
 
 
-def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_scale: float = 1.0) -> Tally:
+def run_pass(
+    work: Pass, micro_tokens: int, tally: MetricAccumulator | None = None, loss_scale: float = 1.0
+) -> MetricAccumulator:
     """Accumulates gradients, unless they are turned off. An evaluation may go on with an earlier `tally`."""
-    model, groups, tally = work.model, work.active(), tally or Tally()
+    model, groups, tally = work.model, work.active(), tally or MetricAccumulator()
     counts = count_units(work.groups, ranked=work.coupled)
     tally.counts += counts
     tally.computed_counts += count_units(groups, ranked=work.coupled) if work.idle else counts
     _move_attached([sequence for group in groups for sequence in group], model.hardware.device)
     loss_scale *= work.weight
-    own = Tally(tally.counts)  # what this rank computes
+    own = MetricAccumulator(tally.counts)  # what this rank computes
 
     def finish(units: list[Group], results: list[TokenResults]) -> Tensor:
         remaining = iter(results)
@@ -89,14 +91,18 @@ def run_pass(work: Pass, micro_tokens: int, tally: Tally | None = None, loss_sca
         return torch.stack([own.add(_terms(work, call)) for call in calls]).sum() * loss_scale
 
     units = groups if work.coupled else [[sequence] for group in groups for sequence in group]
-    large = [len(unit) > 1 and model.cost(unit, work.wants) > micro_tokens for unit in units]
+    large = [len(unit) > 1 and model.cost(unit, work.outputs) > micro_tokens for unit in units]
     small = [unit for unit, is_large in zip(units, large, strict=True) if not is_large]
-    batches = [[small[index] for index in part] for part in model.split(small, micro_tokens, work.wants)]
-    jobs = [Job([sequence for unit in batch for sequence in unit], partial(finish, batch)) for batch in batches]
+    batches = [[small[index] for index in part] for part in model.split(small, micro_tokens, work.outputs)]
+    micro_batches = [
+        MicroBatch([sequence for unit in batch for sequence in unit], partial(finish, batch)) for batch in batches
+    ]
     with model.adapter_dropout(torch.is_grad_enabled()), model.on_device():
         pieces = _in_pieces(work, list(compress(units, large)), micro_tokens, tally, loss_scale)
-        tally.computed_tokens += sum(model.cost(job.sequences, work.wants) for job in jobs + pieces)
-        model.execute(jobs + pieces if torch.is_grad_enabled() else jobs, work.wants)
+        tally.computed_tokens += sum(
+            model.cost(micro_batch.sequences, work.outputs) for micro_batch in micro_batches + pieces
+        )
+        model.execute(micro_batches + pieces if torch.is_grad_enabled() else micro_batches, work.outputs)
     mesh = mesh_of(model)
     for terms in mesh.world.gather(
         {} if mesh.tensor.rank else {n: t._replace(total=t.total.cpu()) for n, t in own.terms.items()}
@@ -127,14 +133,16 @@ def _is_scalar_term(term: object) -> bool:
     return isinstance(term, Term) and isinstance(term.total, Tensor) and term.total.dim() == 0
 
 
-def _in_pieces(work: Pass, groups: list[Group], micro_tokens: int, tally: Tally, loss_scale: float) -> list[Job]:
+def _in_pieces(
+    work: Pass, groups: list[Group], micro_tokens: int, tally: MetricAccumulator, loss_scale: float
+) -> list[MicroBatch]:
     """Coupled groups that do not fit: the loss's gradient at the token results is found first, without
     activations. The jobs run each piece again, to carry its share back to the weights."""
     if not groups:
         return []
     model, singles = work.model, [[sequence] for group in groups for sequence in group]
-    pieces = [[singles[index][0] for index in part] for part in model.split(singles, micro_tokens, work.wants)]
-    found = model.results_of(pieces, work.wants)
+    pieces = [[singles[index][0] for index in part] for part in model.split(singles, micro_tokens, work.outputs)]
+    found = model.results_of(pieces, work.outputs)
     leaves = {sequence: [t.requires_grad_() for t in outputs_of([result])] for sequence, result in found.items()}
     for group in groups:
         loss = tally.add(_terms(work, [found[sequence] for sequence in group])) * loss_scale
@@ -146,4 +154,4 @@ def _in_pieces(work: Pass, groups: list[Group], micro_tokens: int, tally: Tally,
         products = [(output * grad).sum() for output, grad in pairs if grad is not None]
         return torch.stack(products).sum() if products else None
 
-    return [Job(piece, finish) for piece in pieces]
+    return [MicroBatch(piece, finish) for piece in pieces]

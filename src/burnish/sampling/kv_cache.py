@@ -22,7 +22,7 @@ _Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tens
 
 
 @dataclass
-class LayerCache:
+class LayerKVCache:
     prompt_keys: Tensor  # [key heads, tree tokens, dim]
     prompt_values: Tensor
     keys: Tensor  # [rows, key heads, new tokens, dim]
@@ -39,10 +39,10 @@ class _Span:
     depths: Tensor  # [rows, tokens]; below 0 where the token is not in the row's prompt
 
 
-class Cache:
+class KVCache:
     def __init__(self, tree: Tree, rows: int, new_tokens: int, device: torch.device) -> None:
         self.tree, self.rows, self.new_tokens, self._device = tree, rows, new_tokens, device
-        self.layers: list[LayerCache] = []
+        self.layers: list[LayerKVCache] = []
         self.paths = torch.empty(0, 0, dtype=torch.int64)  # [rows, depth]: where in the tree each row's prompt is
         self._seated: Sequence[Indices] = ()
         self._spans: list[_Span] = []
@@ -55,7 +55,7 @@ class Cache:
             keys, values = (
                 part.new_zeros(self.rows, len(part), self.new_tokens, part.shape[-1]) for part in (key, value)
             )
-            self.layers.append(LayerCache(key.contiguous(), value.contiguous(), keys, values, scoring))
+            self.layers.append(LayerKVCache(key.contiguous(), value.contiguous(), keys, values, scoring))
             return attention(query, key, value, scoring)
 
         return call
@@ -112,7 +112,7 @@ class Cache:
 
 
 def _attend(
-    query: Tensor, layer: LayerCache, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
+    query: Tensor, layer: LayerKVCache, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
 ) -> Tensor:
     """All rows attend to the prompts in one call and each to its own answer in another. The two merge by weight."""
     heads, rows, dim = query.shape

@@ -12,16 +12,16 @@ from torch.nn import Parameter
 
 from burnish.config.layout import Parallel
 from burnish.model.forward import Model
-from burnish.parallel.model import mesh_of, place_of
-from burnish.parallel.places import local
+from burnish.parallel.model import mesh_of, placement_of
+from burnish.parallel.placements import local
 
 _FILE_BYTES = 2**25
 
 
-class Share:
+class OptimizerShard:
     def __init__(self, model: Model, weights: dict[str, Parameter], settings: Parallel) -> None:
         self.mesh, self.weights = mesh_of(model), weights
-        self._stored = {name: place_of(model, name, weight) for name, weight in weights.items()}
+        self._stored = {name: placement_of(model, name, weight) for name, weight in weights.items()}
         # Under `shard: optimizer` a rank stores all rows, and updates its own.
         self.places = {n: replace(p, sharded=p.sharded or settings.shard != "none") for n, p in self._stored.items()}
         self._device = torch.device("cpu") if "optimizer" in settings.offload else None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.model.forward import Model
-from burnish.model.layers import is_llama_shaped
+from burnish.model.patches.fused_layers import is_llama_shaped
 
 _TYPICAL_ROWS = 16
 _JOINING_DEVICES = ("cuda",)  # where a small product takes longer to start than to compute

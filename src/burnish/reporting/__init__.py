@@ -1,0 +1,1 @@
+"""What a run shows of itself: warnings, the report, the timeline and trackers."""
