@@ -17,6 +17,6 @@ def train(config: str | PathLike[str] | Mapping[str, Any] | None = None, **keys:
     """
     from burnish.compat.adoption import adopt
     from burnish.compat.dialects import any_config
-    from burnish.recipes.jobs import run_training
+    from burnish.training.start import run_training
 
     return run_training(adopt(any_config(config, keys=keys)))

@@ -21,18 +21,19 @@ _KEYS = (
 def run_chat(name: str, settings: list[str]) -> None:
     config = _chat_config(name, settings)
 
+    from burnish.algorithms.models import policy_spec
     from burnish.data.errors import RowError
     from burnish.data.live_chat import LiveChat
     from burnish.data.template import Template
     from burnish.model.hardware import choose_hardware
     from burnish.model.info import read_model_info
     from burnish.model.loading import load_model
-    from burnish.rollout.producer import Writer
+    from burnish.sampling.sampler import Sampler
 
-    info = read_model_info(config)
-    template = Template(info.tokenizer, config, info.eos_ids)
-    model = load_model(info, config, choose_hardware(config.device, config.precision), info.max_length, frozen=True)
-    writer = Writer(model, template, info.max_length)
+    info = read_model_info(policy_spec(config).frozen())
+    template = Template(info.tokenizer, config.prompting, info.eos_ids)
+    model = load_model(info, choose_hardware(config.device, config.precision), info.max_length)
+    sampler = Sampler(model, template, info.max_length)
     room = max(info.max_length // 2, info.max_length - config.rollout.max_new_tokens)
     conversation = LiveChat(template, room, info.max_length)
     for turn, line in enumerate(_lines()):
@@ -41,7 +42,7 @@ def run_chat(name: str, settings: list[str]) -> None:
         except RowError as error:
             note(f"That message is left out: {error}.")
             continue
-        [(sample, reply)] = writer.write([ids], config.rollout, (config.seed, turn))
+        [(sample, reply)] = sampler.generate([ids], config.rollout, (config.seed, turn))
         conversation.answer(reply.strip(), sample.ids)
         print(printable(reply.strip()), flush=True)
 

@@ -1,53 +1,51 @@
 """`burnish check`."""
 
-from contextlib import closing
 from itertools import groupby
-from typing import Any
 
 from burnish.config.schema import Config
 from burnish.data.groups import TokenSequence
+from burnish.data.prompts import sequences_of
 from burnish.data.template import Template
-from burnish.model.memory import advice
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import printable
-from burnish.recipes.base import Recipe
-from burnish.recipes.jobs import build_recipe
+from burnish.reporting.advice import memory_advice
+from burnish.training.job import Job
 from burnish.training.run_folder import dump_yaml
 
 _SAMPLE_CHARACTERS = 4000
 
 
 def run_check(config: Config, *, as_json: bool) -> None:
-    with closing(build_recipe(config)) as recipe:
-        steps, counts = recipe.total_steps, _counts(recipe)
+    with Job(config) as job:
+        config, steps, counts = job.config, job.total_steps, _counts(job)
         if as_json:
-            print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(recipe)}))
+            print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(job)}))
             return
-        samples = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[0])]
+        samples = [_marked(sequence, job.template) for sequence in sequences_of(job.data[0])]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
-        data[2:2] = [f"  {count:,} for {reason}" for reason, count in recipe.data.dropped.items()]
+        data[2:2] = [f"  {count:,} for {reason}" for reason, count in job.data.dropped.items()]
         sections = {
             "Config": dump_yaml(config.as_dict()).rstrip(),
             "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
-            "Columns": _described(_columns(recipe)),
-            "Data": "\n".join([*data, f"longest sequence: {recipe.longest:,}", f"steps: {steps:,}"]),
-            f"Estimated memory per rank on {recipe.hardware.device}": _memory(recipe),
+            "Columns": _described(_columns(job)),
+            "Data": "\n".join([*data, f"longest sequence: {job.plan.longest:,}", f"steps: {steps:,}"]),
+            f"Estimated memory per rank on {job.plan.hardware.device}": _memory(job),
         }
         print(printable("\n\n".join(f"# {title}\n{body}" for title, body in sections.items())))
 
 
-def _memory(recipe: Recipe[Any]) -> str:
-    table, capacity = recipe.memory_table(), recipe.footprint.capacity
+def _memory(job: Job) -> str:
+    table, capacity = job.plan.memory_table(), job.plan.memory.capacity
     sizes = {**table, "total": sum(table.values())}
     lines = [f"{name}: {size / 2**30:.2f} GiB" for name, size in sizes.items() if size]
     verdict = f"It fits in {capacity / 2**30:.1f} GiB."
     if sizes["total"] > capacity:
-        verdict = f"It does not fit in {capacity / 2**30:.1f} GiB. {advice(recipe.config, table)}"
+        verdict = f"It does not fit in {capacity / 2**30:.1f} GiB. {memory_advice(job.config, table)}"
     return "\n".join([*lines, verdict])
 
 
-def _counts(recipe: Recipe[Any]) -> dict[str, int]:
-    data = recipe.data
+def _counts(job: Job) -> dict[str, int]:
+    data = job.data
     counts = {"records": len(data), "dropped": data.dropped.total(), "tokens": int(data.column("tokens").sum())}
     counts["trained_tokens"] = int(data.column("trained").sum())
     if (lost := data.column("lost")).any():
@@ -55,8 +53,8 @@ def _counts(recipe: Recipe[Any]) -> dict[str, int]:
     return counts
 
 
-def _columns(recipe: Recipe[Any]) -> dict[str, dict[str, list[str]]]:
-    return {name: part.fates for name, part in zip(recipe.data.names, recipe.data.parts, strict=True)}
+def _columns(job: Job) -> dict[str, dict[str, list[str]]]:
+    return {name: part.fates for name, part in zip(job.data.names, job.data.parts, strict=True)}
 
 
 def _described(columns: dict[str, dict[str, list[str]]]) -> str:

@@ -23,7 +23,7 @@ _SHOWN = 5
 def run_demo(settings: list[str]) -> None:
     seed = parse_overrides(settings).get("seed")
     config = load_config({**DEMO, "output": f"runs/demo-seed-{seed}" if seed else "runs/demo"}, settings)
-    from burnish.recipes.jobs import run_training
+    from burnish.training.start import run_training
 
     outcome = run_training(adopt(config))
     if outcome.evaluations:

@@ -73,7 +73,7 @@ def demo(settings: Settings = None) -> None:
 def train(arguments: ConfigAndSettings = None) -> None:
     """Train, and print the result's folder. The same command again resumes."""
     config = _config(arguments)
-    from burnish.recipes.jobs import run_training
+    from burnish.training.start import run_training
 
     print(run_training(config).model)
 
@@ -87,11 +87,10 @@ def check(
     config = _config(arguments)
     from burnish.cli.check import run_check
     from burnish.training.inputs import refuse_output_in_model
-    from burnish.training.resuming import take_prompting
+    from burnish.training.resuming import prompted_as
 
     refuse_output_in_model(config)
-    take_prompting(config, config.model)
-    run_check(config, as_json=as_json)
+    run_check(prompted_as(config, config.model), as_json=as_json)
 
 
 @app.command(name="eval")
@@ -100,7 +99,7 @@ def evaluate(arguments: ConfigAndSettings = None) -> None:
     from burnish.cli.evaluate import evaluation_config
 
     config = evaluation_config(*_split(arguments))
-    from burnish.recipes.evaluation import run_evaluation
+    from burnish.training.evaluation import run_evaluation
 
     print(to_json(run_evaluation(config)))
 
@@ -141,8 +140,9 @@ def serve(
 ) -> None:
     """Serve a reward over HTTP, and print its URL."""
     from burnish.cli.serve import run_server
+    from burnish.config.parts import Runtime
 
-    run_server(reward, {"device": device, "trust_remote_code": trust_remote_code}, (host, port), token_env, max_bytes)
+    run_server(reward, Runtime(device, trust_remote_code=trust_remote_code), (host, port), token_env, max_bytes)
 
 
 @app.command()

@@ -33,9 +33,7 @@ class _ScoreSettings(Section):
 
 
 def reward_parts(spec: str) -> list[RewardPart]:
-    parts = validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward
-    adopt_rewards(parts)
-    return parts
+    return adopt_rewards(validate(_Settings, merge(parse_overrides([f"reward={spec}"]))).reward)
 
 
 def run_score(spec: str, file: Path, overrides: Sequence[str] = ()) -> None:

@@ -3,9 +3,10 @@
 import ipaddress
 import socket
 from contextlib import closing
-from typing import Any
 
 from burnish.cli.score import reward_parts
+from burnish.config.parts import Runtime
+from burnish.config.rewards import RewardPart
 from burnish.errors import InputError
 from burnish.observe.terminal import note
 from burnish.rewards.client import read_token
@@ -14,24 +15,25 @@ from burnish.rewards.mixture import Reward
 _FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail before its client gives up
 
 
-def run_server(
-    spec: str, placement: dict[str, Any], address: tuple[str, int], token_env: str | None, max_bytes: int
-) -> None:
+def run_server(spec: str, runtime: Runtime, address: tuple[str, int], token_env: str | None, max_bytes: int) -> None:
     try:
         from burnish.rewards.server import serve
     except ImportError as error:
         raise InputError(f"serve needs {error.name}. Install it with: pip install fastapi uvicorn") from error
     token = read_token(token_env, "--token-env") if token_env else None
-    parts = reward_parts(spec)
-    for part in (part for part in parts if ".py:" in str(part.source) and not part.is_remote):
-        part.timeout = part.timeout or _FUNCTION_SECONDS
-    with closing(Reward(parts, placement)) as reward, _listen(*address) as listener:
+    parts = [_with_time_limit(part) for part in reward_parts(spec)]
+    with closing(Reward(parts, runtime)) as reward, _listen(*address) as listener:
         reward.load()  # clients that connect meanwhile wait
         host, port = listener.getsockname()[:2]
         if not token and not ipaddress.ip_address(host).is_loopback:
             note(f"Warning: anyone who can reach {host} can use this server. --token-env restricts it.")
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         serve(reward, listener, token, max_bytes)
+
+
+def _with_time_limit(part: RewardPart) -> RewardPart:
+    is_function = ".py:" in str(part.source) and not part.is_remote
+    return part.updated({"timeout": part.timeout or _FUNCTION_SECONDS}) if is_function else part
 
 
 def _listen(host: str, port: int) -> socket.socket:

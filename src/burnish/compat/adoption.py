@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from burnish.compat.specs import AS_RENDERED, OWN_TEMPLATE_OR_NONE, read_spec
 from burnish.config.rewards import RewardPart
@@ -12,39 +13,48 @@ from burnish.observe.terminal import note
 
 
 def adopt(config: Config) -> Config:
-    named = config.model
-    own = partial(_model, may_score=config.method == "reward", needs_tokenizer=not config.tokenizer)
-    config.model, config.eval.against = own(config.model), config.eval.against and own(config.eval.against)
+    config = config.updated(_models(config))
     if config.chat_template in (OWN_TEMPLATE_OR_NONE, AS_RENDERED):
         from burnish.compat.paddle_templates import choose_template
 
-        config.chat_template = choose_template(config)
-    adopt_rewards([*(config.reward or ()), *(config.safety.cost if config.safety else ())])
-    if config.critic.model not in ("auto", "policy", "reward", "head"):
-        # A critic with the policy's own path takes the policy's tokenizer.
-        config.critic.model = config.model if config.critic.model == named else _model(config.critic.model)
-    if config.bspo and config.bspo.model:
-        config.bspo.model = _model(config.bspo.model, may_score=False)
-    config.data, config.eval_data = (
-        _sources(config.data, config),
-        config.eval_data and _sources(config.eval_data, config),
-    )
-    if not config.data:
+        config = config.updated({"chat_template": choose_template(config)})
+    changes: dict[str, Any] = {"data": _sources(config.data, config)}
+    if not changes["data"]:
         raise InputError("The dataset has no usable record.")
     if config.eval_data:
-        config.eval_data = [source.model_copy(update={"weight": None}) for source in config.eval_data]
-    if config.ptx:
-        config.ptx.data = _sources(config.ptx.data, config)
-        if not config.ptx.data:
-            note("The dataset has no outputs, so there is no PTX loss.")
-            config.ptx = None
-    return config
+        changes["eval_data"] = [source.updated({"weight": None}) for source in _sources(config.eval_data, config)]
+    if config.ptx and (sources := _sources(config.ptx.data, config)):
+        changes["ptx.data"] = sources
+    elif config.ptx:
+        note("The dataset has no outputs, so there is no PTX loss.")
+        changes["ptx"] = None
+    return config.updated(changes)
 
 
-def adopt_rewards(parts: Iterable[RewardPart]) -> None:
-    for part in parts:
-        if isinstance(part.source, str) and part.source.startswith("model:"):
-            part.source = "model:" + _model(part.source.removeprefix("model:"))
+def _models(config: Config) -> dict[str, Any]:
+    as_policy = partial(_model, may_score=config.method == "reward", needs_tokenizer=not config.tokenizer)
+    changes: dict[str, Any] = {"model": as_policy(config.model)}
+    if config.eval.against:
+        changes["eval.against"] = as_policy(config.eval.against)
+    if config.reward:
+        changes["reward"] = adopt_rewards(config.reward)
+    if config.safety:
+        changes["safety.cost"] = adopt_rewards(config.safety.cost)
+    if (critic := config.critic.model) not in ("auto", "policy", "reward", "head"):
+        # A critic with the policy's own path takes the policy's tokenizer.
+        changes["critic.model"] = changes["model"] if critic == config.model else _model(critic)
+    if config.bspo and config.bspo.model:
+        changes["bspo.model"] = _model(config.bspo.model, may_score=False)
+    return changes
+
+
+def adopt_rewards(parts: Iterable[RewardPart]) -> list[RewardPart]:
+    return [
+        part.updated({"source": "model:" + _model(part.source.removeprefix("model:"))})
+        if isinstance(part.source, str) and part.source.startswith("model:")
+        else part
+        for part in parts
+    ]
 
 
 def _model(path: str, *, may_score: bool = True, needs_tokenizer: bool = True) -> str:

@@ -8,6 +8,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+from burnish.algorithms.models import policy_spec
 from burnish.compat.cache import converted
 from burnish.compat.cpm_mixture import Entry, read_mixture
 from burnish.compat.cpm_records import files_of, read_records
@@ -26,7 +27,7 @@ Tokens = tuple[list[int], list[int]]  # ids and labels
 def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> list[DataSource]:
     """A dataset with no usable record is left out."""
     entries, sources = read_mixture(Path(spec["path"]), spec.get("task")), []
-    info = read_model_info(config) if "supervised" in spec else None
+    info = read_model_info(policy_spec(config)) if "supervised" in spec else None
     for entry in entries:
         script = [entry.transforms] if isinstance(entry.transforms, Path) else []
         if script and not config.trust_remote_code:

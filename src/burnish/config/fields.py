@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -98,10 +98,22 @@ Columns = Annotated[dict[Column, Any], BeforeValidator(without_nulls), AfterVali
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     # The key that a bare value stands for, as in `data: train.jsonl`.
     shorthand: ClassVar[str | None] = None
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with these dotted keys set. The values are not validated."""
+        copy = self
+        for key, value in changes.items():
+            name, _, inner = key.partition(".")
+            copy = copy.model_copy(update={name: getattr(copy, name).updated({inner: value}) if inner else value})
+        return copy
+
+    def _fill(self, changes: Mapping[str, Any]) -> None:
+        """For a validator, which completes the section before anyone else has it."""
+        vars(self).update(vars(self.updated(changes)))
 
     @model_validator(mode="before")
     @classmethod

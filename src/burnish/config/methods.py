@@ -19,13 +19,14 @@ DPO_DEFAULTS: dict[str, dict[str, float]] = {
 }
 Candidates = Annotated[int, Field(ge=2)] | None
 
-_ONLINE = ("ppo", "grpo")
+ONLINE_METHODS = ("ppo", "grpo")
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
-        ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"), _ONLINE
+        ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"),
+        ONLINE_METHODS,
     ),
-    **dict.fromkeys(("ptx", "safety"), _ONLINE),
+    **dict.fromkeys(("ptx", "safety"), ONLINE_METHODS),
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
@@ -34,8 +35,8 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
         ("system_prompt", "chat_template", "template_kwargs", "template_date"),
         tuple(m for m in DEFAULT_RATES if m != "pretrain"),
     ),
-    "batch_tokens": tuple(method for method in DEFAULT_RATES if method not in _ONLINE),
-    "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *_ONLINE)),
+    "batch_tokens": tuple(method for method in DEFAULT_RATES if method not in ONLINE_METHODS),
+    "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *ONLINE_METHODS)),
 }
 LOSS_KEYS = (
     *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss", "rl.importance_cap"),
@@ -100,9 +101,8 @@ class Dpo(Section):
     def _fill_defaults(self) -> Self:
         if self.margin is not None and self.variant != "simpo":
             raise ValueError("margin belongs to the variant simpo")
-        defaults = DPO_DEFAULTS[self.variant]
-        self.beta = self.beta or defaults["dpo.beta"]
-        self.margin = defaults.get("dpo.margin") if self.margin is None else self.margin
+        defaults = {key.removeprefix("dpo."): value for key, value in DPO_DEFAULTS[self.variant].items()}
+        self._fill({name: value for name, value in defaults.items() if getattr(self, name) is None})
         return self
 
 

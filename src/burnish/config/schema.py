@@ -17,6 +17,7 @@ from burnish.config.methods import (
     KEY_METHODS,
     LORA_RATE_FACTOR,
     LOSS_KEYS,
+    ONLINE_METHODS,
     Dpo,
     Lora,
     Method,
@@ -25,7 +26,8 @@ from burnish.config.methods import (
     StableAlignment,
 )
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
-from burnish.config.rewards import RewardParts
+from burnish.config.parts import Prompting, Runtime
+from burnish.config.rewards import RewardPart, RewardParts
 from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
 from burnish.config.sources import DataSource, Sources
 
@@ -153,19 +155,23 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        self.output = self.output or os.fspath(Path("runs", self.method).absolute())
+        implied = PPO_DEFAULTS if self.method == "ppo" else PRESETS.get(self.rl.preset or "", {})
+        defaults = {key: value for key, value in implied.items() if not self._was_written(key)}
+        if not self.output:
+            defaults["output"] = os.fspath(Path("runs", self.method).absolute())
         if self.optim.lr is None:
-            self.optim.lr = round(DEFAULT_RATES[self.method] * self._rate_factor(), 12)
-        self._fill_unset(PPO_DEFAULTS if self.method == "ppo" else PRESETS.get(self.rl.preset or "", {}))
+            factor = LORA_RATE_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
+            defaults["optim.lr"] = round(DEFAULT_RATES[self.method] * factor, 12)
         if self.method == "ppo" and self.critic.optim.lr is None:
-            self.critic.optim.lr = 1e-4 if self.critic.model == "head" or self.lora else 1e-5
+            defaults["critic.optim.lr"] = 1e-4 if self.critic.model == "head" or self.lora else 1e-5
         if self.steps is None and self.epochs is None:
-            self.epochs = 1
+            defaults["epochs"] = 1
         tasks = [source for source in self.data if str(source.path)[:5] == "task:" and not source.split]
-        if "eval_data" not in self.model_fields_set and tasks and not self.eval.split:
-            self.eval_data = [
-                DataSource(path=own.path, split="test", layout=own.layout, columns=own.columns) for own in tasks
+        if tasks and not self._was_written("eval_data") and not self.eval.split:
+            defaults["eval_data"] = [
+                DataSource(path=task.path, split="test", layout=task.layout, columns=task.columns) for task in tasks
             ]
+        self._fill(defaults)
         return self
 
     def mark_given(self, keys: Iterable[str]) -> None:
@@ -175,17 +181,11 @@ class Config(Section):
         """Whether the user set this dotted key, one inside it, or its whole section."""
         return any(f"{own}.".startswith(f"{key}.") or key.startswith(f"{own}.") for own in self._given.keys)
 
-    def _fill_unset(self, values: dict[str, Any]) -> None:
-        for key, value in values.items():
-            section, _, name = key.rpartition(".")
-            owner = getattr(self, section) if section else self
-            if name not in owner.model_fields_set:
-                setattr(owner, name, value)
+    def _was_written(self, key: str) -> bool:
+        section, _, name = key.rpartition(".")
+        return name in (getattr(self, section) if section else self).model_fields_set
 
-    def _rate_factor(self) -> int:
-        return LORA_RATE_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
-
-    def _is_set(self, key: str) -> bool:
+    def is_set(self, key: str) -> bool:
         """To anything but its default."""
         return _plain(attrgetter(key)(self)) != _plain(attrgetter(key)(Config.model_construct()))
 
@@ -195,14 +195,14 @@ class Config(Section):
     @model_validator(mode="after")
     def _refuse_foreign_keys(self) -> Self:
         for key in self._foreign_keys():
-            if self._is_set(key):
+            if self.is_set(key):
                 raise ValueError(f"'{key}' is for method {' or '.join(KEY_METHODS[key])}, not {self.method}; remove it")
         return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in LOSS_KEYS if self.objective else ():
-            if self._is_set(key):
+            if self.is_set(key):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
@@ -236,7 +236,7 @@ class Config(Section):
         )
         if self.bspo and self.ppo.lam == 1:
             raise ValueError("at ppo.lam=1 later values cancel out of an advantage, so bspo would do nothing; lower it")
-        if self.method == "grpo" and self.rollout.group_size == 1 and self.rl.baseline in ("group", "leave_one_out"):
+        if self.compares_within_groups and self.rollout.group_size == 1:
             raise ValueError(
                 f"rollout.group_size is 1, which leaves the {self.rl.baseline} baseline nothing to compare; "
                 "raise it, or set rl.baseline to batch or none"
@@ -246,7 +246,7 @@ class Config(Section):
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
         if self.eval.against:
             raise ValueError("eval.against compares two finished models, so it is for burnish eval")
-        if not self.evaluates and self._is_set("eval"):
+        if not self.evaluates and self.is_set("eval"):
             raise ValueError("the eval settings need eval_data or eval.split")
 
     def idle_settings(self) -> list[str]:
@@ -259,7 +259,7 @@ class Config(Section):
             ),
             "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
             "rl.scale_eps needs rl.scale and a baseline": (
-                self._is_set("rl.scale_eps") and (not rl.scale or rl.baseline == "none")
+                self.is_set("rl.scale_eps") and (not rl.scale or rl.baseline == "none")
             ),
         }
         return [reason for reason, applies in idle.items() if applies]
@@ -269,9 +269,27 @@ class Config(Section):
         return bool(self.eval_data or self.eval.split)
 
     @property
-    def refills(self) -> int:
-        """Further batches that a step may sample. The dummy engine keeps flat groups, so it needs none."""
-        return 0 if self.rollout.engine == "dummy" else self.rl.refill
+    def is_online(self) -> bool:
+        """Whether the method samples its own training data."""
+        return self.method in ONLINE_METHODS
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.method == "grpo" and self.rl.baseline in ("group", "leave_one_out")
+
+    @property
+    def costs(self) -> list[RewardPart]:
+        return self.safety.cost if self.safety else []
+
+    @property
+    def prompting(self) -> Prompting:
+        settings = self.chat_template, self.system_prompt, self.template_kwargs, self.template_date
+        return Prompting(self.tokenizer or self.model, *settings)
+
+    @property
+    def runtime(self) -> Runtime:
+        eager = self.forward == "plain"
+        return Runtime(self.device, self.precision, self.tf32, eager, self.trust_remote_code, self.parallel)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load back to this config, without the keys of other methods."""

@@ -212,5 +212,5 @@ class Log(Section):
     def _check(self) -> Self:
         if (self.project or self.name or self.group) and "wandb" not in self.trackers:
             raise ValueError("project is for the tracker wandb, and so are name and group")
-        self.trackers = list(dict.fromkeys(self.trackers))
+        self._fill({"trackers": list(dict.fromkeys(self.trackers))})
         return self

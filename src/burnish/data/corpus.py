@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.config.text import PIECE_CHARACTERS, read_pieces
 from burnish.data.cells import parse_cell
-from burnish.data.dataset import Part, column_settings, known_columns, part_of, read_rows
+from burnish.data.dataset import Part, known_columns, part_of, read_rows
 from burnish.data.errors import RowError, Unusable
 from burnish.data.fields import ColumnSettings, Fields
 from burnish.data.groups import Group, TokenSequence
@@ -120,9 +119,8 @@ def _text(fields: Fields) -> str:
 
 
 def load_corpus(
-    source: DataSource, config: Config, template: Template, split: str, max_length: int, vocabulary: int
+    source: DataSource, columns: ColumnSettings, template: Template, split: str, max_length: int, vocabulary: int
 ) -> Part[Group]:
-    columns = column_settings(source, config)
     signature = None if source.layout else source_signature(source, split, text=True)
     preparation = Preparation(source_name(source), DocumentReader(template, vocabulary), columns, template)
     store = preparation.store(lambda: _rows(source, columns, split), signature)

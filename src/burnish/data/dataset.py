@@ -3,18 +3,17 @@
 import hashlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from burnish.config.schema import Config
 from burnish.config.sources import DataSource
+from burnish.data.errors import REPEATED_PROMPT
 from burnish.data.fields import UNUSED, ColumnSettings
 from burnish.data.layouts import KNOWN_COLUMNS
-from burnish.data.order import Order
 from burnish.data.readers import Row
 from burnish.data.records import Reader
 from burnish.data.sources import source_name, source_rows, source_signature
@@ -22,7 +21,6 @@ from burnish.data.store import Account, Preparation, Store
 from burnish.data.template import Template
 from burnish.errors import InputError
 from burnish.observe.terminal import note
-from burnish.reporting.advice import REPEATED
 
 R = TypeVar("R")
 
@@ -66,9 +64,9 @@ class Part(Generic[R]):
         """The last record with each key stays."""
         last = {hashlib.sha256(key(record)).digest(): index for index, record in enumerate(self.records)}
         if repeats := len(self.records) - len(last):
-            note(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED}.")
+            note(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED_PROMPT}.")
         kept = self.select(np.array(sorted(last.values())))
-        return replace(kept, dropped=self.dropped + Counter({REPEATED: repeats}))
+        return replace(kept, dropped=self.dropped + Counter({REPEATED_PROMPT: repeats}))
 
     def in_proportion(self, seed: int) -> "Part[R]":
         """Whole copies, then the remainder drawn without replacement."""
@@ -109,12 +107,9 @@ class Dataset(Generic[R]):
         """Empty where there is only one."""
         return self.names[bisect_right(self._stops, index)] if len(self.parts) > 1 else ""
 
-    def order(self, config: Config) -> Order:
-        return Order([len(part.records) for part in self.parts], [part.source.weight for part in self.parts], config)
 
-
-def column_settings(source: DataSource, config: Config) -> ColumnSettings:
-    return ColumnSettings.of(config.columns, source.columns, separator=source.separator)
+def column_settings(source: DataSource, for_all_sources: Mapping[Any, Any]) -> ColumnSettings:
+    return ColumnSettings.of(for_all_sources, source.columns, separator=source.separator)
 
 
 def known_columns(columns: ColumnSettings) -> list[str]:
@@ -125,9 +120,8 @@ def read_rows(source: DataSource, columns: ColumnSettings, split: str) -> Iterat
     return source_rows(source, known_columns(columns), split)
 
 
-def load_part(source: DataSource, config: Config, reader: Reader, template: Template, split: str) -> Part[Any]:
+def load_part(source: DataSource, columns: ColumnSettings, reader: Reader, template: Template, split: str) -> Part[Any]:
     """`split` is the one to take where the source has several and names none."""
-    columns = column_settings(source, config)
     signature = None if source.layout else source_signature(source, split)
     preparation = Preparation(source_name(source), reader, columns, template)
     store = preparation.store(lambda: read_rows(source, columns, split), signature)

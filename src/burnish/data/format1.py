@@ -4,13 +4,12 @@ Such a run is given the same held-out rows again, and its data is recognised by 
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.data.corpus import Corpus
 from burnish.data.dataset import Dataset, Part, column_settings, read_rows
@@ -19,6 +18,7 @@ from burnish.data.fields import CONTEXT_COLUMNS, MASK_COLUMNS, SYSTEM_COLUMNS, C
 from burnish.data.groups import Group, prompt_key
 from burnish.data.held_out import hold_out
 from burnish.data.layouts import KNOWN_COLUMNS, PROMPT_COLUMNS
+from burnish.data.prompts import sequences_of
 from burnish.data.readers import column_key
 from burnish.data.records import Reader
 from burnish.data.store import INDEX
@@ -40,23 +40,21 @@ class Reading:
 
 
 def read_as_format1(
-    config: Config, parts: list[Part[Any]], reader: Reader | None, sequences: Callable[[Any], Group]
+    parts: list[Part[Any]], columns: Mapping[Any, Any], reader: Reader | None, split: float | None, seed: int
 ) -> Reading:
     """`parts` are the sources as they read today, whole. `reader` is None for a corpus."""
     with muted():
-        then = [_as_read_then(part, config, reader, sequences) for part in parts]
+        then = [_as_read_then(part, column_settings(part.source, columns), reader) for part in parts]
         changed = sum(count for _, count in then)
         old = [part.without_repeats(bytes) if part.source.unique else part for part, _ in then]
     held_out: list[Part[bytes]] = []
-    if config.eval.split:
-        old, held_out = hold_out(old, _lowest_hashes(old, config.eval.split))
-    fingerprint = Dataset([part.in_proportion(config.seed) for part in old]).fingerprint
+    if split:
+        old, held_out = hold_out(old, _lowest_hashes(old, split))
+    fingerprint = Dataset([part.in_proportion(seed) for part in old]).fingerprint
     return Reading(fingerprint, [part.index["row"].tolist() for part in held_out], changed)
 
 
-def _as_read_then(
-    part: Part[Any], config: Config, reader: Reader | None, sequences: Callable[[Any], Group]
-) -> tuple[Part[bytes], int]:
+def _as_read_then(part: Part[Any], columns: ColumnSettings, reader: Reader | None) -> tuple[Part[bytes], int]:
     """A part whose records are their prompts' keys, and how many rows now read differently."""
     digest = hashlib.sha256()
     if isinstance(corpus := part.records, Corpus):
@@ -64,12 +62,12 @@ def _as_read_then(
             digest.update(corpus.tokens[start:end].tobytes() + np.int64(end).tobytes())
         return replace(part, records=[prompt_key(group) for group in corpus], fingerprint=digest.hexdigest()), 0
     assert reader
-    columns, places = column_settings(part.source, config), {row: n for n, row in enumerate(part.index["row"])}
+    places = {row: n for n, row in enumerate(part.index["row"])}
     keys, changed = {}, 0
     for number, row in enumerate(read_rows(part.source, columns, "train")):
         digest.update(to_json(_standardised(row.fields, columns, part.source)).encode())
-        group = _group(reader, row.fields, columns, sequences)
-        changed += _tokens(group) != _tokens(sequences(part.records[places[number]]) if number in places else [])
+        group = _group(reader, row.fields, columns)
+        changed += _tokens(group) != _tokens(sequences_of(part.records[places[number]]) if number in places else [])
         if group:
             keys[number] = prompt_key(group)
     index = np.zeros(len(keys), INDEX)
@@ -90,7 +88,7 @@ def _standardised(row: dict[str, Any], columns: ColumnSettings, source: DataSour
     return values
 
 
-def _group(reader: Reader, row: dict[str, Any], columns: ColumnSettings, sequences: Callable[[Any], Group]) -> Group:
+def _group(reader: Reader, row: dict[str, Any], columns: ColumnSettings) -> Group:
     """The row without the columns that were passed over. Of several prompts, only the first was read."""
     fields = Fields(row, columns)
     prompt = fields.first(name for name in PROMPT_COLUMNS if name != "context")
@@ -100,7 +98,7 @@ def _group(reader: Reader, row: dict[str, Any], columns: ColumnSettings, sequenc
     if "label" in fields and str(fields.get("label")).strip() == "0":  # which was taken for false
         row = row | {fields.own_name("label"): False}
     try:
-        return sequences(reader(Fields(row, replace(columns, ignored=ignored))).value)
+        return sequences_of(reader(Fields(row, replace(columns, ignored=ignored))).value)
     except (RowError, Unusable):
         return []
 

@@ -17,6 +17,7 @@ class TokenSequence:
     score: float = 0.0  # a reward or a rank; higher is better
     attached: dict[str, torch.Tensor] = field(default_factory=dict)  # such as advantages or reference log-probs
     source: str = ""  # which part of a mixture it is from
+    stale: bool = False  # whether older weights than the trainer's sampled it
 
     @classmethod
     def from_parts(cls, prompt: ArrayLike, answer: ArrayLike, score: float = 0.0) -> Self:
@@ -37,11 +38,11 @@ class TokenSequence:
 
     def state(self) -> dict[str, Any]:
         ids, trained = torch.tensor(self.ids), torch.tensor(self.trained)
-        return {"ids": ids, "trained": trained, "score": self.score, "attached": self.attached}
+        return {"ids": ids, "trained": trained, "score": self.score, "attached": self.attached, "stale": self.stale}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(state["ids"].numpy(), state["trained"].numpy(), state["score"], state["attached"])
+        return cls(**state | {"ids": state["ids"].numpy(), "trained": state["trained"].numpy()})
 
 
 Group = list[TokenSequence]

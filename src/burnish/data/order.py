@@ -1,25 +1,26 @@
 """Which rows make up each batch. A pure function of the seed, so a resumed run needs only a count."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.config.schema import Config
+from burnish.data.dataset import Dataset
 from burnish.errors import InputError
 
 
 class Order:
     """An epoch has as many rows as the sources together. Weights set each source's share of them."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float | None], config: Config) -> None:
-        self._sizes, self._config = sizes, config
+    def __init__(self, data: Dataset[Any], batch_size: int, *, seed: int, shuffle: bool, drop_last: bool) -> None:
+        sizes, weights = [len(part.records) for part in data.parts], [part.source.weight for part in data.parts]
+        self._sizes, self._batch_size, self._seed, self._shuffle = sizes, batch_size, seed, shuffle
         shares = np.array([weight or size for weight, size in zip(weights, sizes, strict=True)], float)
         self._quotas = shares * sum(sizes) / shares.sum()
         self._weighted = any(weights)
         self._cached: tuple[int, NDArray[np.int64]] | None = None
-        full, rest = divmod(sum(sizes), config.batch_size)
-        self.batches_per_epoch = full + bool(rest and not config.drop_last)
+        full, rest = divmod(sum(sizes), batch_size)
+        self.batches_per_epoch = full + bool(rest and not drop_last)
         if not self.batches_per_epoch:
             raise InputError(f"drop_last leaves no batch: there are {rest} rows. Lower batch_size.")
 
@@ -28,8 +29,7 @@ class Order:
         epoch, index = divmod(number, self.batches_per_epoch)
         if self._cached is None or self._cached[0] != epoch:
             self._cached = epoch, self._epoch(epoch)
-        size = self._config.batch_size
-        return self._cached[1][index * size : (index + 1) * size].tolist()
+        return self._cached[1][index * self._batch_size : (index + 1) * self._batch_size].tolist()
 
     def _epoch(self, epoch: int) -> NDArray[np.int64]:
         rows, phases = [], []
@@ -41,7 +41,7 @@ class Order:
         merged = np.concatenate(rows)
         if self._weighted:
             merged = self._interleave(merged, np.concatenate(phases), epoch)
-        return self._random(epoch).permutation(merged) if self._config.shuffle else merged
+        return self._random(epoch).permutation(merged) if self._shuffle else merged
 
     def _interleave(self, rows: NDArray[np.int64], phases: NDArray[np.float64], epoch: int) -> NDArray[np.int64]:
         total = sum(self._sizes)
@@ -52,10 +52,8 @@ class Order:
         """Part of an endless walk that visits every row of a source before it repeats one."""
         size = self._sizes[source]
         laps = range(start // size, (stop - 1) // size + 1)
-        walks = [
-            self._random(lap, source + 1).permutation(size) if self._config.shuffle else range(size) for lap in laps
-        ]
+        walks = [self._random(lap, source + 1).permutation(size) if self._shuffle else range(size) for lap in laps]
         return np.concatenate(walks)[start - laps[0] * size : stop - laps[0] * size]
 
     def _random(self, *key: int) -> np.random.Generator:
-        return np.random.default_rng([self._config.seed, *key])
+        return np.random.default_rng([self._seed, *key])

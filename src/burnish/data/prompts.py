@@ -11,7 +11,7 @@ from burnish.data.cells import Cell, CommaCell, parse_cell
 from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import Unusable
 from burnish.data.fields import UNUSED, WEIGHT_COLUMNS, Fields
-from burnish.data.groups import Ids
+from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, is_marked_wrong, read_opening
 from burnish.data.messages import is_transcript
 from burnish.data.records import Record
@@ -76,6 +76,11 @@ class PromptReader:
         opening = "<think>" if self.template.decode(ids[-10:], special=True).rstrip().endswith("<think>") else ""
         prompt = Prompt(ids, value, reward_columns(fields, gold), fields.where, opening)
         return Record(prompt, user_texts, len(ids), len(ids))
+
+
+def sequences_of(record: Prompt | Group) -> Group:
+    """A record's tokens, as far as they are known before training."""
+    return [TokenSequence.from_parts(record.ids, [])] if isinstance(record, Prompt) else record
 
 
 def read_question(fields: Fields, column: str | None = None, *, transcripts: bool = True) -> Question:

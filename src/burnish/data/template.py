@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.schema import Config
+from burnish.config.parts import Prompting
 from burnish.config.text import read_text
 from burnish.data import probes
 from burnish.data.chat_text import ChatText
@@ -49,7 +49,7 @@ _BUILT_IN = {
 class Template:
     """Sets the chosen template on the tokenizer, so that the trained model is saved with it."""
 
-    def __init__(self, tokenizer: Any, config: Config, eos_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Any, prompting: Prompting | None, eos_ids: frozenset[int]) -> None:
         self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
         start = tokenizer("a")["input_ids"][:1]
         self.bos: list[int] = start if start == [tokenizer.bos_token_id] else []  # if the tokenizer adds one
@@ -58,14 +58,16 @@ class Template:
         self.source = tokenizer.chat_template  # without what a run adds to it
         self.system_prompt: str | None = None  # the config's, or else the one that the model was saved with
         self.notices: set[str] = set()  # about rows; whoever reads the rows shows them
+        self.date: date | None = None  # for a template that writes it
         self._renderer: Renderer | None = None
         self._settings: object = None
         self._data_notices: set[str] = set()
-        if config.method == "pretrain":  # text is not rendered, and the model should not gain a template
+        if prompting is None:  # plain text is not rendered, and the model should not gain a template
             return
 
-        sources, preamble = self._choose(config)
-        renderer = self._renderer = Renderer(tokenizer, sources, preamble, _pin_date(config, sources))
+        sources, preamble = self._choose(prompting)
+        self.date = _date(prompting, sources)
+        renderer = self._renderer = Renderer(tokenizer, sources, preamble, self.date)
         try:
             renderer.render([probes.USER], ask=True)
         except RowError as error:
@@ -80,7 +82,7 @@ class Template:
         markers = TurnMarkers(renderer, set(controls), known, eos, bos)
         stops = {stop: controls[stop] if stop in controls else self.eos[0] for stop in markers.stops}
         self.stop_ids |= set(stops.values())
-        self._text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(config), bos)
+        self._text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(prompting), bos)
         self.notices = self._text.notices
         self._turn_by_turn = TurnByTurn(self._text, self.encoder, stops)
         self._one_pass = OnePass(self._turn_by_turn)
@@ -92,23 +94,23 @@ class Template:
             used = [name for name, notice in NOTICES.items() if notice in self._data_notices]
             self.tokenizer.chat_template = _as_stored(self._renderer.saved(used))
 
-    def _choose(self, config: Config) -> tuple[dict[str, str], Preamble]:
+    def _choose(self, prompting: Prompting) -> tuple[dict[str, str], Preamble]:
         """The templates by name. Defaults that a model was saved with hold until they are set again."""
         own = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
         sources, saved = {}, Preamble()
         for name, template in own.items():
             sources[name], preamble = unwrap(template)
             saved = saved.under(preamble)
-        if config.chat_template != "auto" or not self.source:
-            source, preamble = unwrap(self._named(config.chat_template))
+        if prompting.chat_template != "auto" or not self.source:
+            source, preamble = unwrap(self._named(prompting.chat_template))
             sources, saved = {"default": source}, saved.under(preamble)
         if "default" not in sources:
             raise InputError(f"None of the chat templates {', '.join(sources)} is the default. Set chat_template.")
-        for key in config.template_kwargs.keys() & {"messages", "add_generation_prompt"}:
+        for key in prompting.template_kwargs.keys() & {"messages", "add_generation_prompt"}:
             raise InputError(f"template_kwargs.{key}: each row sets this. Remove the key.")
-        if unread := [key for key in config.template_kwargs if not any(reads(s, key) for s in sources.values())]:
+        if unread := [key for key in prompting.template_kwargs if not any(reads(s, key) for s in sources.values())]:
             note(f"The chat template does not read {', '.join(unread)}, so prompts are rendered without it.")
-        return sources, saved.under(Preamble(config.system_prompt, config.template_kwargs))
+        return sources, saved.under(Preamble(prompting.system_prompt, prompting.template_kwargs))
 
     def _named(self, choice: str) -> str:
         if choice == "auto":
@@ -192,16 +194,19 @@ def _is_jinja(choice: str) -> bool:
     return "{{" in choice or "{%" in choice
 
 
-def _name(config: Config) -> str:
-    if config.chat_template == "auto":
-        return f"the chat template of {config.tokenizer or config.model}"
-    return "the given chat template" if _is_jinja(config.chat_template) else f"the chat template {config.chat_template}"
+def _name(prompting: Prompting) -> str:
+    if prompting.chat_template == "auto":
+        return f"the chat template of {prompting.tokenizer_name}"
+    return (
+        "the given chat template"
+        if _is_jinja(prompting.chat_template)
+        else f"the chat template {prompting.chat_template}"
+    )
 
 
-def _pin_date(config: Config, sources: dict[str, str]) -> date | None:
-    """The config keeps the day, for a template that writes it."""
+def _date(prompting: Prompting, sources: dict[str, str]) -> date | None:
     if any(TODAY.search(source) for source in sources.values()):
-        config.template_date = config.template_date or date.today()
-    elif config.template_date:
+        return prompting.template_date or date.today()
+    if prompting.template_date:
         raise InputError("template_date: this chat template writes no date. Remove the key.")
-    return config.template_date
+    return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from burnish.config.schema import Config
+from burnish.config.layout import Parallel
 from burnish.errors import InputError
 from burnish.model import loading
 from burnish.model.adapters import is_tied
@@ -26,60 +26,36 @@ from burnish.parallel.twin import Findings
 
 
 def load_model(
-    info: ModelInfo,
-    config: Config,
-    hardware: Hardware,
-    longest: int,
-    *,
-    frozen: bool = False,
-    reference: bool = False,
-    resume: Path | None = None,
-    findings: Findings | None = None,
+    info: ModelInfo, hardware: Hardware, longest: int, layout: Parallel, resume: Path | None = None
 ) -> Model:
-    """As `model.loading.load_model`, laid out as `config.parallel` says. `findings` save probing again."""
-    mesh, settings = current_mesh(), config.parallel
-    if frozen and not reference and settings.shard != "full":  # it has no gradients or optimizer to shard
-        config = config.model_copy(update={"parallel": (settings := settings.model_copy(update={"shard": "none"}))})
-    options: dict[str, Any] = {"frozen": frozen, "reference": reference, "resume": resume}
-    if mesh.running and settings.divides_weights:
-        findings = findings or Findings.of(info, config, hardware, longest)
-        return _load_part(info, config, hardware, findings, mesh, **options)
-    model = loading.load_model(info, config, hardware, longest, **options)
-    return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
+    """As `model.loading.load_model`, under a layout. A frozen model that cannot take it is whole on every rank."""
+    mesh, spec = current_mesh(), info.spec
+    is_auxiliary = not spec.trainable and not spec.is_reference
+    if is_auxiliary and layout.shard != "full":  # it has no gradients or optimizer to shard
+        layout = layout.updated({"shard": "none"})
+    rests_on_host = not spec.trainable and "idle" in layout.offload
+    if not (mesh.running and layout.divides_weights):
+        model = loading.load_model(info, hardware, longest, resume, rests_on_host=rests_on_host)
+        return MeshModel(**vars(model), mesh=mesh) if mesh.running else model
+    try:
+        with torch.device("meta"):
+            check_layout(random_network(info), info.path, layout)
+        findings = Findings.of(info, hardware, longest, layout.pipeline)
+    except InputError as error:
+        if not is_auxiliary:
+            raise
+        note(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
+        return loading.load_model(info, hardware, longest, rests_on_host=rests_on_host)
+    return _load_part(loading.open_model(info, hardware, resume, "auto"), layout, findings, mesh)
 
 
-def load_helper(info: ModelInfo, config: Config, hardware: Hardware, longest: int) -> Model:
-    """A frozen model of any architecture. One that cannot take the layout is whole on every rank."""
-    findings = None
-    if current_mesh().running and config.parallel.divides_weights:
-        try:
-            with torch.device("meta"):
-                check_layout(random_network(info), info.path, config.parallel)
-            findings = Findings.of(info, config, hardware, longest)
-        except InputError as error:
-            note(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
-            return loading.load_model(info, config, hardware, longest, frozen=True)
-    return load_model(info, config, hardware, longest, frozen=True, findings=findings)
-
-
-def _load_part(
-    info: ModelInfo,
-    config: Config,
-    hardware: Hardware,
-    findings: Findings,
-    mesh: Mesh,
-    *,
-    frozen: bool,
-    reference: bool,
-    resume: Path | None,
-) -> MeshModel:
-    settings = config.parallel
-    opened = loading.open_model(info, config, hardware, frozen=frozen, resume=resume, dtype="auto")
+def _load_part(opened: Model, layout: Parallel, findings: Findings, mesh: Mesh) -> MeshModel:
+    info, hardware, frozen = opened.info, opened.hardware, not opened.info.spec.trainable
     model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
-    if info.heads != "score" and not is_linear(network.get_output_embeddings()):
+    if info.spec.heads != "score" and not is_linear(network.get_output_embeddings()):
         raise InputError("parallel: an adapter on the output layer needs the plain path. Leave it out of lora.targets.")
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
-    if settings.tensor > 1 and is_tied(network) and sum(end is unwrapped(end) for end in ends) == 1:
+    if layout.tensor > 1 and is_tied(network) and sum(end is unwrapped(end) for end in ends) == 1:
         raise InputError(
             "parallel.tensor: the adapter changes only one use of the model's tied embedding. Use shard instead."
         )
@@ -89,7 +65,7 @@ def _load_part(
             buffer.data = findings.buffers[name]
     starts = {name: model.starting_adapter[w] for name, w in model.trainable().items() if model.starting_adapter}
 
-    stage, dims = Stage(network, mesh.pipeline, findings.before), split_dims(network) if settings.tensor > 1 else {}
+    stage, dims = Stage(network, mesh.pipeline, findings.before), split_dims(network) if layout.tensor > 1 else {}
     for name, weight in network.named_parameters():
         place = Placement(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
         if mesh.pipeline.rank in stage.holders[weight]:
@@ -99,29 +75,28 @@ def _load_part(
             )
         else:
             weight.requires_grad_(False).data = weight.new_empty(0)
-    offload = "parameters" in settings.offload or (frozen and "idle" in settings.offload)
-    sharded = settings.shard == "full" or (settings.shard == "gradients" and not frozen)
-    narrow = _rounded_in_training(model, config) if reference else None
+    offload = "parameters" in layout.offload or (frozen and "idle" in layout.offload)
+    sharded = layout.shard == "full" or (layout.shard == "gradients" and not frozen)
+    narrow = _rounded_in_training(model, layout) if info.spec.is_reference else None
     # FSDP moves each layer to the device as it shards it.
-    loading.settle_weights(model, config, frozen=frozen, on_host=sharded or offload, narrow=narrow)
-    loading.choose_recomputation(model, config, frozen=frozen, layers=stage.layers)
-    partial = _split_tensors(model, stage, settings.sequence) if settings.tensor > 1 else set()
+    loading.settle_weights(model, on_host=sharded or offload, narrow=narrow)
+    loading.save_activation_memory(model, stage.layers)
+    partial = _split_tensors(model, stage, layout.sequence) if layout.tensor > 1 else set()
     for name, weight in network.named_parameters():
         if place_ := model.places.get(name):
             model.places[name] = replace(place_, partial=weight in partial and weight not in dims, sharded=sharded)
     if sharded:
         from burnish.parallel.sharding import Sharding
 
-        model.sharding = Sharding(network, stage.layers, mesh, hardware, full=settings.shard == "full", offload=offload)
-    model.stage, model.rests_on_host = stage if settings.pipeline > 1 else None, offload and not sharded
+        model.sharding = Sharding(network, stage.layers, mesh, hardware, full=layout.shard == "full", offload=offload)
+    model.stage, model.rests_on_host = stage if layout.pipeline > 1 else None, offload and not sharded
     trained = model.trainable().items() if starts else ()
     model.starting_adapter = {w: model.places[name].cut(starts[name], mesh).clone() for name, w in trained}
-    loading.settle_memory(hardware)
     return model
 
 
-def _rounded_in_training(model: Model, config: Config) -> set[Any]:
-    if config.parallel.shard not in ("gradients", "full"):
+def _rounded_in_training(model: Model, layout: Parallel) -> set[Any]:
+    if layout.shard not in ("gradients", "full"):
         return loading.rounded_by_autocast(model.network)
     from burnish.parallel.sharding import travels_narrow
 

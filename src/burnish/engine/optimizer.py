@@ -1,18 +1,35 @@
 """AdamW with clipping, whose state is kept by parameter name, so that any layout can take it up."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from burnish.config.layout import Parallel
-from burnish.config.sections import Optim
+from burnish.config.sections import LossScale, Optim
 from burnish.model.forward import Model
 from burnish.parallel.optimizer_shard import OptimizerShard
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _IN_FOLDER = "$steps"  # marks a state whose moments the ranks wrote themselves
+
+
+@dataclass(eq=False)
+class LossScaler:
+    """Halves on an overflow, and doubles after a run of steps without one."""
+
+    settings: LossScale
+    value: float
+    good_steps: int = 0
+
+    def update(self, *, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.settings.min, self.value / 2)
+        elif self.good_steps >= self.settings.growth_interval:
+            self.value, self.good_steps = min(self.settings.max, self.value * 2), 0
 
 
 class Optimizer:
@@ -22,8 +39,12 @@ class Optimizer:
         settings: Optim,
         weights: dict[str, torch.nn.Parameter] | None = None,
         parallel: Parallel | None = None,
+        *,
+        prefix: str = "",
+        scaler: LossScaler | None = None,
     ) -> None:
-        self.settings = settings
+        """`prefix` starts the names of its metrics and its state."""
+        self.settings, self.prefix, self.scaler = settings, prefix, scaler
         self._shard = OptimizerShard(model, model.trainable() if weights is None else weights, parallel or Parallel())
         self._parts, self._steps = self._shard.parts, 0
         embedding = model.network.get_input_embeddings()
@@ -38,9 +59,9 @@ class Optimizer:
         fused = model.hardware.device.type in ("cpu", "cuda")
         self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
 
-    def gradient_norm(self, loss_scale: float = 1.0) -> float:
+    def gradient_norm(self) -> float:
         """Completes the gradient over the ranks and takes the loss scale out. Once per step."""
-        return self._shard.collect_gradients(1 / loss_scale)
+        return self._shard.collect_gradients(1 / self.scaler.value if self.scaler else 1.0)
 
     @torch.no_grad()
     def statistics(self) -> dict[str, dict[str, Any]]:
@@ -54,12 +75,12 @@ class Optimizer:
             rows[name] = {"shape": list(weight.shape), **dict(zip(names, torch.stack(values).tolist(), strict=True))}
         return {name: row for stage in mesh.pipeline.gather(rows) for name, row in stage.items()}
 
-    def update(self, rate: float, gradient_norm: float) -> None:
+    def update(self, learning_rate: float, gradient_norm: float) -> None:
         assert math.isfinite(gradient_norm)
         if 0 < self.settings.clip < gradient_norm:
             torch.nn.utils.clip_grads_with_norm_(self._parts.values(), self.settings.clip, torch.tensor(gradient_norm))
         for group in self._adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate
         self._adamw.step()
         self._shard.publish()
         self._steps += 1

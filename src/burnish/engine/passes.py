@@ -1,6 +1,7 @@
 """Runs an objective over a step's groups in micro-batches, so that their size never changes the result."""
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -17,22 +18,17 @@ from burnish.objectives.terms import UNITS, Objective, Outputs, Term, TokenResul
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
+Metrics = dict[str, Any]
 
-@dataclass
-class Pass:
-    model: Model
+
+@dataclass(frozen=True)
+class Loss:
     objective: Objective
-    outputs: Outputs
-    groups: list[Group]
+    outputs: Outputs = field(default_factory=Outputs)
     # A coupled objective gets one whole group per call. Any other gets whichever sequences share a micro-batch.
     coupled: bool = False
     # Sequences whose gradient is known to be zero: they count in the divisors, and are not computed.
-    idle: set[TokenSequence] = field(default_factory=set)
-    weight: float = 1.0  # of its whole loss
-
-    def active(self) -> list[Group]:
-        groups = ([sequence for sequence in group if sequence not in self.idle] for group in self.groups)
-        return [group for group in groups if group]
+    skipped: Collection[TokenSequence] = ()
 
 
 @dataclass
@@ -40,7 +36,7 @@ class MetricAccumulator:
     """Adds up terms over micro-batches. Each is divided by a count over the whole step."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    computed_counts: Counter[str] = field(default_factory=Counter)  # without idle sequences, for metrics
+    computed_counts: Counter[str] = field(default_factory=Counter)  # without skipped sequences, for metrics
     computed_tokens: int = 0
     terms: dict[str, Term] = field(default_factory=dict)
 
@@ -65,7 +61,7 @@ class MetricAccumulator:
     def _mean(self, term: Term) -> Tensor:
         return term.total / max(1, (self.counts if term.weight else self.computed_counts)[term.per])
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Metrics:
         means = {name: float(self._mean(term)) for name, term in self.terms.items()}
         return {
             **means,
@@ -74,41 +70,40 @@ class MetricAccumulator:
 
 
 def run_pass(
-    work: Pass, micro_tokens: int, tally: MetricAccumulator | None = None, loss_scale: float = 1.0
+    model: Model,
+    groups: Sequence[Group],
+    loss: Loss,
+    micro_tokens: int,
+    totals: MetricAccumulator | None = None,
+    scale: float = 1.0,
 ) -> MetricAccumulator:
-    """Accumulates gradients, unless they are turned off. An evaluation may go on with an earlier `tally`."""
-    model, groups, tally = work.model, work.active(), tally or MetricAccumulator()
-    counts = count_units(work.groups, ranked=work.coupled)
-    tally.counts += counts
-    tally.computed_counts += count_units(groups, ranked=work.coupled) if work.idle else counts
+    """Accumulates gradients, unless they are turned off. An evaluation may go on with earlier `totals`."""
+    totals, outputs, counts = totals or MetricAccumulator(), loss.outputs, count_units(groups, ranked=loss.coupled)
+    groups = [kept for group in groups if (kept := [sequence for sequence in group if sequence not in loss.skipped])]
+    totals.counts += counts
+    totals.computed_counts += count_units(groups, ranked=loss.coupled) if loss.skipped else counts
     _move_attached([sequence for group in groups for sequence in group], model.hardware.device)
-    loss_scale *= work.weight
-    own = MetricAccumulator(tally.counts)  # what this rank computes
+    on_this_rank = MetricAccumulator(totals.counts)
 
     def finish(units: list[Group], results: list[TokenResults]) -> Tensor:
         remaining = iter(results)
-        calls = [[next(remaining) for _ in unit] for unit in units] if work.coupled else [results]
-        return torch.stack([own.add(_terms(work, call)) for call in calls]).sum() * loss_scale
+        calls = [[next(remaining) for _ in unit] for unit in units] if loss.coupled else [results]
+        return torch.stack([on_this_rank.add(_terms(loss, call)) for call in calls]).sum() * scale
 
-    units = groups if work.coupled else [[sequence] for group in groups for sequence in group]
-    large = [len(unit) > 1 and model.cost(unit, work.outputs) > micro_tokens for unit in units]
+    units = groups if loss.coupled else [[sequence] for group in groups for sequence in group]
+    large = [len(unit) > 1 and model.cost(unit, outputs) > micro_tokens for unit in units]
     small = [unit for unit, is_large in zip(units, large, strict=True) if not is_large]
-    batches = [[small[index] for index in part] for part in model.split(small, micro_tokens, work.outputs)]
-    micro_batches = [
-        MicroBatch([sequence for unit in batch for sequence in unit], partial(finish, batch)) for batch in batches
-    ]
+    parts = [[small[index] for index in part] for part in model.split(small, micro_tokens, outputs)]
+    whole = [MicroBatch([sequence for unit in part for sequence in unit], partial(finish, part)) for part in parts]
     with model.adapter_dropout(torch.is_grad_enabled()), model.on_device():
-        pieces = _in_pieces(work, list(compress(units, large)), micro_tokens, tally, loss_scale)
-        tally.computed_tokens += sum(
-            model.cost(micro_batch.sequences, work.outputs) for micro_batch in micro_batches + pieces
-        )
-        model.execute(micro_batches + pieces if torch.is_grad_enabled() else micro_batches, work.outputs)
+        pieces = _in_pieces(model, list(compress(units, large)), loss, micro_tokens, totals, scale)
+        totals.computed_tokens += sum(model.cost(micro_batch.sequences, outputs) for micro_batch in whole + pieces)
+        model.execute(whole + pieces if torch.is_grad_enabled() else whole, outputs)
     mesh = mesh_of(model)
-    for terms in mesh.world.gather(
-        {} if mesh.tensor.rank else {n: t._replace(total=t.total.cpu()) for n, t in own.terms.items()}
-    ):
-        tally.merge(terms)
-    return tally
+    on_host = {name: term._replace(total=term.total.cpu()) for name, term in on_this_rank.terms.items()}
+    for terms in mesh.world.gather({} if mesh.tensor.rank else on_host):
+        totals.merge(terms)
+    return totals
 
 
 def _move_attached(sequences: list[TokenSequence], device: torch.device) -> None:
@@ -117,8 +112,8 @@ def _move_attached(sequences: list[TokenSequence], device: torch.device) -> None
         sequence.attached = attached
 
 
-def _terms(work: Pass, results: list[TokenResults]) -> dict[str, Term]:
-    terms = work.objective(results)
+def _terms(loss: Loss, results: list[TokenResults]) -> dict[str, Term]:
+    terms = loss.objective(results)
     if not isinstance(terms, dict) or not all(map(_is_scalar_term, terms.values())):
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
     # A weighted term may be called loss, since it is part of that figure.
@@ -134,20 +129,20 @@ def _is_scalar_term(term: object) -> bool:
 
 
 def _in_pieces(
-    work: Pass, groups: list[Group], micro_tokens: int, tally: MetricAccumulator, loss_scale: float
+    model: Model, groups: list[Group], loss: Loss, micro_tokens: int, totals: MetricAccumulator, scale: float
 ) -> list[MicroBatch]:
     """Coupled groups that do not fit: the loss's gradient at the token results is found first, without
-    activations. The jobs run each piece again, to carry its share back to the weights."""
+    activations. The micro-batches run each piece again, to carry its share back to the weights."""
     if not groups:
         return []
-    model, singles = work.model, [[sequence] for group in groups for sequence in group]
-    pieces = [[singles[index][0] for index in part] for part in model.split(singles, micro_tokens, work.outputs)]
-    found = model.results_of(pieces, work.outputs)
+    singles = [[sequence] for group in groups for sequence in group]
+    pieces = [[singles[index][0] for index in part] for part in model.split(singles, micro_tokens, loss.outputs)]
+    found = model.results_of(pieces, loss.outputs)
     leaves = {sequence: [t.requires_grad_() for t in outputs_of([result])] for sequence, result in found.items()}
     for group in groups:
-        loss = tally.add(_terms(work, [found[sequence] for sequence in group])) * loss_scale
-        if loss.requires_grad:
-            loss.backward()
+        share = totals.add(_terms(loss, [found[sequence] for sequence in group])) * scale
+        if share.requires_grad:
+            share.backward()
 
     def finish(results: list[TokenResults]) -> Tensor | None:
         pairs = zip(outputs_of(results), (leaf.grad for r in results for leaf in leaves[r.sequence]), strict=True)

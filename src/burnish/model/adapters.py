@@ -57,19 +57,20 @@ def read_adapter_settings(file: str) -> dict[str, Any]:
     return settings
 
 
-def resolve(lora: Lora, adapter: dict[str, Any] | None) -> None:
+def resolved_lora(lora: Lora, adapter: dict[str, Any] | None) -> Lora:
     """Fills in what is unset. An adapter that is trained further keeps its shape."""
     if adapter is None:
-        lora.rank = lora.rank or _DEFAULT_RANK
-        lora.alpha, lora.targets = lora.alpha or 2.0 * lora.rank, lora.targets or ["all-linear"]
-        return
+        rank = lora.rank or _DEFAULT_RANK
+        return lora.updated(
+            {"rank": rank, "alpha": lora.alpha or 2.0 * rank, "targets": lora.targets or ["all-linear"]}
+        )
     targets = adapter["target_modules"]
-    own = {
+    shape = {
         "rank": adapter["r"],
         "alpha": adapter["lora_alpha"],
-        "targets": [targets] if isinstance(targets, str) else targets,
+        "targets": [targets] if isinstance(targets, str) else sorted(targets),
     }
-    for key, value in own.items():
+    for key, value in shape.items():
         wanted = getattr(lora, key)
         same = set(wanted or ()) == set(value) if key == "targets" else wanted == value
         if wanted is not None and not same:
@@ -77,7 +78,7 @@ def resolve(lora: Lora, adapter: dict[str, Any] | None) -> None:
                 f"lora.{key} is {wanted}, but the adapter to train further has {value}. "
                 "Leave it unset, or merge that adapter first with: burnish export --merge"
             )
-        setattr(lora, key, sorted(value) if key == "targets" else value)
+    return lora.updated(shape)
 
 
 def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_tokens: range = range(0)) -> Any:

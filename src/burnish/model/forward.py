@@ -145,11 +145,9 @@ class Model:
         targets = [sequence.ids[sequence.trained] for sequence in sequences]
         pairs, inverse = np.unique(np.concatenate(parents) << 32 | np.concatenate(targets), return_inverse=True)
         rows = hidden.index_select(0, self.tensor(pairs >> 32))
-        outputs = self.output_layer.logprobs(
-            rows, self.tensor(pairs & 0xFFFFFFFF), outputs.temperature, outputs.entropy
-        )
+        found = self.output_layer.logprobs(rows, self.tensor(pairs & 0xFFFFFFFF), outputs.temperature, outputs.entropy)
         counts = list(map(len, targets))
-        return [self._spread(values, inverse, counts) if len(values) else [values] * len(counts) for values in outputs]
+        return [self._spread(values, inverse, counts) if len(values) else [values] * len(counts) for values in found]
 
     def _spread(self, values: Tensor, places: np.ndarray, counts: list[int]) -> list[Tensor]:
         return list(values.index_select(0, self.tensor(places)).split(counts))

@@ -5,20 +5,18 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import transformers
 
 from burnish.config.fields import as_list
-from burnish.config.schema import Config
 from burnish.errors import InputError, summarize
-from burnish.model.adapters import Adapter, read_adapter
+from burnish.model.adapters import Adapter, read_adapter, resolved_lora
+from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import note
 from burnish.store.result import base_of, has_model, result_in
-
-Heads = Literal["language", "score", "both"]
 
 _NO_LIMIT = 2**31 - 1
 PRETRAINING_LENGTH = 1024
@@ -31,15 +29,14 @@ _ANY_WEIGHTS = re.compile(
 
 @dataclass(frozen=True)
 class ModelInfo:
+    spec: ModelSpec
     path: str  # of the base model, if there is an adapter
     adapter: Adapter | None
     from_scratch: bool
-    heads: Heads
     config: Any
     tokenizer: Any
     eos_ids: frozenset[int]
     max_length: int
-    trust_remote_code: bool
     stored_vocabulary: int  # rows of the embedding in the files at `path`
     new_tokens: range = range(0)  # those of the tokenizer that the weights have not learnt
     processor_files: dict[str, str] = field(default_factory=dict)  # by name, to be saved with the model
@@ -120,11 +117,14 @@ def model_folder(path: str) -> str:
     return path
 
 
-def read_model_info(config: Config) -> ModelInfo:
-    named, trust = model_folder(config.model), config.trust_remote_code
+def adapter_file(folder: str) -> str | None:
+    return None if Path(folder, "config.json").is_file() else find_file(folder, "adapter_config.json")
+
+
+def read_model_info(spec: ModelSpec) -> ModelInfo:
+    named, trust = model_folder(spec.path), spec.trust_remote_code
     with loading(named):
-        file = None if Path(named, "config.json").is_file() else find_file(named, "adapter_config.json")
-        adapter = read_adapter(named, file) if file else None
+        adapter = read_adapter(named, file) if (file := adapter_file(named)) else None
         path = base_of(named, str(adapter.settings["base_model_name_or_path"])) if adapter else named
     with loading(path):
         model_config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
@@ -132,21 +132,22 @@ def read_model_info(config: Config) -> ModelInfo:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
     text_config = model_config.get_text_config()
     own_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
-    tokenizer_path = model_folder(config.tokenizer) if config.tokenizer else own_tokenizer
+    tokenizer_path = model_folder(spec.tokenizer) if spec.tokenizer else own_tokenizer
     tokenizer, stored = read_tokenizer(tokenizer_path, trust), text_config.vocab_size
-    from_scratch, new_tokens = _starts_from_scratch(config, path), range(0)
+    from_scratch, new_tokens = _starts_from_scratch(spec, path), range(0)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
     else:
-        new_tokens = _grow_vocabulary(config, text_config, tokenizer, adapter, own_tokenizer)
-    heads: Heads = "language" if config.method != "reward" else "both" if config.lm_coef else "score"
-    if heads != "language":
+        new_tokens = _grow_vocabulary(spec, text_config, tokenizer, adapter, own_tokenizer)
+    if spec.heads != "language":
         model_config.num_labels = 1
-    eos_ids = _eos_ids({path, named, tokenizer_path}, text_config, tokenizer, config.rollout.eos_ids)
-    max_length = _max_length(text_config, config.max_length)
-    if config.method == "pretrain" and not config.max_length:
+    if spec.lora:
+        spec = replace(spec, lora=resolved_lora(spec.lora, adapter.settings if adapter else None))
+    eos_ids = _eos_ids({path, named, tokenizer_path}, text_config, tokenizer, spec.eos_ids)
+    max_length = _max_length(text_config, spec.max_length)
+    if spec.pretrains and not spec.max_length:
         max_length = min(max_length, PRETRAINING_LENGTH)
-    described = (path, adapter, from_scratch, heads, model_config, tokenizer, eos_ids, max_length, trust)
+    described = (spec, path, adapter, from_scratch, model_config, tokenizer, eos_ids, max_length)
     return ModelInfo(*described, stored, new_tokens, _processor_files(path))
 
 
@@ -162,10 +163,10 @@ def read_tokenizer(path: str, trust: bool) -> Any:
     return tokenizer
 
 
-def _starts_from_scratch(config: Config, path: str) -> bool:
+def _starts_from_scratch(spec: ModelSpec, path: str) -> bool:
     folder = Path(path)
     weightless = folder.exists() and not any(_WEIGHTS.fullmatch(file.name) for file in folder.glob("*"))
-    if weightless and not config.from_scratch:
+    if weightless and not spec.from_scratch:
         files = sorted([*folder.glob("*"), *folder.glob("*/*")])
         if other := next((file for file in files if _ANY_WEIGHTS.fullmatch(file.name)), None):
             raise InputError(
@@ -173,15 +174,15 @@ def _starts_from_scratch(config: Config, path: str) -> bool:
                 "model.safetensors, pytorch_model.bin or their shards. Save them with save_pretrained, "
                 "or set from_scratch=true to start from random ones."
             )
-    if config.method == "pretrain" and weightless and not config.from_scratch:
+    if spec.pretrains and weightless and not spec.from_scratch:
         note(f"{path} has no weights, so the model starts from random ones.")
-    from_scratch = config.from_scratch or (config.method == "pretrain" and weightless)
-    if from_scratch and config.lora:
+    from_scratch = spec.from_scratch or (spec.pretrains and weightless)
+    if from_scratch and spec.lora:
         raise InputError("lora adapts trained weights, and this model starts from random ones. Remove lora.")
     return from_scratch
 
 
-def _grow_vocabulary(config: Config, text_config: Any, tokenizer: Any, adapter: Adapter | None, own: str) -> range:
+def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter: Adapter | None, own: str) -> range:
     """Gives every token a row in the embedding, and returns the new tokens. `own` has the model's own tokenizer."""
     adapted = adapter.vocabulary(text_config.vocab_size) if adapter else None
     rows, needed = adapted or text_config.vocab_size, len(tokenizer)
@@ -191,15 +192,15 @@ def _grow_vocabulary(config: Config, text_config: Any, tokenizer: Any, adapter: 
         needed = rows
     if needed > rows:
         note(f"The model's vocabulary grows from {rows} to the tokenizer's {needed} tokens.")
-        if adapter and adapted and config.lora:
+        if adapter and adapted and spec.lora:
             raise InputError(
                 f"The tokenizer has {needed} tokens, and the adapter {adapter.path} has rows for {rows}. "
                 "Merge it first with: burnish export --merge"
             )
     text_config.vocab_size = max(rows, needed)
-    if config.lora and config.tokenizer and not adapted:  # many embeddings have spare rows, which nothing has trained
+    if spec.lora and spec.tokenizer and not adapted:  # many embeddings have spare rows, which nothing has trained
         with suppress(InputError):
-            rows = min(rows, len(read_tokenizer(own, config.trust_remote_code)))
+            rows = min(rows, len(read_tokenizer(own, spec.trust_remote_code)))
     return range(rows, needed)
 
 
@@ -224,7 +225,7 @@ def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
     text_config.pad_token_id = None if is_real else tokenizer.pad_token_id
 
 
-def _eos_ids(paths: set[str], text_config: Any, tokenizer: Any, extra: list[int]) -> frozenset[int]:
+def _eos_ids(paths: set[str], text_config: Any, tokenizer: Any, extra: tuple[int, ...]) -> frozenset[int]:
     if outside := [token for token in extra if token >= text_config.vocab_size]:
         raise InputError(f"rollout.eos_ids: {outside[0]} is not among the model's {text_config.vocab_size} tokens.")
     ids = [*as_list(getattr(text_config, "eos_token_id", None)), tokenizer.eos_token_id, *extra]

@@ -6,7 +6,6 @@ from typing import Self
 import torch
 
 from burnish.config.layout import Parallel
-from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.adapters import add_adapter
 from burnish.model.forward import Model
@@ -17,6 +16,7 @@ from burnish.model.networks import random_network
 from burnish.model.output_layer import KEPT_LOGITS
 from burnish.model.partition import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_eager_fallback
 from burnish.model.patches.probe import reason_in_config
+from burnish.model.spec import ModelSpec
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
@@ -38,18 +38,20 @@ class MemoryEstimate:
     ranks: int = 1
 
     @classmethod
-    def estimate(cls, info: ModelInfo, config: Config, hardware: Hardware, *, reference: bool) -> Self:
+    def of(
+        cls, info: ModelInfo, hardware: Hardware, layout: Parallel, *, reference: bool = False, samples: bool = False
+    ) -> Self:
+        spec = info.spec
         with torch.device("meta"):
             skeleton = random_network(info)
-            if config.lora:
+            if spec.lora:
                 with loading(info.path):
-                    add_adapter(skeleton, config.lora, info.adapter.settings if info.adapter else None)
+                    add_adapter(skeleton, spec.lora, info.adapter.settings if info.adapter else None)
             else:
-                set_trainable(skeleton, config)
-        layout = config.parallel
+                set_trainable(skeleton, spec)
         check_layout(skeleton, info.path, layout)
         if layout.divides_weights:
-            reason = "forward is plain" if config.forward == "plain" else None
+            reason = "forward is plain" if spec.eager else None
             refuse_eager_fallback(info.path, reason or reason_in_config(Model(skeleton, info, hardware), 0))
         text, size = info.text_config, hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
@@ -58,7 +60,7 @@ class MemoryEstimate:
         query_width, key_width = heads * head_width, (getattr(text, "num_key_value_heads", None) or heads) * head_width
         # A gated block keeps two inner tensors, or four under LoRA. GPT-2's, whose size has another name, keeps five.
         gated = isinstance(getattr(text, "intermediate_size", None), int)
-        inner = (4 if config.lora else 2) * text.intermediate_size if gated else 20 * width
+        inner = (4 if spec.lora else 2) * text.intermediate_size if gated else 20 * width
         norms = 8 * width + 2 * size * width  # their inputs stay in float32
         attention = 2 * width + 2 * key_width
         if hardware.device.type == "cuda":  # FlexAttention keeps its inputs and its output, and head norms their inputs
@@ -67,11 +69,13 @@ class MemoryEstimate:
         per_layer = norms // (layout.tensor if layout.sequence else 1) + size * (attention + inner) // layout.tensor
         # A first stage has a share of the layers, but as many micro-batches under way as there are stages.
         inputs = 4 * width // (layout.tensor if layout.sequence else 1)
-        activations = per_layer + inputs * layers if config.recompute else per_layer * layers
+        activations = per_layer + inputs * layers if spec.gradient_checkpointing else per_layer * layers
         activations += 4 * width * WAVE_PER_STAGE * layout.pipeline * min(2, layout.pipeline - 1)  # what stages send
         cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
-        weights, optimizer, copy, gathered = _state_bytes(count_share(skeleton, layout), config, hardware)
-        working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.heads != "score")
+        weights, optimizer, copy, gathered = _state_bytes(
+            count_share(skeleton, layout), spec, hardware, layout, samples
+        )
+        working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.spec.heads != "score")
         return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
 
     @property
@@ -105,47 +109,27 @@ class MemoryEstimate:
         }
 
 
-def _state_bytes(counts: Counts, config: Config, hardware: Hardware) -> tuple[int, int, int, int]:
+def _state_bytes(
+    counts: Counts, spec: ModelSpec, hardware: Hardware, layout: Parallel, samples: bool
+) -> tuple[int, int, int, int]:
     """Of the weights, the gradients and moments, a reference, and what sharding gathers."""
-    layout, size = config.parallel, hardware.dtype.itemsize
+    size = hardware.dtype.itemsize
     offload = layout.offload if hardware.device.type != "cpu" else []
     level = ("none", "optimizer", "gradients", "full").index(layout.shard) if layout.needs_group else 0
-    exact = counts.trained if config.lora else counts.total
+    exact = counts.trained if spec.lora else counts.total
     stored = 4 * exact + size * (counts.total - exact)
     if level < 2:
         weights, gradients, gathered = stored + size * exact * (size < 4), 4 * counts.trained, 0  # with 16-bit casts
     else:
         weights, gradients = (0 if "parameters" in offload else n // layout.data for n in (stored, 4 * counts.trained))
-        in_use = counts.total - counts.ends if level == 2 or config.method in ("ppo", "grpo") else 2 * counts.layer
+        in_use = counts.total - counts.ends if level == 2 or samples else 2 * counts.layer
         # The ends stay in float32. While it is reduced, their gradient exists three times.
-        gathered = size * in_use + (4 if config.lora else 16) * counts.ends
+        gathered = size * in_use + (4 if spec.lora else 16) * counts.ends
     on_host = "optimizer" in offload or "parameters" in offload
     moments = 0 if on_host else 8 * counts.trained // (layout.data if level else 1)
     # Only FSDP streams an idle model. Otherwise all of it visits the device.
     frozen = 0 if "idle" in offload and level == 3 else size * counts.total // (layout.data if level == 3 else 1)
-    return weights, gradients + moments, 4 * counts.trained if config.lora else frozen, gathered
-
-
-def advice(config: Config, table: dict[str, int]) -> str:
-    """The settings that would free the most, for a run with this `MemoryEstimate.table`."""
-    layout = config.parallel
-    sharding = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
-    spread = (
-        "more devices, with parallel.data, parallel.tensor or parallel.pipeline" if layout.shard == "full" else sharding
-    )
-    fewer = f"micro_tokens={max(1, (config.micro_tokens or 2) // 2)}"
-    remedies = {
-        "weights": spread,
-        "gradients and optimizer": f"{spread}, or lora={{}}, or on a GPU parallel.offload=optimizer",
-        "reference": "lora={}, which needs no second model, or parallel.shard=full with parallel.offload=idle",
-        "critics and reward models": "critic.model=head, or a reward server",
-        "activations": f"{fewer}, a lower max_length, or parallel.tensor with parallel.sequence"
-        if config.recompute
-        else f"recompute=true or {fewer}",
-        "sampler cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
-    }
-    largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
-    return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)
+    return weights, gradients + moments, 4 * counts.trained if spec.lora else frozen, gathered
 
 
 def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel) -> int:

@@ -27,21 +27,21 @@ _OTHER_PARTS = re.compile(
 
 
 def _auto_class(info: ModelInfo) -> Any:
-    score_only = info.heads == "score"
+    score_only = info.spec.heads == "score"
     return transformers.AutoModelForSequenceClassification if score_only else transformers.AutoModelForCausalLM
 
 
 def _options(info: ModelInfo) -> dict[str, Any]:
     # Transformers' default attention drops or refuses a soft cap.
     eager = {"attn_implementation": "eager"} if getattr(info.text_config, "attn_logit_softcapping", 0) else {}
-    return {"trust_remote_code": info.trust_remote_code, **eager}
+    return {"trust_remote_code": info.spec.trust_remote_code, **eager}
 
 
 def random_network(info: ModelInfo) -> Any:
     with loading(info.path):
         config = copy.deepcopy(info.config)
         network = _auto_class(info).from_config(config, dtype=torch.float32, **_options(info))
-    if info.heads != "language":
+    if info.spec.heads != "language":
         _new_score_head(network, info)
     return network
 
@@ -72,7 +72,7 @@ def pretrained_network(info: ModelInfo, dtype: torch.dtype | str, vocabulary: in
         network.config.get_text_config().pad_token_id = pad
         if (embedding := network.get_input_embeddings()).padding_idx is not None:
             embedding.padding_idx = pad if pad < embedding.num_embeddings else None
-    if info.heads == "language":
+    if info.spec.heads == "language":
         return network, False
     _new_score_head(network, info)
     saved = _saved_score_head(info.path)
@@ -131,9 +131,9 @@ def stored_buffers(network: Any) -> dict[str, torch.Tensor]:
 
 def _new_score_head(network: Any, info: ModelInfo) -> None:
     """Named as in Transformers' own classifiers, so that they load it, also from a model that keeps both heads."""
-    if info.heads == "score" and not hasattr(network, "score"):
+    if info.spec.heads == "score" and not hasattr(network, "score"):
         raise InputError(f"The model '{info.path}' is not a decoder with a linear score head. Use a language model.")
-    width = (network.score if info.heads == "score" else network.get_output_embeddings()).in_features
+    width = (network.score if info.spec.heads == "score" else network.get_output_embeddings()).in_features
     network.score = torch.nn.Linear(width, 1, bias=False)
     torch.nn.init.normal_(network.score.weight, std=1 / (width + 1))  # scores start near 0, whatever the states' size
 

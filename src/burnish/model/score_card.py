@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from burnish.model.info import ModelInfo, find_file, loading
+from burnish.model.spec import Heads
 from burnish.objectives.scoring import Normalizer
 
 FILE = "scoring.json"
@@ -19,6 +20,10 @@ class ScoreCard:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     normalizer: Normalizer = field(default_factory=Normalizer)
     chat_template: str = "auto"
+
+    @property
+    def heads(self) -> Heads:
+        return "both" if self.language_head else "score"
 
     @classmethod
     def read(cls, path: str) -> Self | None:

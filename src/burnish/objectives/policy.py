@@ -62,7 +62,7 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
     if settings.ratio == "sequence":  # its value is the answer's mean, and its gradient each token's own
         means = [part.mean().expand(len(part)) for part in log_ratio.detach().split(_lengths(results))]
         log_ratio = torch.cat(means) + (logprobs - logprobs.detach())
-    stale = "stale" in results[0].sequence.attached
+    stale = results[0].sequence.stale
     importance = (old - _attached(results, "sampler_logprobs")).exp() if stale else torch.ones_like(old)
     advantages = advantages * importance.clamp(max=settings.importance_cap)
     high = settings.clip_high or settings.clip

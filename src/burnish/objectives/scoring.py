@@ -10,7 +10,8 @@ from torch.nn.functional import logsigmoid
 from burnish.config.methods import RewardModel
 from burnish.data.groups import ordered_pairs
 from burnish.data.tree import shared_length
-from burnish.objectives.terms import Term, TokenResults, ranking_metrics
+from burnish.objectives.rankings import ranking_metrics
+from burnish.objectives.terms import Term, TokenResults
 from burnish.objectives.transfer import sent
 
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from burnish.data.groups import Group, TokenSequence, ordered_pairs
-from burnish.objectives.transfer import sent
 
 
 @dataclass(frozen=True)
@@ -78,23 +76,6 @@ def count_units(groups: Iterable[Group], *, ranked: bool = False) -> Counter[str
                 pair=len(ordered_pairs(group)), best_token=sum(s.num_trained for s in group if s.score == top)
             )
     return counts
-
-
-def pairs_of(results: list[TokenResults], device: torch.device) -> Tensor:
-    """[2, pairs]: the index of the better and of the worse sequence in each ordered pair of the group."""
-    return sent(ordered_pairs([result.sequence for result in results]), device).view(-1, 2).T
-
-
-def differences(values: Tensor, results: list[TokenResults], pairs: Tensor | None = None) -> Tensor:
-    """For each ordered pair, the better sequence's value minus the worse one's. `pairs` spares finding them again."""
-    better, worse = pairs_of(results, values.device) if pairs is None else pairs
-    return values[better] - values[worse]
-
-
-def ranking_metrics(values: Tensor, results: list[TokenResults], pairs: Tensor | None = None) -> dict[str, Term]:
-    """A tie in the values counts as wrong."""
-    margins = differences(values.detach(), results, pairs)
-    return {"accuracy": Term((margins > 0).sum(), "pair"), "margin": Term(margins.sum(), "pair")}
 
 
 def set_aside(terms: dict[str, Term], is_taken: Callable[[str], bool]) -> dict[str, Term]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from burnish.config.schema import Config
+from burnish.config.layout import Cluster, Parallel
 from burnish.errors import BurnishError, InputError, summarize
 from burnish.parallel.cluster import Team, connected
 from burnish.parallel.launcher import pack_job
@@ -14,16 +14,15 @@ from burnish.signals import request_stop, stop_requests
 T = TypeVar("T")
 
 
-def launch_on_cluster(job: Callable[[], T], config: Config) -> T:
+def launch_on_cluster(job: Callable[[], T], settings: Cluster, layout: Parallel, device: str) -> T:
     """As `launch`, wherever the cluster has room."""
-    settings, layout = config.cluster, config.parallel
-    if config.device not in ("auto", "cpu", "cuda"):
-        raise InputError(f"device: on a cluster it is auto, cpu or cuda, not {config.device}.")
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device: on a cluster it is auto, cpu or cuda, not {device}.")
     with connected(settings):
         import ray
 
-        has_gpus = config.device == "auto" and ray.cluster_resources().get("GPU")
-        device_type = "cuda" if has_gpus or config.device == "cuda" else "cpu"
+        has_gpus = device == "auto" and ray.cluster_resources().get("GPU")
+        device_type = "cuda" if has_gpus or device == "cuda" else "cpu"
         resources = {
             "CPU": settings.cpus or 1,
             **({"GPU": 1} if device_type == "cuda" else {}),

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from burnish.config.schema import Config
 from burnish.data.tree import Tree
 from burnish.errors import InputError, summarize
 from burnish.model.forward import Backend, Model
@@ -31,18 +30,16 @@ class Findings:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, info: ModelInfo, config: Config, hardware: Hardware, longest: int) -> Self:
+    def of(cls, info: ModelInfo, hardware: Hardware, longest: int, stages: int) -> Self:
         with hardware.replayed_randomness():
             small = _shrink(info)
             twin = Model(random_network(small).to(hardware.device).eval(), small, hardware)
-        reason = (
-            "forward is plain" if config.forward == "plain" else reason_in_config(replace(twin, info=info), longest)
-        )
+        reason = "forward is plain" if info.spec.eager else reason_in_config(replace(twin, info=info), longest)
         refuse_eager_fallback(info.path, reason or find_backend(twin, longest))
         assert twin.backend
         persistent = twin.network.state_dict()
         buffers = {name: value for name, value in twin.network.named_buffers() if name not in persistent}
-        return cls(twin.backend, _try_stages(twin, info.path) if config.parallel.pipeline > 1 else set(), buffers)
+        return cls(twin.backend, _try_stages(twin, info.path) if stages > 1 else set(), buffers)
 
 
 def _shrink(info: ModelInfo) -> ModelInfo:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from burnish.config.schema import Config
+from burnish.data.errors import REPEATED_PROMPT
 
 WINDOW = 10  # steps; one bad step is noise
-REPEATED = "a repeated prompt"  # the reason for dropping a row that deserves no warning
 
 _NEW_RUN = " That takes a new output, with model= this run's last checkpoint."
 
@@ -45,8 +45,7 @@ class Advisor:
         if len(self._latest) < WINDOW or config.rollout.engine == "dummy":
             return
         before, now = (_Means(steps) for steps in (self._first, self._latest))
-        compares = config.method == "grpo" and config.rl.baseline in ("group", "leave_one_out")
-        if compares and not config.rl.refill and now["flat_groups"] > 0.7:
+        if config.compares_within_groups and not config.rl.refill and now["flat_groups"] > 0.7:
             remedy = (
                 "Raise rollout.group_size or rollout.temperature, set rl.refill, or change the prompts' difficulty."
             )
@@ -78,7 +77,7 @@ class Advisor:
 
 def dropped_rows(kept: int, dropped: Mapping[str, int]) -> dict[str, str]:
     """Repeats are dropped on request."""
-    reasons = {reason: count for reason, count in dropped.items() if reason != REPEATED}
+    reasons = {reason: count for reason, count in dropped.items() if reason != REPEATED_PROMPT}
     if (total := sum(reasons.values())) <= 0.1 * (kept + total):
         return {}
     reason = max(reasons, key=reasons.__getitem__)
@@ -100,3 +99,25 @@ def _follows_length(samples: Sequence[Metrics]) -> bool:
         return statistics.correlation([pair[0] for pair in pairs], [pair[1] for pair in pairs]) > 0.8
     except statistics.StatisticsError:  # too few, or all alike
         return False
+
+
+def memory_advice(config: Config, table: dict[str, int]) -> str:
+    """The settings that would free the most, for a run with this `MemoryEstimate.table`."""
+    layout = config.parallel
+    sharding = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
+    spread = (
+        "more devices, with parallel.data, parallel.tensor or parallel.pipeline" if layout.shard == "full" else sharding
+    )
+    fewer = f"micro_tokens={max(1, (config.micro_tokens or 2) // 2)}"
+    remedies = {
+        "weights": spread,
+        "gradients and optimizer": f"{spread}, or lora={{}}, or on a GPU parallel.offload=optimizer",
+        "reference": "lora={}, which needs no second model, or parallel.shard=full with parallel.offload=idle",
+        "critics and reward models": "critic.model=head, or a reward server",
+        "activations": f"{fewer}, a lower max_length, or parallel.tensor with parallel.sequence"
+        if config.recompute
+        else f"recompute=true or {fewer}",
+        "sampler cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
+    }
+    largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
+    return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)

@@ -1,8 +1,10 @@
 """What every kind of reward takes and returns."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+DOES_NOT_APPLY = "every reward returned None"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ class Verdict:
     error: str | None = None
     no_answer: bool = False  # the text holds no answer, as opposed to a wrong one
     timed_out: bool = False  # with a value, a checker gave up and the answer counts as wrong
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float | None  # None if scoring failed. A failure is never a zero.
+    parts: dict[str, float | None]
+    error: str | None = None
+    no_answer: bool = False
+    cost: float | None = None
+    cost_parts: dict[str, float | None] = field(default_factory=dict)
+    timed_out: bool = False
+    # The parts that failed, by their metric's name, and whether a higher value of each is better.
+    failures: dict[str, bool] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`: one value per function
+    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
 
 
 class Scorer:

@@ -13,8 +13,8 @@ from itertools import islice
 from queue import Empty, Queue
 
 from burnish.errors import summarize
-from burnish.rewards.base import Completion
-from burnish.rewards.mixture import Reward, Score
+from burnish.rewards.base import Completion, Score
+from burnish.rewards.mixture import Reward
 
 _BATCH = 256  # samples, after which no further request joins
 _MOST_HUNG_ANSWERS = 2  # in a row, after which the rest of that prompt's fail untried

@@ -1,6 +1,6 @@
 """Any Hugging Face sequence classifier as a reward, with its own tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 import transformers
 from jinja2 import TemplateError
 
+from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.data.layouts import conversation_of
 from burnish.errors import InputError, suggest, summarize
@@ -22,9 +23,9 @@ _BATCH_TOKENS = 4096
 _AUTO = transformers.AutoModelForSequenceClassification
 
 
-def is_classifier(path: str, part: RewardPart, placement: Mapping[str, Any]) -> bool:
+def is_classifier(path: str, part: RewardPart, runtime: Runtime) -> bool:
     """As opposed to a decoder with one score, which runs on the tree unless the user says how to feed it."""
-    path, trust = model_folder(path), placement.get("trust_remote_code", False)
+    path, trust = model_folder(path), runtime.trust_remote_code
     if ScoreCard.read(path) or not find_file(path, "config.json"):
         return False
     with loading(path):
@@ -40,14 +41,14 @@ def _skeleton(config: Any, trust: bool) -> Any:
 
 
 class ClassifierScorer(Scorer):
-    def __init__(self, path: str, part: RewardPart, placement: Mapping[str, Any]) -> None:
-        self._path, self._trust = model_folder(path), placement.get("trust_remote_code", False)
+    def __init__(self, path: str, part: RewardPart, runtime: Runtime) -> None:
+        self._path, self._trust = model_folder(path), runtime.trust_remote_code
         with loading(self._path):
             config = self._config = transformers.AutoConfig.from_pretrained(self._path, trust_remote_code=self._trust)
         tokenizer = read_tokenizer(self._path, self._trust)
         self._tokenizer, self._label, self._logit = tokenizer, self._choose_label(part), part.logit
-        self._hardware = choose_hardware(placement.get("device", "auto"), placement.get("precision", "auto"))
-        self._rests_on_host = "parallel" in placement and "idle" in placement["parallel"].offload
+        self._hardware = choose_hardware(runtime.device, runtime.precision)
+        self._rests_on_host = "idle" in runtime.layout.offload
         self._input = part.input or (
             "chat" if tokenizer.chat_template else "joined" if config.num_labels > 1 else "pair"
         )

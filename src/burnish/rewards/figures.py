@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from burnish.rewards.mixture import Score
+from burnish.rewards.base import Score
 
 
 def mean(values: Iterable[float | None]) -> float | None:

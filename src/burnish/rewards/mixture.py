@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.functions import load_function, refuse_placeholder
+from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, suggest
 from burnish.objectives.names import logged_name
 from burnish.observe.terminal import note
-from burnish.rewards.base import Completion, Scorer, Verdict
+from burnish.rewards.base import DOES_NOT_APPLY, Completion, Score, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
 from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, LoggedVerdict
 from burnish.rewards.rules import MathRule, NumberRule
@@ -19,11 +20,9 @@ from burnish.rewards.trainer_state import TrainerState
 from burnish.urls import public_url
 
 if TYPE_CHECKING:
-    from burnish.config.schema import Config
     from burnish.parallel.mesh import Axis
 
 RULES = ("boxed", "number", "think_answer")
-DOES_NOT_APPLY = "every reward returned None"
 _RULE_SECONDS, _FUNCTION_SECONDS = 5.0, 300.0
 _OWNERS = {
     "marker": "the reward number",
@@ -37,47 +36,33 @@ _OWNERS = {
 }
 
 
-@dataclass(frozen=True)
-class Score:
-    total: float | None  # None if scoring failed. A failure is never a zero.
-    parts: dict[str, float | None]
-    error: str | None = None
-    no_answer: bool = False
-    cost: float | None = None
-    cost_parts: dict[str, float | None] = field(default_factory=dict)
-    timed_out: bool = False
-    # The parts that failed, by their metric's name, and whether a higher value of each is better.
-    failures: dict[str, bool] = field(default_factory=dict)
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`: one value per function
-    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
-
-
 class Reward:
     def __init__(
         self,
         parts: Sequence[RewardPart],
-        placement: Mapping[str, Any] | None = None,
+        runtime: Runtime | None = None,
         cost: Sequence[RewardPart] = (),
         *,
         is_cost: bool = False,
     ) -> None:
-        """`placement` has the config keys that say where and how a reward model runs. `cost` is summed apart."""
-        self._placement, self._is_cost = placement or {}, is_cost
+        """`runtime` is for reward models. `cost` is summed apart."""
+        self._runtime, self._is_cost = runtime or Runtime(), is_cost
         self._key = "safety.cost" if is_cost else "reward"
-        self._cost = Reward(cost, placement, is_cost=True) if cost else None
+        self._cost = Reward(cost, runtime, is_cost=True) if cost else None
         self._parts: dict[str, tuple[RewardPart, Scorer]] = {}
         for part in parts:
             self.add(part)
 
     @classmethod
-    def of(cls, config: "Config") -> "Reward":
-        placement = {
-            key: getattr(config, key) for key in ("device", "precision", "forward", "trust_remote_code", "parallel")
-        }
-        reward = cls(config.reward or [], placement, config.safety.cost if config.safety else ())
+    def for_training(cls, parts: Sequence[RewardPart], runtime: Runtime, cost: Sequence[RewardPart]) -> "Reward":
+        reward = cls(parts, runtime, cost)
         for own in filter(None, (reward._cost, reward)):
             own._refuse_wrong_kinds()
         return reward
+
+    @property
+    def parts(self) -> list[RewardPart]:
+        return [part for part, _ in self._parts.values()]
 
     def _refuse_wrong_kinds(self) -> None:
         """A run would seek harm, or avoid what is good. `score` and `serve` seek nothing, and take either kind."""
@@ -109,7 +94,7 @@ class Reward:
     def add(self, part: RewardPart) -> None:
         if part.correctness and self._is_cost:
             raise InputError("safety.cost: correctness belongs to a part of reward. Remove it.")
-        name, scorer = _build(part, self._key, self._placement)
+        name, scorer = _build(part, self._key, self._runtime)
         name = part.name or name
         self._parts[f"{name}_{len(self._parts) + 1}" if name in self._parts else name] = part, scorer
 
@@ -252,7 +237,7 @@ def _with_cost(score: Score, cost: Score) -> Score:
     )
 
 
-def _build(part: RewardPart, key: str, placement: Mapping[str, Any]) -> tuple[str, Scorer]:
+def _build(part: RewardPart, key: str, runtime: Runtime) -> tuple[str, Scorer]:
     source = part.source
     if part.is_remote:
         from burnish.rewards.client import RemoteScorer
@@ -263,11 +248,11 @@ def _build(part: RewardPart, key: str, placement: Mapping[str, Any]) -> tuple[st
         from burnish.rewards.classifiers import ClassifierScorer, is_classifier  # torch, which rules do not need
         from burnish.rewards.models import ModelScorer
 
-        if is_classifier(path := source.removeprefix("model:"), part, placement):
+        if is_classifier(path := source.removeprefix("model:"), part, runtime):
             _allow(part, "label", "logit", "input")
-            return "model", ClassifierScorer(path, part, placement)
+            return "model", ClassifierScorer(path, part, runtime)
         _allow(part, "logit", "normalize")
-        return "model", ModelScorer(path, dict(placement), normalize=False if part.logit else part.normalize)
+        return "model", ModelScorer(path, runtime, normalize=False if part.logit else part.normalize)
     _allow(part, *(["marker"] if source == "number" else ["timeout", "loose"] if source in RULES else ["timeout"]))
     if source == "number":
         return "number", NumberRule(part.marker)

@@ -5,17 +5,18 @@ from functools import cached_property
 
 import torch
 
-from burnish.config.loading import load_config
+from burnish.config.parts import Prompting, Runtime
 from burnish.data.errors import RowError
 from burnish.data.groups import TokenSequence
 from burnish.data.layouts import conversation_of
 from burnish.data.template import Template
-from burnish.engine.loading import load_helper
+from burnish.engine.loading import load_model
 from burnish.model.forward import Model
 from burnish.model.hardware import choose_hardware
 from burnish.model.info import model_folder, read_model_info
 from burnish.model.memory import frozen_bytes
 from burnish.model.score_card import ScoreCard
+from burnish.model.spec import ModelSpec
 from burnish.objectives.terms import Outputs
 from burnish.parallel.model import mesh_of
 from burnish.rewards.base import Completion, Scorer, Verdict
@@ -26,28 +27,26 @@ _MICRO_TOKENS = 4096
 class ModelScorer(Scorer):
     """Renders each conversation with the reward model's own template and tokenizer."""
 
-    def __init__(self, path: str, placement: dict[str, object], *, normalize: bool | None = None) -> None:
+    def __init__(self, path: str, runtime: Runtime, *, normalize: bool | None = None) -> None:
         card = ScoreCard.read(model_folder(path))
         self.card, self.kind = card or ScoreCard(), card.kind if card else None  # only a card tells the kind
-        prompting = {"system_prompt": self.card.system_prompt, "template_kwargs": self.card.template_kwargs}
-        prompting["chat_template"] = self.card.chat_template
         if normalize is not None:
             self.card.normalizer.applies = normalize
-        head = {"method": "reward", "lm_coef": float(self.card.language_head)}
-        self._config = load_config({"model": path, "data": "none", **head, **prompting, **placement})
-        self.info = read_model_info(self._config)
-        self._template = Template(self.info.tokenizer, self._config, self.info.eos_ids)
-        self.path, self._hardware = path, choose_hardware(self._config.device, self._config.precision)
+        spec = ModelSpec(path, heads=self.card.heads, eager=runtime.eager, trust_remote_code=runtime.trust_remote_code)
+        self.path, self.info, self._layout = path, read_model_info(spec.frozen()), runtime.layout
+        prompting = Prompting(path, self.card.chat_template, self.card.system_prompt, self.card.template_kwargs)
+        self._template = Template(self.info.tokenizer, prompting, self.info.eos_ids)
+        self._hardware = choose_hardware(runtime.device, runtime.precision)
 
     @cached_property
     def model(self) -> Model:
-        return load_helper(self.info, self._config, self._hardware, self.info.max_length)
+        return load_model(self.info, self._hardware, self.info.max_length, self._layout)
 
     def spans_ranks(self) -> bool:
         return mesh_of(self.model).running
 
     def memory(self) -> int:
-        return frozen_bytes(self.info, self._hardware, self._config.parallel)
+        return frozen_bytes(self.info, self._hardware, self._layout)
 
     def load(self) -> None:
         _ = self.model

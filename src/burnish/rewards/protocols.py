@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
 from burnish.data.messages import to_messages
-from burnish.rewards.base import Completion, Transcript, Verdict
+from burnish.rewards.base import DOES_NOT_APPLY, Completion, Score, Transcript, Verdict
 from burnish.rewards.gold import with_decimal_point
-from burnish.rewards.mixture import DOES_NOT_APPLY, Score
 
 # A client offers whole rows with this header. Burnish's server asks for them with the status; others never see them.
 ROWS_HEADER, ROWS_WANTED = "X-Burnish-Rows", 428

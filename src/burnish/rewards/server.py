@@ -17,9 +17,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import note
 from burnish.rewards import protocols
-from burnish.rewards.base import Completion
+from burnish.rewards.base import Completion, Score
 from burnish.rewards.batcher import Batcher
-from burnish.rewards.mixture import Reward, Score
+from burnish.rewards.mixture import Reward
 from burnish.rewards.protocols import BadMessage
 
 _MOST_WAITING = 1024  # requests; further ones are told to come back

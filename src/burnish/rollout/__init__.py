@@ -1,1 +1,1 @@
-"""Sampling answers from the policy."""
+"""Episodes: sampling and scoring them, in this process or on rollout workers."""

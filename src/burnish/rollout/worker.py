@@ -1,57 +1,58 @@
-"""A producer with a model of its own: it takes a version of the weights, samples and scores."""
+"""A rollout worker has a model of its own: it takes a version of the weights, samples and scores."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from burnish.config.layout import Parallel
-from burnish.config.schema import Config
+from burnish.config.layout import Cluster, Parallel
+from burnish.config.parts import Prompting, Runtime
+from burnish.config.rewards import RewardPart
 from burnish.config.sections import Rollout
-from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.engine.loading import load_model
+from burnish.model.allocator import settle_heap
 from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.info import ModelInfo, read_model_info
 from burnish.model.memory import MemoryEstimate
 from burnish.model.networks import stored_buffers
+from burnish.model.spec import ModelSpec
 from burnish.observe.trace import Trace
 from burnish.parallel.model import placement_of
 from burnish.parallel.placements import local
 from burnish.rewards.mixture import Reward
 from burnish.rewards.trainer_state import TrainerState
-from burnish.rollout.producer import Producer, Writer
+from burnish.rollout.local import LocalRollouts, Request
+from burnish.sampling.sampler import Sampler
 from burnish.sampling.vllm_engine import VllmEngine
 from burnish.sampling.weight_sync import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
 
 
 @dataclass(frozen=True)
-class Setup:
-    config: Config
+class WorkerSetup:
+    policy: ModelSpec
+    prompting: Prompting
+    runtime: Runtime  # the trainer's
+    rollout: Rollout
+    cluster: Cluster
+    seed: int
     longest: int
+    reward: list[RewardPart]
+    cost: list[RewardPart]
     columns: list[str]  # of the whole dataset, for users' functions
-    trainer_state: TrainerState = field(default_factory=TrainerState)
-
-
-@dataclass(frozen=True)
-class Task:
-    prompts: list[Prompt]
-    first_place: int  # in the round
-    settings: Rollout
-    key: tuple[int, ...]
-    version: Version
+    trainer_state: TrainerState
 
 
 @dataclass(frozen=True)
 class Delivery:
-    groups: list[list[dict[str, Any]]]  # each attempt's state
+    groups: list[list[dict[str, Any]]]  # each episode's state
     gap: float  # between the trainer's and the sampler's log-probs, for this version
     events: list[dict[str, Any]]
 
 
-class Engine(Protocol):
-    writer: Writer
+class InferenceEngine(Protocol):
+    sampler: Sampler
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None: ...
 
@@ -67,25 +68,24 @@ class Engine(Protocol):
 
 
 class BuiltinEngine:
-    def __init__(self, config: Config, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
-        self._model = load_model(info, config, hardware, longest, frozen=not config.lora)
+    def __init__(self, rollout: Rollout, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
+        layout = Parallel(tensor=rollout.tensor)
+        self._model = load_model(info, hardware, longest, layout)
         self._weights = dict(self._model.network.named_parameters()) | stored_buffers(self._model.network)
-        footprint = replace(MemoryEstimate.estimate(info, config, hardware, reference=False), optimizer=0)
-        self.writer = Writer(
-            self._model, template, config.rollout.cache_tokens or footprint.cache_tokens(), config.rollout.engine
-        )
+        memory = replace(MemoryEstimate.of(info, hardware, layout, samples=True), optimizer=0)
+        self.sampler = Sampler(self._model, template, rollout.cache_tokens or memory.cache_tokens(), rollout.engine)
         self._types: dict[str, Any] = {}
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         for name, whole in (item for bucket in buckets for item in bucket.items()):
             weight, self._types[name] = self._weights[name], whole.dtype
-            local(weight).copy_(placement_of(self._model, name, weight).cut(whole, self.writer.mesh))
+            local(weight).copy_(placement_of(self._model, name, weight).cut(whole, self.sampler.mesh))
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
         def read_back(name: str) -> Tensor:
             weight = self._weights[name]
             return (
-                placement_of(self._model, name, weight).join(local(weight), self.writer.mesh).to(self._types.get(name))
+                placement_of(self._model, name, weight).join(local(weight), self.sampler.mesh).to(self._types.get(name))
             )
 
         return {name: checksum(bits_of(read_back(name))) for name in names}
@@ -100,36 +100,38 @@ class BuiltinEngine:
         pass
 
 
-class Worker:
-    def __init__(self, setup: Setup, name: str, fetch: Callable[[Any], Bucket], reward: Reward | None = None) -> None:
+class RolloutWorker:
+    def __init__(self, setup: WorkerSetup, name: str, fetch: Callable[[Any], Bucket], reward: Reward | None) -> None:
         """`fetch` turns a handle into its bucket. `reward` is given where the trainer's own is at hand."""
-        rollout, self._trace, self._fetch = setup.config.rollout, Trace(name), fetch
-        layout = Parallel(tensor=1 if rollout.engine == "vllm" else rollout.tensor)
-        config = setup.config.model_copy(update={"parallel": layout, "recompute": False})
-        info, hardware = read_model_info(config), choose_hardware(config.device, config.precision)
-        template = Template(info.tokenizer, config, info.eos_ids)
+        rollout, runtime, self._trace, self._fetch = setup.rollout, setup.runtime, Trace(name), fetch
+        # The weights of an adapter arrive in float32, as those of a trained one are.
+        spec = replace(setup.policy, trainable=bool(setup.policy.lora), gradient_checkpointing=False)
+        info, hardware = read_model_info(spec), choose_hardware(runtime.device, runtime.precision)
+        template = Template(info.tokenizer, setup.prompting, info.eos_ids)
         if reward is None:
-            reward = Reward.of(config)
+            layout = Parallel(tensor=1 if rollout.engine == "vllm" else rollout.tensor)
+            reward = Reward.for_training(setup.reward, replace(runtime, layout=layout), setup.cost)
             reward.expect_columns(setup.columns)
             reward.load()
-        engine: Callable[..., Engine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
-        self._engine = engine(config, info, template, hardware, setup.longest)
-        self._producer = Producer(self._engine.writer, reward, self._trace, setup.trainer_state)
-        tf32 = config.tf32 and hardware.device.type == "cuda"
+        engine: Callable[..., InferenceEngine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
+        self._engine = engine(rollout, info, template, hardware, setup.longest)
+        self._rollouts = LocalRollouts(self._engine.sampler, reward, self._trace, setup.trainer_state)
+        settle_heap(hardware)
+        tf32 = runtime.tf32 and hardware.device.type == "cuda"
         self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0
 
-    def produce(self, task: Task) -> Delivery:
-        version, engine, trace = task.version, self._engine, self._trace
+    def run(self, request: Request, weights: Version) -> Delivery:
+        engine, trace = self._engine, self._trace
         trace.close_gap("wait")
-        if version.number != self._held:
+        if weights.number != self._held:
             with trace.span("sync"):
-                engine.load(tensors_of(self._fetch(handle)) for handle in version.buckets)
-                found = engine.checksums(version.checksums), engine.logprobs(version.probe)
-                self._held, self._gap = version.number, version.verify(*found, exact=self._exact)
-        groups = self._producer.produce(task.prompts, task.settings, task.key, task.first_place, version.number)
+                engine.load(tensors_of(self._fetch(handle)) for handle in weights.buckets)
+                found = engine.checksums(weights.checksums), engine.logprobs(weights.probe)
+                self._held, self._gap = weights.number, weights.verify(*found, exact=self._exact)
+        groups = self._rollouts.submit(request).groups
         engine.rest()
         with trace.span("send"):
-            states = [[attempt.state() for attempt in group] for group in groups]
+            states = [[episode.state() for episode in group] for group in groups]
         return Delivery(states, self._gap, trace.take())
 
     def close(self) -> None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from burnish.config.sections import Rollout
-from burnish.data.groups import Ids
+from burnish.data.groups import Ids, TokenSequence
 
 
 @dataclass(eq=False)
@@ -21,7 +22,15 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)  # at the temperature, over the whole vocabulary
     finished: bool = False
     truncated: bool = False
-    number: int = 0  # its place in the round
+    number: int = 0  # its place in the rollout batch
+
+    def as_sequence(self, score: float = 0.0) -> TokenSequence:
+        """The sampled ids themselves: text is never tokenised again."""
+        if len(self.ids) != len(self.logprobs):
+            raise RuntimeError(f"The sampler gave {len(self.ids)} tokens and {len(self.logprobs)} log-probs.")
+        sequence = TokenSequence.from_parts(self.prompt, self.ids, score)
+        sequence.attached["sampler_logprobs"] = torch.tensor(self.logprobs)
+        return sequence
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,6 @@ class SamplingParams:
         return text[: max(ends)] if ends else text
 
 
-class Sampler(Protocol):
+class SamplerBackend(Protocol):
     def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         """Finishes every sample with the policy's current weights."""

@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.config.schema import Config
+from burnish.config.sections import Rollout
 from burnish.data.template import Template
 from burnish.errors import InputError, SamplingError
 from burnish.model.adapters import add_adapter
@@ -28,9 +28,8 @@ from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
 from burnish.model.token_rows import end_names
 from burnish.parallel.mesh import Mesh
-from burnish.rollout.producer import Writer
-from burnish.sampling import vllm_process
-from burnish.sampling import weight_sync as updates
+from burnish.sampling import vllm_process, weight_sync
+from burnish.sampling.sampler import Sampler
 from burnish.sampling.samples import Sample, SamplingParams
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
@@ -38,8 +37,8 @@ _ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_C
 _ENVIRONMENT |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # or it wants a NUMA node for each rank
 
 
-def check_vllm(config: Config, info: ModelInfo, longest: int) -> None:
-    rollout, limit = config.rollout, getattr(info.text_config, "max_position_embeddings", None) or longest
+def check_vllm(rollout: Rollout, info: ModelInfo, longest: int, *, runs_here: bool) -> None:
+    limit = getattr(info.text_config, "max_position_embeddings", None) or longest
     if longest > limit and not rollout.allow_long and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise InputError(
             f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
@@ -48,13 +47,13 @@ def check_vllm(config: Config, info: ModelInfo, longest: int) -> None:
     others = [
         name for name in tensors if not name.endswith(("lora_A.weight", "lora_B.weight")) and ".score." not in name
     ]
-    if config.lora and (info.new_tokens or others):
+    if info.spec.lora and (info.new_tokens or others):
         raise InputError(
             f"rollout.engine: vLLM takes only an adapter's low-rank matrices, and this one also has "
             f"{others[0] if others else 'the rows of new tokens'}. "
             "Use rollout.engine=builtin, or start from a merged model."
         )
-    if config.cluster.address:  # it runs on other nodes
+    if not runs_here:
         return
     if rollout.python and not shutil.which(rollout.python):
         raise InputError(f"rollout.python: {rollout.python} is not a program. Name the python of vLLM's environment.")
@@ -95,27 +94,35 @@ class _Process:
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-class _VllmWriter(Writer):
+class _VllmSampler(Sampler):
     def __init__(self, info: ModelInfo, template: Template, process: _Process) -> None:
-        self._blueprint, self._template, self._process, self.mesh = info, template, process, Mesh()
+        self._max_length, self.template, self._process, self.mesh = info.max_length, template, process, Mesh()
 
     def _finish(self, samples: list[Sample], params: SamplingParams) -> list[Sample]:
-        own = params.settings
+        rollout = params.settings
         # Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits.
-        shared = {"n": 1, "temperature": float(own.temperature > 0), "top_p": own.top_p, "top_k": own.top_k, "min_p": 0}
-        shared |= {"repetition_penalty": own.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
+        shared = {
+            "n": 1,
+            "temperature": float(rollout.temperature > 0),
+            "top_p": rollout.top_p,
+            "top_k": rollout.top_k,
+            "min_p": 0,
+        }
+        shared |= {"repetition_penalty": rollout.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
         ends = {
             "ignore_eos": True,
             "stop_token_ids": sorted(params.eos_ids),
-            "stop": own.stop,
-            "detokenize": bool(own.stop),
+            "stop": rollout.stop,
+            "detokenize": bool(rollout.stop),
         }
         settings = [
             {**shared, **ends, "logprobs": 0, "skip_special_tokens": False, "seed": int(sample.random.integers(2**62))}
-            | {"max_tokens": sample.limit, "min_tokens": min(own.min_new_tokens, sample.limit)}
+            | {"max_tokens": sample.limit, "min_tokens": min(rollout.min_new_tokens, sample.limit)}
             for sample in samples
         ]
-        answers = self._process.call("sample", [s.prompt.tolist() for s in samples], settings, own.temperature or 1.0)
+        answers = self._process.call(
+            "sample", [s.prompt.tolist() for s in samples], settings, rollout.temperature or 1.0
+        )
         for sample, tokens in zip(samples, answers, strict=True):
             for token, logprob in tokens:
                 if not sample.finished:
@@ -125,35 +132,35 @@ class _VllmWriter(Writer):
 
 
 class VllmEngine:
-    def __init__(self, config: Config, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
-        self._config, self._blueprint, self._hardware, self._longest = config, info, hardware, longest
+    def __init__(self, rollout: Rollout, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
+        self._rollout, self._info, self._hardware, self._longest = rollout, info, hardware, longest
         self._dtype = str(hardware.dtype).removeprefix("torch.")
         self._home = tempfile.TemporaryDirectory(prefix="burnish-vllm-")
-        self._process = _Process(config.rollout.python or sys.executable, Path(self._home.name), config.rollout.timeout)
-        self.writer: Writer = _VllmWriter(info, template, self._process)
-        self._shares_gpu = hardware.device.type == "cuda" and not config.rollout.workers
+        self._process = _Process(rollout.python or sys.executable, Path(self._home.name), rollout.timeout)
+        self.sampler: Sampler = _VllmSampler(info, template, self._process)
+        self._shares_gpu = hardware.device.type == "cuda" and not rollout.workers
         self._loads = self._rank = 0
         self._received: dict[str, int] = {}  # each tensor's checksum as it came
         self._written: dict[str, tuple[int, int]] = {}  # and as vLLM should hold it, with its size
         with torch.device("meta"):
             self._skeleton = random_network(info)
-            if config.lora:
-                add_adapter(self._skeleton, config.lora, info.adapter.settings if info.adapter else None)
+            if info.spec.lora:
+                add_adapter(self._skeleton, info.spec.lora, info.adapter.settings if info.adapter else None)
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         self._loads += 1
         (folder := Path(self._home.name, str(self._loads))).mkdir()
-        (self._write_adapter if self._config.lora else self._write_model)(buckets, folder)
+        (self._write_adapter if self._info.spec.lora else self._write_model)(buckets, folder)
         if self._loads == 1:
-            self._process.call("start", self._options(self._blueprint.path if self._config.lora else str(folder)))
-        if self._config.lora:
+            self._process.call("start", self._options(self._info.path if self._info.spec.lora else str(folder)))
+        if self._info.spec.lora:
             self._process.call("use_adapter", str(folder), self._loads)
         elif self._loads > 1:
             self._process.call("reload", str(folder))
         shutil.rmtree(folder.with_name(str(self._loads - 1)), ignore_errors=True)
 
     def _record(self, name: str, received: Tensor, written: Tensor) -> None:
-        self._received[name] = updates.checksum(updates.bits_of(received))
+        self._received[name] = weight_sync.checksum(weight_sync.bits_of(received))
         self._written[name] = vllm_process.checksum(written, self._dtype), written.numel()
 
     def _write_model(self, buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
@@ -168,7 +175,7 @@ class VllmEngine:
                 folder / f"model-{index}.safetensors",
                 {"format": "pt"},
             )
-        config = copy.deepcopy(self._blueprint.config)
+        config = copy.deepcopy(self._info.config)
         config.architectures = [type(self._skeleton).__name__]
         tied = not all(f"{end}.weight" in self._written for end in end_names(self._skeleton))
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
@@ -189,21 +196,21 @@ class VllmEngine:
         (folder / "adapter_config.json").write_text(json.dumps(settings))
 
     def _options(self, model: str) -> dict[str, Any]:
-        config, rollout, on_gpu = self._config, self._config.rollout, self._hardware.device.type == "cuda"
-        self._blueprint.tokenizer.save_pretrained(tokenizer := Path(self._home.name, "tokenizer"))
-        longest = max(self._longest, updates.probe_length(self._blueprint) + 1)
+        rollout, on_gpu = self._rollout, self._hardware.device.type == "cuda"
+        self._info.tokenizer.save_pretrained(tokenizer := Path(self._home.name, "tokenizer"))
+        longest = max(self._longest, weight_sync.probe_length(self._info) + 1)
         options = {
             **{"model": model, "tokenizer": str(tokenizer), "skip_tokenizer_init": not rollout.stop},
-            **{"dtype": self._dtype, "trust_remote_code": config.trust_remote_code},
+            **{"dtype": self._dtype, "trust_remote_code": self._info.spec.trust_remote_code},
             **{"generation_config": "vllm", "logprobs_mode": "raw_logprobs", "enable_prefix_caching": True},
             **{"max_model_len": longest, "tensor_parallel_size": rollout.tensor, "enforce_eager": not on_gpu},
         }
-        if longest > getattr(self._blueprint.text_config, "max_position_embeddings", longest):
+        if longest > getattr(self._info.text_config, "max_position_embeddings", longest):
             options["hf_overrides"] = {"max_position_embeddings": longest}  # its rotary table has this length
         if on_gpu:
             share = rollout.gpu_share or (0.4 if self._shares_gpu else 0.85)
             options |= {"gpu_memory_utilization": share, "enable_sleep_mode": self._shares_gpu}
-        if config.lora:
+        if self._info.spec.lora:
             options |= {
                 "enable_lora": True,
                 "max_lora_rank": next((r for r in _LORA_RANKS if r >= self._rank), 512),

@@ -10,15 +10,21 @@ from burnish.store.checksums import has_checksum, weight_files
 from burnish.store.record import Record, saved_config
 
 
-def upgrade(checkpoint: Checkpoint, temperature: float) -> dict[str, Any]:
-    """A checkpoint's state in today's format. `temperature` is the run's."""
+def upgrade(checkpoint: Checkpoint, temperature: float, *, rows_differ: bool) -> dict[str, Any]:
+    """A checkpoint's state in today's format. `temperature` is the run's, and its rows may now read differently."""
     state = checkpoint.state()
-    if checkpoint.manifest["format"] == 1:
-        state.setdefault("loss_scales", [])
-        if "round" in (method := state["method"]):
-            method["round"] = [{"temperature": temperature, **batch} for batch in method["round"]]
-            state["method"] = {"normalizer": {}, "ahead": [], **method}
-    return state
+    if checkpoint.manifest["format"] > 1:
+        return state
+    # DPO's reference log-probs are computed again, since the tokens may have changed.
+    method = {"normalizer": {}, "reference": {}, "round": [], "ahead": [], **state["method"]}
+    for batch in method["round"]:
+        batch.setdefault("temperature", temperature)
+        batch["metrics"] = {"logprob_gap": 0.0, "staleness": 0, **batch["metrics"]}
+        for sequence in (sequence for group in batch["groups"] for sequence in group):
+            sequence["stale"] = sequence["attached"].pop("stale", None) is not None
+    for entry in method["ahead"] if rows_differ else ():
+        entry.pop("groups", None)  # they may be of other prompts
+    return {"loss_scales": [], **state, "method": method}
 
 
 def infer_record(run: Path) -> Record:

@@ -97,20 +97,20 @@ def narrow_weights(folder: Path, precision: str) -> None:
 def _merge(adapter: Path, draft: Path, trust: bool) -> None:
     import torch
 
-    from burnish.config.loading import load_config
     from burnish.model.adapters import read_adapter_settings
     from burnish.model.info import read_model_info
     from burnish.model.loading import assemble
     from burnish.model.saving import save_network
     from burnish.model.score_card import ScoreCard
+    from burnish.model.spec import ModelSpec
 
     card = ScoreCard.read(str(adapter))
     scores = card or read_adapter_settings(str(adapter / "adapter_config.json")).get("task_type") == "SEQ_CLS"
-    head = {"method": "reward", "lm_coef": float(bool(card and card.language_head))} if scores else {}
-    info = read_model_info(load_config({"model": adapter, "data": "none", "trust_remote_code": trust, **head}))
+    heads = (card or ScoreCard()).heads if scores else "language"
+    info = read_model_info(ModelSpec(str(adapter), heads=heads, trainable=False, trust_remote_code=trust))
     if card:  # an adapter has no config of its own to keep the pad token in
         info.config.pad_token_id = info.text_config.pad_token_id = info.tokenizer.pad_token_id
-    network, _, _ = assemble(info, None, torch.float32, needs_head=True)
+    network, _, _ = assemble(info, torch.float32)
     save_network(network, info, draft)
     if card:
         card.write(draft)
@@ -133,7 +133,7 @@ def _add_prompting(draft: Path, keys: dict[str, Any], trust: bool) -> None:
         settings = GenerationConfig.from_pretrained(draft) if has_settings else GenerationConfig()
     stops = frozenset([*as_list(settings.eos_token_id), *as_list(tokenizer.eos_token_id), *config.rollout.eos_ids])
     if tokenizer.chat_template:
-        Template(tokenizer, config, stops)
+        Template(tokenizer, config.prompting, stops)
         tokenizer.save_pretrained(draft)
     if has_settings or not ScoreCard.read(str(draft)):
         save_generation_config(settings, stops, draft)
@@ -158,4 +158,5 @@ def save_base(info: "ModelInfo", target: Path) -> None:
     if (target / "config.json").exists():
         return
     with new_folder(target) as draft:
-        save_network(pretrained_network(replace(info, heads="language"), torch.float32)[0], info, draft)
+        base = replace(info, spec=replace(info.spec, heads="language"))
+        save_network(pretrained_network(base, torch.float32)[0], info, draft)

@@ -25,7 +25,7 @@ def model_names(config: Config) -> dict[str, str]:
     names = {"model": config.model, "tokenizer": config.tokenizer, "bspo.model": config.bspo and config.bspo.model}
     if config.critic.model not in ("auto", "policy", "reward", "head"):
         names["critic.model"] = config.critic.model
-    for key, parts in (("reward", config.reward), ("safety.cost", config.safety and config.safety.cost)):
+    for key, parts in (("reward", config.reward), ("safety.cost", config.costs)):
         for index, part in enumerate(parts or ()):
             if isinstance(part.source, str) and part.source.startswith(_SCORER):
                 names[f"{key}.{index}.source"] = part.source.removeprefix(_SCORER)
@@ -38,7 +38,7 @@ def with_models(config: Config, names: dict[str, str]) -> Config:
             return value
         if isinstance(owner, list):
             return [replaced(item, path[1:], value) if str(at) == path[0] else item for at, item in enumerate(owner)]
-        return owner.model_copy(update={path[0]: replaced(getattr(owner, path[0]), path[1:], value)})
+        return owner.updated({path[0]: replaced(getattr(owner, path[0]), path[1:], value)})
 
     for key, name in names.items() - model_names(config).items():
         config = replaced(config, key.split("."), _SCORER + name if key.endswith(".source") else name)

@@ -27,7 +27,7 @@ def function_digests(config: Config) -> dict[str, str]:
     """By the words that name each in a message."""
     lists: dict[str, list[Any]] = {
         "reward": [part.source for part in config.reward or ()],
-        "safety.cost": [part.source for part in config.safety.cost] if config.safety else [],
+        "safety.cost": [part.source for part in config.costs],
         "objective": [config.objective],
         "data.layout": [source.layout for source in config.data],
         "ptx.data.layout": [source.layout for source in config.ptx.data] if config.ptx else [],

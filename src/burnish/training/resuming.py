@@ -34,30 +34,34 @@ PROMPTING = ("system_prompt", "template_kwargs", "rollout.stop", "rollout.eos_id
 _WANDB = ("log.project", "log.name", "log.group")
 
 
-def hold_settings(saved: Config, config: Config, *, took_from_run: bool) -> None:
+def with_stored_settings(config: Config, saved: Config, *, took_from_run: bool) -> Config:
     """Fills in the stored settings that `config` leaves out. A model from another run brought its prompting."""
-    from_the_model = PROMPTING if took_from_run else ()
-    if held := _take(saved, config, [*_HELD, "overlong", *from_the_model]):
+    config, held = _take(saved, config, [*_HELD, "overlong", *(PROMPTING if took_from_run else ())])
+    if held:
         note(f"The run keeps its stored {held}.")
+    return config
 
 
-def take_prompting(config: Config, model: str) -> None:
+def prompted_as(config: Config, model: str) -> Config:
     """A run's model is prompted as it was trained, except where `config` says otherwise."""
-    if (saved := config_of_run(model)) and (taken := _take(saved, config, list(PROMPTING))):
-        note(f"From the run of {model} come {taken}.")
+    if saved := config_of_run(model):
+        config, taken = _take(saved, config, list(PROMPTING))
+        if taken:
+            note(f"From the run of {model} come {taken}.")
+    return config
 
 
-def _take(saved: Config, config: Config, keys: list[str]) -> str:
-    """Returns the settings that changed, as they are written in a command."""
+def _take(saved: Config, config: Config, keys: list[str]) -> tuple[Config, str]:
+    """Also returns the settings that changed, as they are written in a command."""
     stored, taken = flatten(saved.as_dict()), []
     for key in keys:
         section, _, name = key.rpartition(".")
-        before, now = (attrgetter(section)(own) if section else own for own in (saved, config))
+        before, now = (attrgetter(section)(side) if section else side for side in (saved, config))
         if before and now and _can_take(key, saved, config) and getattr(before, name) != getattr(now, name):
-            setattr(now, name, getattr(before, name))
-            if getattr(now, name) is not None:
+            config = config.updated({key: getattr(before, name)})
+            if getattr(before, name) is not None:
                 taken.append(f"{key}={to_json(stored[key]):.80}" if key in stored else key)
-    return ", ".join(taken)
+    return config, ", ".join(taken)
 
 
 def _can_take(key: str, saved: Config, config: Config) -> bool:
@@ -74,14 +78,11 @@ def _can_take(key: str, saved: Config, config: Config) -> bool:
     return key not in _WANDB or "wandb" in config.log.trackers
 
 
-def keep_automatic_choices(saved: Config, config: Config) -> None:
-    """Once the number of ranks is known, since the budgets depend on it."""
-    if (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks):
-        config.micro_tokens = config.micro_tokens or saved.micro_tokens
-        config.rollout.cache_tokens = config.rollout.cache_tokens or saved.rollout.cache_tokens
-    config.precision = saved.precision if config.precision == "auto" else config.precision
-    config.reward = config.reward or saved.reward
-    config.template_date = config.template_date or saved.template_date
+def with_earlier_choices(config: Config, saved: Config) -> Config:
+    """What the run's first plan chose. The budgets hold only for as many ranks as they were chosen for."""
+    same_ranks = (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks)
+    keys = ["precision", "reward", "template_date", *(("micro_tokens", "rollout.cache_tokens") if same_ranks else ())]
+    return config.updated({key: attrgetter(key)(saved) for key in keys if attrgetter(key)(config) in (None, "auto")})
 
 
 def refuse_changes(saved: Config, config: Config) -> None:
@@ -101,5 +102,5 @@ def refuse_changes(saved: Config, config: Config) -> None:
 def _settings(config: Config) -> dict[str, Any]:
     changes: dict[str, Any] = {"reward": config.reward and [part.lasting() for part in config.reward]}
     if config.safety:
-        changes["safety"] = config.safety.model_copy(update={"cost": [part.lasting() for part in config.safety.cost]})
-    return flatten(config.model_copy(update=changes).as_dict())
+        changes["safety.cost"] = [part.lasting() for part in config.safety.cost]
+    return flatten(config.updated(changes).as_dict())

@@ -10,7 +10,7 @@ from burnish.observe.logs import StepLog
 from burnish.observe.terminal import format_metrics, note
 from burnish.reporting.advice import Advisor
 from burnish.reporting.trackers import tracking
-from burnish.training.method import Evaluation
+from burnish.training.batches import Evaluation
 from burnish.training.run_folder import RunFolder
 
 Record = dict[str, Any]

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config import sections
-from burnish.engine.passes import run_pass
-from burnish.engine.step import Learners
+from burnish.engine.step import optim_step
 from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
 from burnish.observe.terminal import note, progress
+from burnish.observe.trace import Trace
 from burnish.parallel.mesh import current_mesh
+from burnish.reporting.advice import dropped_rows
 from burnish.seeds import seed_everything
 from burnish.signals import stop_requests
 from burnish.store.checkpoints import Checkpoint
 from burnish.store.upgrade import upgrade
 from burnish.training.checkpoints import prune, save_checkpoint
 from burnish.training.export import copy_model
-from burnish.training.method import Method
+from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
+from burnish.training.optimizers import Optimizers
 from burnish.training.run_folder import RunFolder
 from burnish.training.run_logger import RunLogger
 
@@ -32,9 +35,9 @@ class Outcome:
     evaluations: list[dict[str, Any]]  # on the data that the run evaluates on now
 
 
-def train(method: Method, folder: RunFolder) -> Outcome:
-    config, total, once = method.config, method.total_steps, current_mesh().patient.once
-    last, is_finished = (None, False) if config.afresh else once(lambda: _starting_point(method, folder))
+def train(job: Job, folder: RunFolder) -> Outcome:
+    config, total, once = job.config, job.total_steps, current_mesh().patient.once
+    last, is_finished = (None, False) if config.afresh else once(lambda: _starting_point(job, folder))
     if is_finished:
         note(f"This run finished at step {total}. Raise steps to train on.")
         if edited := once(folder.edited_functions):
@@ -45,7 +48,7 @@ def train(method: Method, folder: RunFolder) -> Outcome:
         once(lambda: folder.tidy(config, total))  # a kill may have cut its tidying short
         once(lambda: prune(folder.checkpoints, total, config.checkpoint.keep))
     else:
-        last = Loop(method, folder, last).run()
+        last = Trainer(job, folder, last).fit()
     if last and last.step == total:
         once(lambda: _write_result(folder, last, config.save_precision))
     elif last:
@@ -53,11 +56,11 @@ def train(method: Method, folder: RunFolder) -> Outcome:
     return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.current_evaluations(config)))
 
 
-def _starting_point(method: Method, folder: RunFolder) -> tuple[Checkpoint | None, bool]:
+def _starting_point(job: Job, folder: RunFolder) -> tuple[Checkpoint | None, bool]:
     """The checkpoint to go on from, and whether the run ends there."""
-    last = folder.last_checkpoint(method.config, method.total_steps)
-    checkpoint = last or folder.resume_point(method.total_steps)
-    if checkpoint and not method.has_same_data(checkpoint):
+    last = folder.last_checkpoint(job.config, job.total_steps)
+    checkpoint = last or folder.resume_point(job.total_steps)
+    if checkpoint and not job.datasets.were_trained_on(checkpoint):
         raise InputError(
             f"data: the rows or their template differ from those that {folder.path} was trained on. Restore them to "
             f"resume, start a new run from it with model={folder.path} and another output, or set afresh=true."
@@ -72,19 +75,20 @@ def _write_result(folder: RunFolder, checkpoint: Checkpoint, precision: str) -> 
         folder.mark_result(checkpoint.step, precision)
 
 
-class Loop:
-    def __init__(self, method: Method, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        self.method, self.folder, self.config, self.total = method, folder, method.config, method.total_steps
+class Trainer:
+    def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        self.job, self.folder, self.config, self.total = job, folder, job.config, job.total_steps
         self.checkpoint, self.step, self.skips = checkpoint, checkpoint.step if checkpoint else 0, 0
         self.between_steps, self.ranks, self.leads = True, current_mesh().world, current_mesh().leads
+        self.trace = Trace(f"trainer {self.ranks.rank}")
         seed_everything(self.config.seed, 0)
-        with method.trace.span("load"):
-            method.load(checkpoint.path if checkpoint else None)
-        self.learners = Learners(method.learners(), self.config.parallel, self.config.start_step)
+        with self.trace.span("load"):
+            self.loaded = LoadedJob(job, self.trace, checkpoint.path if checkpoint else None)
+        self.optimizers = Optimizers(self.loaded.run.optimizers, job.steps_per_epoch)
         if checkpoint:
-            state = upgrade(checkpoint, self.config.rollout.temperature)
-            self.learners.restore(state, checkpoint.path)
-            method.restore(state["method"])
+            state = upgrade(checkpoint, self.config.rollout.temperature, rows_differ=job.datasets.stored.rows_differ)
+            self.optimizers.restore(state, checkpoint.path)
+            self.loaded.restore(state["method"])
             self.skips = state["skips"]
             note(f"Resuming from step {self.step}.")
             if (planned := checkpoint.manifest["steps"]) != self.total:
@@ -92,18 +96,19 @@ class Loop:
                     f"The run goes to step {self.total}, not {planned}: the schedule is stretched to fit from here on."
                 )
         else:
-            self.learners.borrow_states()
+            self.optimizers.borrow_states()
         edited = self.ranks.once(folder.edited_functions) if checkpoint else []
         current_mesh().patient.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
-        self.journal = RunLogger(folder, self.config, self.total, writes=self.leads)
+        self.logger = RunLogger(folder, self.config, self.total, writes=self.leads)
         if edited:
             text = f"The function of {', '.join(edited)} has changed. Steps up to {self.step} used the old one."
-            self.journal.warn(self.step, {"edited_function": text})
+            self.logger.warn(self.step, {"edited_function": text})
 
-    def run(self) -> Checkpoint | None:
+    def fit(self) -> Checkpoint | None:
         config = self.config
-        with stop_requests() as stop, self.journal.opened(self.step):
-            self.journal.warn(0, self.method.data_warnings() if self.step == 0 else {})
+        with stop_requests() as stop, self.logger.opened(self.step):
+            if self.step == 0:
+                self.logger.warn(0, dropped_rows(sum(part.kept for part in self.job.data.parts), self.job.data.dropped))
             if self.ranks.once(self.owes_evaluation):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
                 self.evaluate()
@@ -120,7 +125,7 @@ class Loop:
                         raise
             self.save()
             self.agree(True)
-            self.journal.report()  # with the last evaluation
+            self.logger.report()  # with the last evaluation
         self.ranks.wait()
         if self.step < self.total:
             if self.step > self.saved_step:
@@ -143,7 +148,7 @@ class Loop:
 
     def agree(self, stopping: bool) -> bool:
         """Whether any rank is stopping. The same exchange brings their traces together."""
-        trace = self.method.trace
+        trace = self.trace
         replies = self.ranks.gather((stopping, trace.take()))
         if self.leads:
             trace.add([event for _, events in replies for event in events])
@@ -151,33 +156,29 @@ class Loop:
         return any(wish for wish, _ in replies)
 
     def due(self, settings: sections.Eval | sections.Checkpoint) -> bool:
-        periods = (settings.every, settings.every_epochs * self.method.steps_per_epoch)
+        periods = (settings.every, settings.every_epochs * self.job.steps_per_epoch)
         overall = self.config.start_step + self.step
         return self.step in (0, self.total) or any(period and overall % period == 0 for period in periods)
 
     def train_step(self) -> dict[str, Any]:
-        start, step, config, trace = time.perf_counter(), self.step + 1, self.config, self.method.trace
+        start, step, config = time.perf_counter(), self.step + 1, self.config
         seed_everything(config.seed, step)
-        work = self.method.work(step)
-        self.between_steps = False  # the method has moved on, and the weights have not
-        with trace.span("train"):
-            scale = self.learners.loss_scale
-            tallies = [run_pass(part, config.micro_tokens or 1, None, scale(part.model)) for part in work.passes]
-        measured = [tally.metrics() for tally in tallies]
-        loss = sum(part.weight * own["loss"] for part, own in zip(work.passes, measured, strict=True))
+        batch, described, samples = self.loaded.batches.next(step)
+        self.between_steps = False  # the batches have moved on, and the weights have not
+        measured = self.loaded.algorithm.backward(batch, step)
+        rates = self.optimizers.learning_rates(config.start_step + self.step, config.start_step + self.total)
         every = config.log.statistics_every
-        with trace.span("update"):
-            update = self.learners.update(self.step, self.total, loss, statistics=bool(every) and step % every == 0)
-            if update.applied:
-                work.after_update()
+        with self.trace.span("update"):
+            update = optim_step(rates, measured["loss"], statistics=bool(every) and step % every == 0)
+            for hook in self.loaded.run.after_update if update.applied else ():
+                hook()
 
         self.between_steps = True
         self.step, self.skips = step, 0 if update.applied else self.skips + (not update.rescaled)
-        metrics = {"step": step, "loss": loss, **update.metrics, **work.metrics}
-        metrics |= {name: value for part in measured for name, value in part.items() if name != "loss"}
-        metrics |= {"computed_tokens": tallies[0].computed_tokens, "skipped": int(not update.applied)}
+        metrics = {"step": step, "loss": measured["loss"], **update.metrics, **described, **measured}
+        metrics["skipped"] = int(not update.applied)
         metrics["seconds"] = time.perf_counter() - start
-        self.journal.step(metrics, work.samples, update.statistics)
+        self.logger.step(metrics, samples, update.statistics)
         if update.rescaled:
             note(f"Skipped step {step}, whose gradient overflowed, and lowered the loss scale.")
         elif not update.applied:
@@ -197,9 +198,9 @@ class Loop:
         if not self.config.evaluates:
             return
         seed_everything(self.config.seed, -1)
-        with self.method.trace.span("evaluate"):
-            result = self.method.evaluate()
-        self.journal.evaluation(self.step, result)
+        with self.trace.span("evaluate"):
+            result = self.loaded.batches.evaluate(self.step)
+        self.logger.evaluation(self.step, result)
 
     def save(self) -> None:
         if not (self.config.save and self.between_steps and self.step > self.saved_step):
@@ -208,14 +209,14 @@ class Loop:
         origin = self.folder.origin
 
         def write(draft: Path) -> dict[str, Any]:
-            self.method.save(draft)
+            self.loaded.save(draft)
             self.ranks.wait()
             self.ranks.once(lambda: origin.inputs.name_bases(draft))
-            return {**self.learners.state(draft), "method": self.method.state(), "skips": self.skips}
+            return {**self.optimizers.state(draft), "method": self.loaded.state(), "skips": self.skips}
 
-        with self.method.trace.span("save"):
-            self.journal.sync()  # a checkpoint must never be ahead of the logs
-            facts = {"steps": self.total, "data": self.method.fingerprint, "columns": self.config.columns}
+        with self.trace.span("save"):
+            self.logger.sync()  # a checkpoint must never be ahead of the logs
+            facts = {"steps": self.total, "data": self.job.datasets.fingerprint, "columns": self.config.columns}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write, private=origin.private)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
-            self.journal.report()
+            self.logger.report()

@@ -61,7 +61,7 @@ def reason_in_config(model: Model, longest: int) -> str | None:
     config = model.info.text_config
     if not model.network._can_set_attn_implementation():
         return "it has attention code of its own"
-    if model.info.heads != "score" and not is_linear(model.network.get_output_embeddings()):
+    if model.info.spec.heads != "score" and not is_linear(model.network.get_output_embeddings()):
         return "its output layer is not a plain linear one"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -94,7 +94,7 @@ def _sequences(vocabulary: int, longest: int) -> list[TokenSequence]:
 
 
 def _outputs(model: Model, sequences: list[TokenSequence]) -> Tensor:
-    if model.info.heads != "score":
+    if model.info.spec.heads != "score":
         return torch.cat([result.logprobs for result in model.run(sequences, Outputs())])
     scores = torch.cat([result.scores for result in model.run(sequences, Outputs(logprobs=False, scores=True))])
     return scores / model.network.score.weight.norm()  # a new head is small, and would hide a difference

@@ -29,6 +29,10 @@ class StoredData:
         self.format1 = read_as_format1() if is_continued and _is_format1(self._file.parent) else None
         self._rows = self.format1.held_out if self.format1 else self._read_rows() if is_continued else None
 
+    @property
+    def rows_differ(self) -> bool:
+        return bool(self.format1 and self.format1.changed_rows)
+
     def _read_rows(self) -> list[list[int]] | None:
         stored = json.loads(self._file.read_text(encoding="utf-8")) if self._file.is_file() else {}
         return stored["rows"] if stored.get("data") == [part.fingerprint for part in self._parts] else None

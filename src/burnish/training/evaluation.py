@@ -3,49 +3,50 @@
 from functools import partial
 from typing import Any
 
+from burnish.algorithms.models import policy_spec
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.model.info import read_model_info
+from burnish.model.info import ModelInfo, model_folder, read_model_info
+from burnish.model.score_card import ScoreCard
 from burnish.objectives.estimates import normal_interval
 from burnish.observe.terminal import note
-from burnish.recipes.base import Recipe
-from burnish.recipes.jobs import build_recipe
-from burnish.recipes.ranks import on_ranks
+from burnish.observe.trace import Trace
 from burnish.store.record import saved_config
 from burnish.store.result import read_record, run_of
+from burnish.training.batches import Evaluation
 from burnish.training.inputs import Inputs, with_results
-from burnish.training.method import Evaluation
+from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 from burnish.training.origin import evaluation_label
-from burnish.training.resuming import take_prompting
+from burnish.training.ranks import on_ranks
+from burnish.training.resuming import prompted_as
 
 
 def run_evaluation(config: Config) -> dict[str, Any]:
     """With `eval.against`, also that model's metrics, and the difference in the main one."""
-    config = config.model_copy(update={"data": config.eval_data or config.data, "eval_data": None})
+    config = config.updated({"data": config.eval_data or config.data, "eval_data": None})
     against = config.eval.against
     if config.method == "dpo" and config.dpo.variant in ("dpo", "ipo"):
-        config.eval = config.eval.model_copy(update={"against": _reference(config)})
+        config = config.updated({"eval.against": _reference(config)})
         against = None
-    ours = _prompted_as(config, config.model)
+    ours = prompted_as(config, config.model)
     if not against:
         return _evaluate(ours).metrics
     # A model that is no run is given the same prompts.
-    other = _prompted_as(config, against if run_of(against) else config.model)
-    other = other.model_copy(update={"model": against, "tokenizer": None, "from_scratch": False})
-    read_model_info(other)  # a wrong name fails before the first evaluation
+    other = prompted_as(config, against if run_of(against) else config.model)
+    other = other.updated({"model": against, "tokenizer": None, "from_scratch": False})
+    _info(other, against)  # a wrong name fails before the first evaluation
     return _compared(_evaluate(ours), _evaluate(other))
 
 
-def _prompted_as(config: Config, model: str) -> Config:
-    config = config.model_copy(update={"rollout": config.rollout.model_copy()})
-    take_prompting(config, model)
-    return config
+def _info(config: Config, model: str) -> ModelInfo:
+    return read_model_info(policy_spec(config.updated({"model": model})))
 
 
 def _reference(config: Config) -> str:
     """DPO's figures compare the model with the one that it started from."""
     if against := config.eval.against:
-        ours, theirs = read_model_info(config), read_model_info(config.model_copy(update={"model": against}))
+        ours, theirs = _info(config, config.model), _info(config, against)
         if not theirs.tokenizer.get_vocab().items() <= ours.tokenizer.get_vocab().items():
             raise InputError(f"eval.against: {against} is DPO's reference, but its vocabulary is not the model's.")
         return against
@@ -54,7 +55,7 @@ def _reference(config: Config) -> str:
     if run and saved and not saved.from_scratch:
         note(f"The reference is the model that the run started from: {saved.model}.")
         return Inputs(run).starting_model(saved.model, read_record(run))
-    if (info := read_model_info(config)).adapter:
+    if (info := _info(config, config.model)).adapter:
         note(f"The reference is the adapter's base: {info.path}.")
         return info.path
     raise InputError(
@@ -64,14 +65,16 @@ def _reference(config: Config) -> str:
 
 
 def _evaluate(config: Config) -> Evaluation:
-    return on_ranks(_evaluate_here, partial(build_recipe, training=False), with_results(config))
+    if config.method == "reward" and (card := ScoreCard.read(model_folder(config.model))):  # as `score` would run it
+        unset = [key for key in ("chat_template", "system_prompt", "template_kwargs") if not config.is_set(key)]
+        config = config.updated({"reward_model.kind": card.kind, **{key: getattr(card, key) for key in unset}})
+    return on_ranks(_evaluate_here, partial(Job, training=False), with_results(config))
 
 
-def _evaluate_here(recipe: Recipe[Any]) -> Evaluation:
-    label = evaluation_label(recipe.config, recipe.data.fingerprint)
-    note(f"Evaluating {recipe.config.model} by {recipe.config.method} on {label['data']}.")
-    recipe.load(None)
-    result = recipe.evaluate()
+def _evaluate_here(job: Job) -> Evaluation:
+    label = evaluation_label(job.config, job.data.fingerprint)
+    note(f"Evaluating {job.config.model} by {job.config.method} on {label['data']}.")
+    result = LoadedJob(job, Trace()).batches.evaluate(0)
     result.metrics |= label
     return result
 

@@ -1,0 +1,38 @@
+"""The models that most methods need."""
+
+from burnish.config.schema import Config
+from burnish.model.info import ModelInfo
+from burnish.model.spec import Heads, ModelSpec
+
+
+def policy_spec(config: Config) -> ModelSpec:
+    heads: Heads = "language" if config.method != "reward" else "both" if config.lm_coef else "score"
+    return ModelSpec(
+        config.model,
+        tokenizer=config.tokenizer,
+        heads=heads,
+        lora=config.lora,
+        freeze_backbone=config.reward_model.freeze_backbone,
+        gradient_checkpointing=config.recompute,
+        from_scratch=config.from_scratch,
+        pretrains=config.method == "pretrain",
+        max_length=config.max_length,
+        eos_ids=tuple(config.rollout.eos_ids),
+        eager=config.runtime.eager,
+        trust_remote_code=config.trust_remote_code,
+    )
+
+
+def reference_spec(policy: ModelInfo) -> ModelSpec:
+    """The policy as it started. Under LoRA it takes no memory of its own."""
+    return policy.spec.frozen(is_reference=True)
+
+
+def token_mismatch(policy: ModelInfo, other: ModelInfo, longest: int) -> str | None:
+    """Why `other` cannot read the policy's token ids, if it cannot."""
+    ours, theirs = policy.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if other.vocabulary < policy.vocabulary or not ours.items() <= theirs.items():
+        return "the vocabularies differ"
+    if other.max_length < longest and not getattr(other.text_config, "rope_parameters", None):
+        return f"it has only {other.max_length} positions for up to {longest} tokens"
+    return None

@@ -1,0 +1,97 @@
+"""One model behind a few calls. Every rank makes the same calls with the same groups, and gets the same results."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from burnish.config.layout import Parallel
+from burnish.config.sections import Optim
+from burnish.data.groups import Group
+from burnish.engine.loading import load_model
+from burnish.engine.optimizer import LossScaler, Optimizer
+from burnish.engine.passes import Loss, MetricAccumulator, Metrics, run_pass
+from burnish.model.forward import Model
+from burnish.model.hardware import Hardware
+from burnish.model.info import ModelInfo
+from burnish.objectives.terms import Outputs, TokenResults
+from burnish.observe.trace import Trace
+from burnish.parallel.saving import save_model
+
+_LOGPROBS = Outputs()
+
+
+@dataclass(eq=False)
+class ModelEngine:
+    info: ModelInfo
+    hardware: Hardware
+    longest: int  # the most tokens that a sequence may have
+    micro_tokens: int
+    layout: Parallel = field(default_factory=Parallel)
+    trace: Trace = field(default_factory=Trace)
+    model: Model = field(init=False)
+    scaler: LossScaler | None = field(default=None, init=False)  # under fp16, for all of the model's optimizers
+
+    def load(self, folder: Path | None = None) -> Self:
+        """The starting weights, or those that `save` wrote to `folder`."""
+        self._random_start = torch.get_rng_state()
+        self.model = load_model(self.info, self.hardware, self.longest, self.layout, folder)
+        return self
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, folder)
+
+    def reference(self) -> Self:
+        """The model as it started, frozen. Under LoRA it shares this one's weights."""
+        reference = replace(self, info=replace(self.info, spec=self.info.spec.frozen(is_reference=True)))
+        if self.model.adapter:
+            reference.model = self.model.as_it_started()
+            return reference
+        if self.info.from_scratch:  # the same random weights
+            torch.set_rng_state(self._random_start)
+        return reference.load()
+
+    def forward(self, groups: Sequence[Group], outputs: Outputs = _LOGPROBS) -> list[TokenResults]:
+        """Without gradients, for each sequence in turn."""
+        with self.trace.span("infer"):
+            return self.model.infer_groups([group for group in groups if group], outputs, self.micro_tokens)
+
+    def forward_backward(self, groups: Sequence[Group], loss: Loss, weight: float = 1.0) -> Metrics:
+        """Accumulates gradients. One call takes the whole step, because it counts the divisors."""
+        with self.trace.span("train"):
+            scale = self.scaler.value if self.scaler else 1.0
+            totals = run_pass(self.model, groups, loss, self.micro_tokens, scale=scale * weight)
+        metrics = totals.metrics()
+        return metrics | {"loss": weight * metrics["loss"], "computed_tokens": totals.computed_tokens}
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Sequence[Group]], loss: Loss) -> Metrics:
+        """The loss and its metrics over all the batches together."""
+        totals = MetricAccumulator()
+        for groups in batches:
+            run_pass(self.model, groups, loss, self.micro_tokens, totals)
+        return totals.metrics()
+
+    def optimizer(self, settings: Optim, parameters: torch.nn.Module | None = None, prefix: str = "") -> Optimizer:
+        """Of the model's trained weights, or of `parameters` such as its value head."""
+        if self.hardware.dtype == torch.float16 and not self.scaler:
+            self.scaler = LossScaler(settings.loss_scale, settings.loss_scale.initial)
+        weights = dict(parameters.named_parameters()) if parameters else None
+        return Optimizer(self.model, settings, weights, self.layout, prefix=prefix, scaler=self.scaler)
+
+    def add_value_head(self, width: int) -> torch.nn.Module:
+        """Outside the network, so that the saved model stays a plain one. It starts at zero."""
+        inputs = self.model.network.get_output_embeddings().in_features
+        head = self.model.value_head = torch.nn.Linear(inputs, width, device=self.hardware.device)
+        for weight in head.parameters():
+            torch.nn.init.zeros_(weight)
+        return head
+
+
+def summed(first: Metrics, *others: Metrics) -> Metrics:
+    """Of several calls of `forward_backward` in one step. The count of tokens is the first's."""
+    merged = {name: value for metrics in (first, *others) for name, value in metrics.items()}
+    loss = sum(metrics["loss"] for metrics in (first, *others))
+    return merged | {"loss": loss, "computed_tokens": first["computed_tokens"]}

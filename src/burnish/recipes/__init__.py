@@ -1,1 +1,0 @@
-"""One file per method: it picks the source, the models and the objective."""

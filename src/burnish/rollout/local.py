@@ -1,0 +1,77 @@
+"""What gives episodes, and the form of it that samples and scores in this process."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, Self
+
+from burnish.config.sections import Rollout
+from burnish.data.prompts import Prompt
+from burnish.observe.trace import Trace
+from burnish.rewards.base import Completion, Transcript
+from burnish.rewards.mixture import Reward
+from burnish.rewards.trainer_state import TrainerState
+from burnish.rollout.episodes import Episode, Groups
+from burnish.sampling.sampler import Sampler
+from burnish.sampling.samples import Sample
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: list[Prompt]
+    settings: Rollout
+    seed: tuple[int, ...]
+    version: int  # optimizer steps done
+    first_place: int = 0  # of its prompts, where workers divide a request
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    groups: Groups
+    gap: float = 0.0  # in log-probs, which the check after a weight update found
+
+    @classmethod
+    def from_states(cls, prompts: list[Prompt], states: list[list[dict[str, Any]]], gap: float) -> Self:
+        pairs = zip(prompts, states, strict=True)
+        return cls([[Episode.from_state(prompt, state) for state in group] for prompt, group in pairs], gap)
+
+
+class Rollouts(Protocol):
+    def submit(self, request: Request) -> Any:
+        """Asks for episodes from the weights as they are now, and returns a ticket."""
+
+    def collect(self, ticket: Any) -> RolloutBatch:
+        """Waits for them."""
+
+
+@dataclass(frozen=True)
+class LocalRollouts:
+    sampler: Sampler
+    reward: Reward
+    trace: Trace
+    trainer_state: TrainerState = field(default_factory=TrainerState)
+
+    def submit(self, request: Request) -> RolloutBatch:
+        size, ranks = request.settings.group_size, self.sampler.mesh.world
+        with self.trace.span("sample"):
+            ids = [prompt.ids for prompt in request.prompts]
+            drawn = self.sampler.generate(ids, request.settings, request.seed, request.first_place)
+        turns = [(request.prompts[index // size], sample, text) for index, (sample, text) in enumerate(drawn)]
+        with self.trace.span("score"):
+            leads = not request.first_place and not ranks.rank
+            state = replace(self.trainer_state, global_step=request.version, is_world_process_zero=leads)
+            self.reward.tell(state, self.sampler.template.system_prompt)
+            scores = self.reward.score([self._completion(*turn) for turn in turns], ranks)
+        episodes = [Episode(*turn, score, request.version) for turn, score in zip(turns, scores, strict=True)]
+        return RolloutBatch([episodes[start : start + size] for start in range(0, len(episodes), size)])
+
+    def collect(self, ticket: RolloutBatch) -> RolloutBatch:
+        return ticket
+
+    def _completion(self, prompt: Prompt, sample: Sample, text: str) -> Completion:
+        transcript = partial(self._transcript, sample)
+        return Completion(prompt.value, text, sample.ids, prompt.columns, prompt.opening, transcript)
+
+    def _transcript(self, sample: Sample) -> Transcript:
+        decode = self.sampler.template.decode
+        whole = decode([*sample.prompt, *sample.ids], special=True)
+        return Transcript(decode(sample.prompt), decode(sample.prompt, special=True), whole)

@@ -1,0 +1,136 @@
+"""All of a run that is known before its weights load. Building one reads and checks every input."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from burnish.algorithms import algorithm_of
+from burnish.algorithms.interface import Setup
+from burnish.algorithms.models import policy_spec, token_mismatch
+from burnish.config.functions import load_function
+from burnish.config.schema import Config
+from burnish.data.dataset import Dataset
+from burnish.data.order import Order
+from burnish.data.prompts import PromptReader
+from burnish.data.records import Limits, Reader
+from burnish.data.template import Template
+from burnish.errors import InputError
+from burnish.model.hardware import Hardware, choose_hardware
+from burnish.model.info import ModelInfo, read_model_info
+from burnish.model.memory import MemoryEstimate, frozen_bytes
+from burnish.model.score_card import choose_pad_token
+from burnish.model.spec import ModelSpec
+from burnish.observe.terminal import note
+from burnish.reporting.trackers import check_installed
+from burnish.rewards.mixture import Reward
+from burnish.rewards.models import ModelScorer
+from burnish.rollout.remote import check_samplers
+from burnish.training.datasets import Datasets
+from burnish.training.plan import note_rl_surprises, plan
+
+
+class Job(ExitStack):
+    """Closing it ends the processes that it and its models started. `config` has the plan's choices filled in."""
+
+    def __init__(self, config: Config, *, training: bool = True) -> None:
+        super().__init__()
+        if training:
+            check_installed(config)
+        self.training, self.algorithm, self.reward = training, algorithm_of(config.method), None
+        if config.is_online:
+            self.reward = Reward.for_training(config.reward or (), config.runtime, config.costs)
+            self.callback(self.reward.close)
+        self.custom_objective = load_function(config.objective, "objective") if config.objective else None
+        info = read_model_info(policy_spec(config) if training else policy_spec(config).frozen())
+        self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
+        self.policy = replace(info, eos_ids=self.template.stop_ids)
+        if training and info.adapter and not config.lora:
+            note(
+                "The model is an adapter. It is merged and all weights are trained; lora={} trains it further instead."
+            )
+        hardware = choose_hardware(config.device, config.precision)
+
+        self.datasets = self._read_data(config)
+        self.data, self.held_out = self.datasets.train, self.datasets.held_out
+        longest = self._longest(config)
+        specs = self.algorithm.models(Setup(config, self.policy, longest, self.reward, training))
+        self.has_reference = any(spec.is_reference for spec in specs.values())
+        self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
+        self.plan = plan(config, self.data, self._memory(config, hardware), longest)
+        found = {
+            "lora": info.spec.lora,
+            "template_date": self.template.date,
+            "reward": self.reward and self.reward.parts,
+        }
+        self.config = config = config.updated(self.plan.settings() | found)
+
+        self.order = Order(
+            self.data, config.batch_size, seed=config.seed, shuffle=config.shuffle, drop_last=config.drop_last
+        )
+        self.steps_per_epoch = self.order.batches_per_epoch * config.rollout.passes
+        self.total_steps = config.steps or max(1, (config.epochs or 1) * self.steps_per_epoch - config.start_step)
+        if self.reward:
+            self._check_rl(self.reward)
+        if info.spec.heads != "language":  # a sequence that was cut ends anywhere, and is not what a user will score
+            whole = (sequence for group in self.data for sequence in group if len(sequence.ids) < info.max_length)
+            choose_pad_token(self.policy, {int(sequence.ids[-1]) for sequence in whole})
+
+    def _read_data(self, config: Config) -> Datasets:
+        automatic = "cut" if config.method == "sft" else "drop"  # the end of a completion may be what ranks it
+        overlong = automatic if config.overlong == "auto" else config.overlong
+        limits = Limits(self.policy.max_length, overlong, self.policy.vocabulary)
+        reader: Reader | None
+        if self.reward:
+            sizes = limits.max_length, config.rollout.max_prompt_tokens, limits.vocabulary
+            reader = PromptReader(self.template, *sizes, config.chat_template != "none", self.reward.arguments())
+        else:
+            reader = self.algorithm.reader(config, self.template, limits)
+        return Datasets(config, self.template, limits, reader, self.reward, self.training)
+
+    def _longest(self, config: Config) -> int:
+        """Of the sequences that the data may give."""
+
+        def longest_in(*datasets: Dataset[Any] | None) -> int:
+            return max((int(data.column("longest").max()) for data in datasets if data), default=0)
+
+        sampled = config.rollout.max_new_tokens if config.is_online else 0
+        longest = min(self.policy.max_length, longest_in(self.data, self.held_out) + sampled)
+        return max(longest, longest_in(self.datasets.ptx))
+
+    def _read_other(self, spec: ModelSpec, longest: int) -> ModelInfo:
+        info = read_model_info(spec)
+        if reason := token_mismatch(self.policy, info, longest):
+            raise InputError(
+                f"{spec.key}: {spec.path} reads the policy's token ids, but {reason}. Use a model of its family."
+            )
+        return info
+
+    def scorer_of(self, spec: ModelSpec) -> ModelScorer | None:
+        """The reward that is this frozen model too, so that it is loaded once."""
+        scorers = self.reward.trained_on() if self.reward and not spec.trainable else ()
+        return next(
+            (scorer for scorer in scorers if isinstance(scorer, ModelScorer) and scorer.path == spec.path), None
+        )
+
+    def _memory(self, config: Config, hardware: Hardware) -> MemoryEstimate:
+        layout, scores_here = config.parallel, not config.rollout.workers
+        others = self.reward.memory() if self.reward and scores_here else 0
+        for info in self.others.values():
+            if info.spec.trainable:
+                estimate = MemoryEstimate.of(info, hardware, layout)
+                others += estimate.weights + estimate.optimizer
+            elif not (scores_here and self.scorer_of(info.spec)):
+                others += frozen_bytes(info, hardware, layout)
+        policy = MemoryEstimate.of(
+            self.policy, hardware, layout, reference=self.has_reference, samples=config.is_online
+        )
+        return replace(policy, others=others)
+
+    def _check_rl(self, reward: Reward) -> None:
+        config = self.config
+        reward.check((prompt.where, prompt.columns) for data in (self.data, self.held_out or ()) for prompt in data)
+        tight = int((self.data.column("longest") > self.policy.max_length - config.rollout.max_new_tokens).sum())
+        note_rl_surprises(config, tight, self.total_steps, training=self.training)
+        check_samplers(
+            config.rollout, self.policy, self.plan.hardware, self.plan.longest, config.parallel, config.cluster
+        )

@@ -1,0 +1,98 @@
+"""The choices that need the data and the hardware. A run stores them, so that it resumes with the same."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from burnish.config.online import PRESETS
+from burnish.config.schema import Config
+from burnish.config.sections import LossScale
+from burnish.data.dataset import Dataset
+from burnish.model.hardware import Hardware
+from burnish.model.memory import MemoryEstimate
+from burnish.observe.terminal import note
+from burnish.parallel.mesh import current_mesh
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    memory: MemoryEstimate
+    longest: int  # tokens in a sequence
+    batch_size: int
+    micro_tokens: int
+    cache_tokens: int | None  # of the KV cache. None where the trainer does not sample
+    trusts_samples: bool  # the dummy backend's are random, so no group is skipped or sampled again
+
+    def settings(self) -> dict[str, Any]:
+        """As the keys that would have asked for them."""
+        chosen = {
+            "precision": self.hardware.precision,
+            "batch_size": self.batch_size,
+            "micro_tokens": self.micro_tokens,
+        }
+        return chosen | ({"rollout.cache_tokens": self.cache_tokens} if self.cache_tokens else {})
+
+    def memory_table(self) -> dict[str, int]:
+        return self.memory.table(max(self.micro_tokens, self.longest), self.cache_tokens or 0)
+
+
+def plan(config: Config, data: Dataset[Any], memory: MemoryEstimate, longest: int) -> Plan:
+    """Every rank gets the first one's budgets."""
+    budgets = current_mesh().world.once(lambda: (memory.micro_tokens(longest), memory.cache_tokens()))
+    samples_here = config.is_online and not config.rollout.has_own_model  # a worker sizes its own cache
+    _note_idle_settings(config, memory.hardware)
+    return Plan(
+        memory.hardware,
+        memory,
+        longest,
+        batch_size=_records_in(config.batch_tokens, data) if config.batch_tokens else config.batch_size,
+        micro_tokens=config.micro_tokens or budgets[0],
+        cache_tokens=config.rollout.cache_tokens or (budgets[1] if samples_here else None),
+        trusts_samples=config.rollout.engine != "dummy",
+    )
+
+
+def _records_in(tokens: int, data: Dataset[Any]) -> int:
+    """On average, judged by up to a thousand records of each source."""
+    total = weights = 0.0
+    for part in data.parts:
+        some = part.index["tokens"][:: -(-len(part.records) // 1000)]
+        weight = part.source.weight or len(part.records)
+        total += weight * int(some.sum()) / len(some)
+        weights += weight
+    count = max(1, round(tokens * weights / total))
+    note(f"batch_tokens makes a step {count} records.")
+    return count
+
+
+def _note_idle_settings(config: Config, hardware: Hardware) -> None:
+    layout, device = config.parallel, hardware.device.type
+    sets_loss_scale = any(optim.loss_scale != LossScale() for optim in (config.optim, config.critic.optim))
+    idle = {
+        "tf32 is for CUDA devices": config.tf32 and device != "cuda",
+        "parallel.offload moves things to the host, where they are already": layout.offload and device == "cpu",
+        "parallel.shard needs several data ranks to shard over": layout.shard != "none" and layout.data == 1,
+        "loss_scale is for fp16": hardware.precision != "fp16" and sets_loss_scale,
+    }
+    for reason in [*config.idle_settings(), *(reason for reason, applies in idle.items() if applies)]:
+        note(f"{reason}, so it changes nothing in this run.")
+
+
+def note_rl_surprises(config: Config, tight_prompts: int, total_steps: int, *, training: bool) -> None:
+    """`tight_prompts` leave no room for a whole completion."""
+    rl, rollout = config.rl, config.rollout
+    if tight_prompts:
+        note(f"{tight_prompts} prompts leave less than rollout.max_new_tokens within max_length, so they end there.")
+    if rl.refill and config.epochs and training:
+        note("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
+    if rollout.max_staleness and not rollout.lead:
+        note("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
+    if rollout.engine == "dummy":
+        note("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
+    if config.method == "grpo" and rl.kl_in == "reward" and not config.kl:
+        note("kl is 0, so there is no KL term for rl.kl_in to place.")
+    if changed := [key for key, value in PRESETS.get(rl.preset or "", {}).items() if attrgetter(key)(config) != value]:
+        note(f"Your own {', '.join(changed)} replace those of the preset {rl.preset}.")
+    if training and config.critic.head_start >= total_steps:
+        note("critic.head_start covers the whole run, so the policy will not change.")
