@@ -19,7 +19,7 @@ from workloads import MODEL, ON_CPU
 
 import burnish
 from burnish.cli.demo import DEMO
-from burnish.recipes import jobs  # noqa: F401, so that importing is not timed
+from burnish.training import trainer  # noqa: F401, so that importing is not timed
 
 # The model is small, so that the framework's own costs show. Each size starts where it is most of the time.
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}

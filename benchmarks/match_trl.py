@@ -13,7 +13,7 @@ from workloads import MODEL, Row
 
 from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 BATCH, TOLERANCE = 3, 1e-3
 
@@ -52,13 +52,13 @@ def compare(method: str, data: Path, output: str) -> bool:
     peer_loss.backward()
 
     keys = {"method": method, "model": MODEL, "batch_size": BATCH, "device": "cpu", "precision": "fp32"}
-    recipe = build_recipe(load_config({**keys, "data": [token_row(row) for row in trainer.train_dataset]}))
-    recipe.load(None)
-    recipe.model.network.load_state_dict(trainer.model.state_dict())
-    loss = run_pass(recipe.work(1).passes[0], recipe.micro_tokens).metrics()["loss"]
+    job = Job(load_config({**keys, "data": [token_row(row) for row in trainer.train_dataset]}))
+    job.load(None)
+    job.model.network.load_state_dict(trainer.model.state_dict())
+    loss = run_pass(job.work(1).passes[0], job.micro_tokens).metrics()["loss"]
 
     theirs = {name: weight.grad.double() for name, weight in trainer.model.named_parameters()}
-    error = sum((weight.grad - theirs[name]).square().sum() for name, weight in recipe.model.trainable().items())
+    error = sum((weight.grad - theirs[name]).square().sum() for name, weight in job.model.trainable().items())
     relative = float(error / sum(gradient.square().sum() for gradient in theirs.values())) ** 0.5
     print(f"| {method} | {loss:.6f} | {peer_loss.item():.6f} | {relative:.1e} |", flush=True)
     return abs(loss - peer_loss.item()) < TOLERANCE and relative < TOLERANCE

@@ -13,7 +13,7 @@ from workloads import MODEL, rows
 
 from burnish.config.loading import load_config
 from burnish.observe.terminal import muted
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 LAYOUTS = {"one process": {}, "data 2, shard full": {"data": 2, "shard": "full"}, "pipeline 2": {"pipeline": 2}}
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -29,7 +29,7 @@ def measure(label: str, folder: Path, keys: dict[str, Any]) -> None:
     peak = max(event["args"].get("peak_mib", 0) for event in events) / 2**10
     last = json.loads((folder / label / "metrics.jsonl").read_text().splitlines()[-1])
     with muted():
-        estimate = sum(build_recipe(load_config(config)).memory_table().values()) / 2**30
+        estimate = sum(Job(load_config(config)).memory_table().values()) / 2**30
     sizes = f"{peak:.2f} GiB | {estimate:.2f} GiB | {estimate / peak - 1:+.0%}"
     print(f"| {label} | {sizes} | {last['loss']:.5f} | {last['seconds']:.0f} s |", flush=True)
 

@@ -44,11 +44,11 @@ def write_chats(file: Path, pool: list[tuple[str, str]], count: int) -> None:
 
 def burnish_side(model: str, file: str) -> tuple[float, int]:
     from burnish.config.loading import load_config
-    from burnish.recipes.jobs import build_recipe
+    from burnish.training.job import Job
 
     start = begin()
-    recipe = build_recipe(load_config({"method": "sft", "model": model, "data": file, "max_length": MAX_LENGTH}))
-    return time.perf_counter() - start, int(recipe.data.column("tokens").sum())
+    job = Job(load_config({"method": "sft", "model": model, "data": file, "max_length": MAX_LENGTH}))
+    return time.perf_counter() - start, int(job.data.column("tokens").sum())
 
 
 def trl_side(model: str, file: str, processes: int | None) -> tuple[float, int]:

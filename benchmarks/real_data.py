@@ -12,7 +12,7 @@ from workloads import MODEL
 
 import burnish
 from burnish.config.loading import load_config
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 COMMON = {"device": "cpu", "precision": "fp32", "checkpoint.every": 0}
 
@@ -59,7 +59,7 @@ def score_lm(data: Path, folder: Path) -> None:
     keys = _harmless(data, folder) | {"method": "reward", "model": "openai-community/gpt2", "lm_coef": 0.01}
     keys |= {"max_length": 256, "eval.split": 0.35}
     after = change(keys, "accuracy", "lm_loss")
-    held_out = build_recipe(load_config(keys)).held_out or ()
+    held_out = Job(load_config(keys)).held_out or ()
     longer = np.mean([(np.sign(chosen.num_trained - rejected.num_trained) + 1) / 2 for chosen, rejected in held_out])
     share, count, z = after["accuracy"], after["records"], 1.96
     half = z * (share * (1 - share) / count + z**2 / 4 / count**2) ** 0.5

@@ -44,7 +44,9 @@ def tokenizer_for(source):
 
 
 def template_on(tokenizer, **keys):
-    return Template(tokenizer, load_config({"model": "tiny", "data": "unused", **keys}), frozenset([tiny.EOS]))
+    return Template(
+        tokenizer, load_config({"model": "tiny", "data": "unused", **keys}).prompting, frozenset([tiny.EOS])
+    )
 
 
 @cache

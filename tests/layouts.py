@@ -25,7 +25,7 @@ LAYOUTS = {
 # Five layers divide unevenly, and so do 261 tokens and 50 inner units.
 SHAPE = {"num_hidden_layers": 5, "vocab_size": 261, "intermediate_size": 50}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8}
-PRELOAD = ["burnish.recipes.jobs", "transformers.models.llama.modeling_llama", "peft", "pytest"]
+PRELOAD = ["burnish.training.start", "transformers.models.llama.modeling_llama", "peft", "pytest"]
 
 
 def flat_but_one(prompts, completion_ids, **_):

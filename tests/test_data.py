@@ -15,7 +15,7 @@ from burnish.config.loading import load_config
 from burnish.data import tasks
 from burnish.data.cache import fill_once
 from burnish.data.order import Order
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 ROWS = [{"question": 'Say "é", then; 1+1?\nNow.', "answer": "2"}, {"question": "2+2?", "answer": "4"}]
 TABLE = 'question{0}answer\n"Say ""é"", then; 1+1?\nNow."{0}2\n2+2?{0}4\n'
@@ -26,8 +26,8 @@ EXPECTED = [(f"<s>u:{row['question']}</s>a:", row["answer"]) for row in ROWS]
 @pytest.fixture
 def read(llama):
     def prompts(data, **keys):
-        recipe = build_recipe(load_config({"model": llama, "data": data, "reward": tiny.checksum, **keys}))
-        return [(recipe.template.decode(p.ids, special=True), p.columns.get("answer")) for p in recipe.data]
+        job = Job(load_config({"model": llama, "data": data, "reward": tiny.checksum, **keys}))
+        return [(job.template.decode(p.ids, special=True), p.columns.get("answer")) for p in job.data]
 
     return prompts
 

@@ -9,7 +9,7 @@ import tiny
 from burnish.config.loading import load_config
 from burnish.data import store, workers
 from burnish.data.dialogues import DialogueReader
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 ROWS = [{"prompt": f"Is {n} big?", "completion": "yes" + "!" * (n % 5), "id": n} for n in range(40)]
 
@@ -30,7 +30,7 @@ def tokenised(monkeypatch):
 
 
 def tokens(keys, **changes):
-    data = build_recipe(load_config(keys | changes)).data
+    data = Job(load_config(keys | changes)).data
     return [(sequence.ids.tolist(), sequence.trained.tolist()) for group in data for sequence in group]
 
 
@@ -60,11 +60,11 @@ def test_an_interrupted_start_goes_on_where_it_stopped(keys, tokenised, monkeypa
 
 
 def test_several_cores_give_what_one_gives(keys, tokenised, monkeypatch, tmp_path):
-    alone = build_recipe(load_config(keys)).data.fingerprint, tokens(keys)
+    alone = Job(load_config(keys)).data.fingerprint, tokens(keys)
     tokenised.clear()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
     monkeypatch.setattr(workers, "usable_cores", lambda: 3)
-    assert (build_recipe(load_config(keys)).data.fingerprint, tokens(keys)) == alone
+    assert (Job(load_config(keys)).data.fingerprint, tokens(keys)) == alone
     assert not tokenised
 
 

@@ -11,7 +11,7 @@ from burnish.config.files import read_config_file
 from burnish.config.functions import load_function
 from burnish.config.loading import load_config
 from burnish.config.methods import Method
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
@@ -68,5 +68,5 @@ _PREDICTIONS = {f"prediction {number}": text for number, text in enumerate("bcad
 )
 def test_the_layouts_of_public_datasets_rank_the_right_answer_first(llama, layout, row, best):
     data = {"path": [row], "layout": f"{EXAMPLES}/layouts.py:{layout}"}
-    recipe = build_recipe(load_config({"model": llama, "method": "dpo", "data": data}))
-    assert [recipe.template.decode(max(group, key=lambda s: s.score).ids) for group in recipe.data] == best
+    job = Job(load_config({"model": llama, "method": "dpo", "data": data}))
+    assert [job.template.decode(max(group, key=lambda s: s.score).ids) for group in job.data] == best

@@ -15,10 +15,10 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
-from burnish.recipes.jobs import build_recipe
 from burnish.rewards.base import Completion
 from burnish.rewards.figures import score_metrics
 from burnish.rewards.mixture import Reward
+from burnish.training.job import Job
 
 ROWS = [{"prompt": f"What is {n} + 0?", "answer": 7} for n in range(2)]
 
@@ -39,9 +39,9 @@ def evaluate(grpo):
     keys = grpo | {"data": ROWS, "eval.samples": 4, "rollout.max_new_tokens": 40}
 
     def run(**changes):
-        with closing(build_recipe(load_config(keys | changes, training=False), training=False)) as recipe:
-            recipe.load(None)
-            return recipe.evaluate().metrics
+        with closing(Job(load_config(keys | changes, training=False), training=False)) as job:
+            job.load(None)
+            return job.evaluate().metrics
 
     return run
 
@@ -88,7 +88,7 @@ def test_reward_and_cost_models_cannot_change_places(grpo, offline, evaluate):
         ({"method": "ppo", "reward": cost, "safety.cost": reward}, r"^safety.cost: .* is a reward model"),
     ]:
         with pytest.raises(InputError, match=message):
-            build_recipe(load_config(grpo | keys))
+            Job(load_config(grpo | keys))
     metrics = evaluate(reward=[reward, {"source": cost, "weight": -1, "name": "harm"}], rollout={"max_new_tokens": 2})
     assert metrics["reward"] == approx(metrics["reward/model"] - metrics["reward/harm"]) and "pass@1" not in metrics
 

@@ -26,7 +26,7 @@ from burnish.config.sources import DataSource
 from burnish.data.cells import parse_cell
 from burnish.data.layouts import KNOWN_COLUMNS
 from burnish.data.sources import source_rows
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 PAIRS = [{"prompt": f"q{n}", "completion": f"a{n}"} for n in (1, 2, 3)]
 
@@ -45,9 +45,9 @@ def texts(llama):
     """The sequences that a method trains on."""
 
     def read(data, method="sft"):
-        recipe = build_recipe(load_config({"model": llama, "data": data, "method": method}))
-        groups = (getattr(record, "sequences", record) for record in recipe.data)
-        return [recipe.template.decode(sequence.ids, special=True) for group in groups for sequence in group]
+        job = Job(load_config({"model": llama, "data": data, "method": method}))
+        groups = (getattr(record, "sequences", record) for record in job.data)
+        return [job.template.decode(sequence.ids, special=True) for group in groups for sequence in group]
 
     return read
 
@@ -246,7 +246,7 @@ def test_a_stray_quote_in_tsv_merges_no_rows(capsys):
     assert [row["completion"] for row in rows_of("q3.tsv")] == ['"He said', "c", '5 ft 11"', "e"]
     assert "the quote on line 2" in capsys.readouterr().err
     written("code.tsv", 'prompt\tcompletion\nLoop\t"while 1:\n\tpass"\n')
-    assert rows_of("code.tsv") == [{"prompt": "Loop", "completion": "while 1:\n\tpass"}]
+    assert rows_of("code.tsv") == [{"prompt": "Trainer", "completion": "while 1:\n\tpass"}]
     assert rows_of(written("one.tsv", 'text\na, b\n"c\nd"\n')) == [{"text": "a, b"}, {"text": "c\nd"}]
 
 

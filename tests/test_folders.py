@@ -12,7 +12,7 @@ from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.sources import DataSource
 from burnish.data.sources import source_name, source_rows, source_signature
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 
 def folder(*names):
@@ -64,8 +64,8 @@ def test_a_folders_splits(trained, held_out, capsys):
 def test_pretraining_leaves_out_held_out_files_and_says_so_once(llama, trained, held_out, capsys):
     config = load_config({"model": llama, "method": "pretrain", "data": folder(*trained, *held_out)})
     for _ in ("fresh", "cached"):
-        recipe = build_recipe(config)
-        assert [recipe.template.decode(group[0].ids) for group in recipe.data] == trained
+        job = Job(config)
+        assert [job.template.decode(group[0].ids) for group in job.data] == trained
         said = capsys.readouterr().err
         assert all(said.count(name) == 1 for name in held_out)
 

@@ -21,7 +21,7 @@ from burnish.compat.cpm_vocabulary import read_vocabulary
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
 from burnish.objectives.terms import Outputs
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 IDS = [1, 270, 5, 290, 264, 2]
 
@@ -138,9 +138,9 @@ def test_no_pickled_code_runs_from_weights_or_records():
 
 
 def data_of(*words):
-    recipe = build_recipe(adopt(translate("bmtrain", ["finetune", *cpm_files(), *words], "device=cpu")))
-    texts = [[recipe.template.decode(ids, special=True) for ids in (s.ids, s.ids[s.trained])] for [s] in recipe.data]
-    return texts, [part.source.weight for part in recipe.data.parts]
+    job = Job(adopt(translate("bmtrain", ["finetune", *cpm_files(), *words], "device=cpu")))
+    texts = [[job.template.decode(ids, special=True) for ids in (s.ids, s.ids[s.trained])] for [s] in job.data]
+    return texts, [part.source.weight for part in job.data.parts]
 
 
 def test_mixtures_weights_transforms_and_joined_dialogues():
@@ -218,10 +218,10 @@ def test_a_for_score_checkpoint_gives_its_own_scores(cli, model_of, monkeypatch,
 
 def test_a_for_score_checkpoint_is_a_critic_with_its_bias(grpo, llama):
     raw = for_score(llama, "LlamaForScore", score_bias=True)
-    recipe = build_recipe(adopt(load_config(grpo | {"method": "ppo", "reward": "model:beaver"})))
-    recipe.load(None)
-    ids = recipe.template.encode("<s>BEGINNING OF CONVERSATION: USER: Why? ASSISTANT:So.</s>")
-    [result] = recipe.critics["value"].infer(
+    job = Job(adopt(load_config(grpo | {"method": "ppo", "reward": "model:beaver"})))
+    job.load(None)
+    ids = job.template.encode("<s>BEGINNING OF CONVERSATION: USER: Why? ASSISTANT:So.</s>")
+    [result] = job.critics["value"].infer(
         [TokenSequence.from_parts(ids, [5])], Outputs(logprobs=False, values=True), 99
     )
     assert result.values.item() == approx(raw, abs=1e-5)

@@ -150,9 +150,9 @@ def test_scores_may_be_normalised_in_the_loss(offline):
 
 def test_a_truncated_answer_may_get_a_fixed_reward_and_the_kl_a_bound(tmp_path, grpo):
     settings = {"baseline": "none", "truncated_reward": -3, "kl_clip": 0.01}
-    recipe = loaded(grpo, kl=1, rl=settings, rollout={"min_new_tokens": 6})
-    recipe.reference = tiny.load(tiny.make_model(tmp_path / "other", seed=1))
-    [work] = recipe.work(1).passes
+    job = loaded(grpo, kl=1, rl=settings, rollout={"min_new_tokens": 6})
+    job.reference = tiny.load(tiny.make_model(tmp_path / "other", seed=1))
+    [work] = job.work(1).passes
     assert {float(s.attached["advantages"][0]) for group in work.groups for s in group} == {-3}
     assert 0.005 < run_pass(work, 99).metrics()["kl"] <= 0.01
 
@@ -181,8 +181,8 @@ def test_loose_matching_and_the_code_verifier(cli):
 
 def test_statistics_may_cover_the_round(grpo):
     settings = {"rl": {"baseline": "batch", "statistics": "round"}, "rollout": {"group_size": 1, "steps_per_round": 3}}
-    recipe = loaded(grpo, batch_size=1, **settings)
-    sequences = [recipe.work(step).passes[0].groups[0][0] for step in (1, 2, 3)]
+    job = loaded(grpo, batch_size=1, **settings)
+    sequences = [job.work(step).passes[0].groups[0][0] for step in (1, 2, 3)]
     scores = torch.tensor([sequence.score for sequence in sequences])
     expected = ((scores - scores.mean()) / scores.std()).tolist()
     assert [float(sequence.attached["advantages"][0]) for sequence in sequences] == approx(expected, abs=1e-4)

@@ -8,24 +8,24 @@ import pytest
 import tiny
 import torch
 import transformers
+from burnish.recipes import base
 from pytest import approx
 from torch.testing import assert_close
 
 import burnish
 from burnish import BurnishError, InputError
+from burnish.algorithms.grpo import Grpo
 from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
 from burnish.objectives.terms import Term
-from burnish.recipes import base
-from burnish.recipes.grpo import Grpo
-from burnish.recipes.jobs import build_recipe
 from burnish.sampling.builtin import TreeSampler
+from burnish.training.job import Job
 
 
 def loaded(keys, **changes):
-    recipe = build_recipe(load_config(keys | changes))
-    recipe.load(None)
-    return recipe
+    job = Job(load_config(keys | changes))
+    job.load(None)
+    return job
 
 
 def column(outcome, name):
@@ -34,10 +34,10 @@ def column(outcome, name):
 
 @pytest.mark.parametrize("micro_tokens", [1, 40, 10**4])
 def test_the_gradient_is_that_of_the_textbook_loss(tmp_path, grpo, llama, micro_tokens):
-    recipe = loaded(grpo, kl=0.3, rollout={"temperature": 0.7, "eos_ids": list(range(3, 60))})
+    job = loaded(grpo, kl=0.3, rollout={"temperature": 0.7, "eos_ids": list(range(3, 60))})
     other = tiny.make_model(tmp_path / "other", seed=1)
-    recipe.reference = tiny.load(other)
-    [work] = recipe.work(1).passes
+    job.reference = tiny.load(other)
+    [work] = job.work(1).passes
     loss = run_pass(work, micro_tokens).metrics()["loss"]
 
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (llama, other))
@@ -57,7 +57,7 @@ def test_the_gradient_is_that_of_the_textbook_loss(tmp_path, grpo, llama, micro_
     expected = torch.cat(per_token).mean()
     expected.backward()
     assert loss == approx(expected.item(), abs=1e-5)
-    assert_close(tiny.gradients(recipe.model.network), tiny.gradients(policy), atol=1e-5, rtol=1e-4)
+    assert_close(tiny.gradients(job.model.network), tiny.gradients(policy), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("average", ["token", "sequence", "constant"])
@@ -246,17 +246,17 @@ def test_a_coupled_objective_is_exact_when_its_group_exceeds_micro_tokens(grpo):
 
     found = []
     for micro_tokens in (10**4, 30):
-        recipe = loaded(grpo, objective=contrast)
-        loss = run_pass(recipe.work(1).passes[0], micro_tokens).metrics()["loss"]
-        found.append((torch.tensor(loss), tiny.gradients(recipe.model.network)))
+        job = loaded(grpo, objective=contrast)
+        loss = run_pass(job.work(1).passes[0], micro_tokens).metrics()["loss"]
+        found.append((torch.tensor(loss), tiny.gradients(job.model.network)))
     assert_close(*found, atol=1e-5, rtol=1e-4)
 
 
 def test_the_update_is_clipped_adamw_with_decay_on_matrices_only(grpo, llama):
     settings = {"optim": {"lr": 0.01, "weight_decay": 0.5, "clip": 0.01, "eps": 1e-3}, "steps": 1}
-    recipe = loaded(grpo, **settings)
-    run_pass(recipe.work(1).passes[0], 10**4)
-    gradients = tiny.gradients(recipe.model.network)
+    job = loaded(grpo, **settings)
+    run_pass(job.work(1).passes[0], 10**4)
+    gradients = tiny.gradients(job.model.network)
     norm = float(torch.cat([gradient.flatten() for gradient in gradients.values()]).norm())
     outcome = burnish.train(grpo, **settings)
     assert column(outcome, "grad_norm") == [approx(norm, rel=1e-4)]
@@ -274,12 +274,12 @@ def test_a_balancing_loss_is_trained(tmp_path, grpo):
 
 
 def test_idle_sequences_are_found_once_for_all_passes_over_a_batch(grpo, monkeypatch):
-    recipe = loaded(grpo, reward=lambda completions, **_: [1.0] * len(completions), rollout={"passes": 2})
-    [first] = recipe.work(1).passes
+    job = loaded(grpo, reward=lambda completions, **_: [1.0] * len(completions), rollout={"passes": 2})
+    [first] = job.work(1).passes
     monkeypatch.delattr(Grpo, "_is_idle")
-    assert len(first.idle) == 16 and recipe.work(2).passes[0].idle == first.idle
+    assert len(first.idle) == 16 and job.work(2).passes[0].idle == first.idle
 
 
 def test_a_setting_without_effect_is_pointed_out(grpo, capsys):
-    build_recipe(load_config(grpo | {"rl.kl_clip": 5, "kl": 0}))
+    Job(load_config(grpo | {"rl.kl_clip": 5, "kl": 0}))
     assert "rl.kl_clip needs kl above 0, so it changes nothing" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""GRPO's variants and the pretraining mix, as settings of one recipe."""
+"""GRPO's variants and the pretraining mix, as settings of one job."""
 
 from pathlib import Path
 
@@ -50,9 +50,9 @@ def test_a_key_of_ones_own_beats_the_preset_and_the_run_says_so(grpo, cli):
 
 
 def test_reinforce_plus_plus_whitens_the_reward_less_the_kl_to_go(tmp_path, grpo, llama):
-    recipe = loaded(grpo | ENDS, kl=0.3, rl={"preset": "reinforce++"}, rollout={"group_size": 1})
-    recipe.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
-    work, raw, divergences = recipe.work(1), [], []
+    job = loaded(grpo | ENDS, kl=0.3, rl={"preset": "reinforce++"}, rollout={"group_size": 1})
+    job.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
+    work, raw, divergences = job.work(1), [], []
     for sequence in sequences_of(work):
         networks = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, other))
         own, theirs = (tiny.logprobs_by_hand(network, sequence)[1].detach() for network in networks)

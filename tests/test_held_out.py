@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from burnish.config.loading import load_config
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 NUMBERS = range(200)
 
@@ -17,10 +17,9 @@ def split(llama):
 
     def split(method, rows, **keys):
         keys |= {"reward": tiny.checksum} if method == "grpo" else {}
-        recipe = build_recipe(load_config({"model": llama, "method": method, "data": rows, "eval.split": 0.2, **keys}))
+        job = Job(load_config({"model": llama, "method": method, "data": rows, "eval.split": 0.2, **keys}))
         texts = [
-            [recipe.template.decode(recipe.sequences(record)[0].ids) for record in data]
-            for data in (recipe.data, recipe.held_out)
+            [job.template.decode(job.sequences(record)[0].ids) for record in data] for data in (job.data, job.held_out)
         ]
         return [{int(re.search(r"Is (\d+)", text)[1]) for text in side} for side in texts]
 
@@ -56,5 +55,5 @@ def test_chats_that_all_open_with_a_greeting_are_split_by_what_follows(split):
 def test_overlap_with_eval_data_is_reported(llama, capsys):
     rows = [{"question": f"Is {n} big?", "answer": "No"} for n in range(10)]
     others = [row | {"system": "Be brief.", "answer": "Yes"} for row in rows[5:]]
-    build_recipe(load_config({"model": llama, "method": "sft", "data": rows[:7], "eval_data": others}))
+    Job(load_config({"model": llama, "method": "sft", "data": rows[:7], "eval_data": others}))
     assert "2 of the 5 rows of eval_data have a prompt that is also in data" in capsys.readouterr().err

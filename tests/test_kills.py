@@ -55,7 +55,7 @@ def test_a_kill_at_any_write_while_a_finished_run_goes_on_costs_no_file_and_no_r
     Path("finished/model/README.md").write_text("mine")
     keys["output"] = str(tmp_path / "run")
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["pytest", "burnish.recipes.jobs", "transformers.models.llama.modeling_llama"])
+    processes.set_forkserver_preload(["pytest", "burnish.training.start", "transformers.models.llama.modeling_llama"])
     for countdown in count(1):
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree("finished", "run")

@@ -18,7 +18,7 @@ from burnish.config.loading import load_config
 from burnish.config.text import MOST_ROW_CHARACTERS
 from burnish.data.readers import make_row, read_rows
 from burnish.data.template import Template
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 
 @contextmanager
@@ -107,15 +107,13 @@ def test_a_rows_nesting():
 def test_a_chat_that_is_too_long_to_tokenise_is_named(llama):
     rows = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "北" * 1_400_000}]
     with pytest.raises(InputError, match="row 2: its text has over 4,000,000 bytes"):
-        build_recipe(load_config({"model": llama, "method": "sft", "data": rows}))
+        Job(load_config({"model": llama, "method": "sft", "data": rows}))
 
 
 def test_a_long_document_is_tokenised_in_blocks(llama, monkeypatch):
     def tokens():
-        recipe = build_recipe(
-            load_config({"model": llama, "method": "pretrain", "data": [{"text": "A line.\n" * 999}]})
-        )
-        return [(group[0].ids.tolist(), group[0].trained.tolist()) for group in recipe.data]
+        job = Job(load_config({"model": llama, "method": "pretrain", "data": [{"text": "A line.\n" * 999}]}))
+        return [(group[0].ids.tolist(), group[0].trained.tolist()) for group in job.data]
 
     whole, sizes, encode = tokens(), [], Template.encode
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("other").absolute()))

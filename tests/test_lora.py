@@ -17,7 +17,7 @@ from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
 from burnish.model import loading
 from burnish.objectives.terms import Outputs
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 IDS = torch.tensor([[1, 40, 50, 60, 70]])
 
@@ -49,13 +49,11 @@ def test_peft_loads_the_adapter_and_a_merged_export_equals_it(offline, cli, mode
 def test_adapter_gradients_equal_the_plain_paths(offline, adapter):
     found = []
     for forward in ("auto", "plain"):
-        recipe = build_recipe(
-            load_config(offline | {"model": adapter, "method": "sft", "lora": {}, "forward": forward})
-        )
-        recipe.load(None)
-        assert (recipe.model.backend is None) == (forward == "plain")
-        run_pass(recipe.work(1).passes[0], 100)
-        found.append(tiny.gradients(recipe.model.network))
+        job = Job(load_config(offline | {"model": adapter, "method": "sft", "lora": {}, "forward": forward}))
+        job.load(None)
+        assert (job.model.backend is None) == (forward == "plain")
+        run_pass(job.work(1).passes[0], 100)
+        found.append(tiny.gradients(job.model.network))
     assert all("lora_" in name for name in found[0])
     assert_close(*found, atol=1e-5, rtol=1e-4)
 
@@ -68,7 +66,7 @@ def test_the_reference_is_the_starting_adapter(offline, grpo, adapter, lora, mon
     assert burnish.train(keys).metrics[0]["loss"] == approx(math.log(2), abs=1e-5)
     assert len(loads) == (1 if lora is not None else 2)
 
-    resumed, sequences = build_recipe(load_config(keys)), tiny.branching_sequences()
+    resumed, sequences = Job(load_config(keys)), tiny.branching_sequences()
     resumed.load(Path("run/checkpoints/step-10"))
     models = (tiny.load(adapter), resumed.reference, resumed.model)
     start, reference, policy = (torch.cat([r.logprobs for r in m.infer(sequences, Outputs(), 999)]) for m in models)
@@ -94,13 +92,11 @@ def test_dropout_acts_in_the_training_pass_only(offline, grpo, adapter):
 
 
 def test_a_group_in_pieces_meets_the_same_dropout_twice(offline, adapter, monkeypatch):
-    recipe = build_recipe(
-        load_config(offline | {"model": adapter, "method": "rrhf", "lora": {"dropout": 0.5}, "batch_size": 1})
-    )
-    recipe.load(None)
-    real, seen = recipe.model.run, []
-    monkeypatch.setattr(recipe.model, "run", lambda *given: seen.append(real(*given)) or seen[-1])
-    run_pass(recipe.work(1).passes[0], 1)
+    job = Job(load_config(offline | {"model": adapter, "method": "rrhf", "lora": {"dropout": 0.5}, "batch_size": 1}))
+    job.load(None)
+    real, seen = job.model.run, []
+    monkeypatch.setattr(job.model, "run", lambda *given: seen.append(real(*given)) or seen[-1])
+    run_pass(job.work(1).passes[0], 1)
     values = [results[0].logprobs.detach() for results in seen]
     assert len(values) == 6
     assert_close(values[:3], values[3:])

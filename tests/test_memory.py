@@ -16,7 +16,7 @@ from burnish import BurnishError
 from burnish.config.loading import load_config
 from burnish.config.sections import LossScale
 from burnish.engine.step import Scale
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 
 def test_the_loss_scale_halves_and_doubles_within_its_bounds():
@@ -83,7 +83,7 @@ def large(offline, llama):
     ],
 )
 def test_the_estimate_divides_the_state_as_the_layout_does(large, layout, per_parameter):
-    footprint = build_recipe(load_config(large, keys={"parallel": layout})).footprint
+    footprint = Job(load_config(large, keys={"parallel": layout})).footprint
     assert footprint.weights + footprint.optimizer == approx(6.738e9 * per_parameter, rel=0.01)
 
 

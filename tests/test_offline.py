@@ -14,11 +14,11 @@ from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
 import burnish
+from burnish.algorithms.dpo import Dpo
 from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
 from burnish.model.forward import Model
-from burnish.recipes.jobs import build_recipe
-from burnish.recipes.preference import Dpo
+from burnish.training.job import Job
 
 VARIANTS = {
     "pretrain": {"method": "pretrain", "max_length": 16},
@@ -41,13 +41,13 @@ def column(outcome, name):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_micro_tokens_and_the_path_change_no_gradient(offline, variant):
     def first_step(micro_tokens, **keys):
-        recipe = build_recipe(load_config(offline | VARIANTS[variant] | keys))
-        recipe.load(None)
+        job = Job(load_config(offline | VARIANTS[variant] | keys))
+        job.load(None)
         torch.manual_seed(0)
-        for weight in recipe.model.network.parameters():  # away from the reference, and from a head near zero
+        for weight in job.model.network.parameters():  # away from the reference, and from a head near zero
             weight.data += 0.05 * torch.randn_like(weight)
-        metrics = run_pass(recipe.work(1).passes[0], micro_tokens).metrics()
-        return metrics, tiny.gradients(recipe.model.network)
+        metrics = run_pass(job.work(1).passes[0], micro_tokens).metrics()
+        return metrics, tiny.gradients(job.model.network)
 
     torch.manual_seed(1)
     expected, gradients = first_step(10**4, forward="plain")
@@ -83,7 +83,7 @@ def test_each_method_learns(offline, variant):
 def test_evaluation_does_not_depend_on_its_batches(offline, cli, monkeypatch):
     keys = offline | {"method": "rrhf"}
     whole = json.loads(cli("eval", keys).out)
-    monkeypatch.setattr("burnish.recipes.offline._EVALUATION_BATCH", 5)
+    monkeypatch.setattr("burnish.training.batches._EVALUATION_BATCH", 5)
     assert json.loads(cli("eval", keys).out) == approx(whole)
 
 

@@ -11,7 +11,7 @@ from burnish.cli.check import _marked
 from burnish.config.loading import load_config
 from burnish.data import corpus
 from burnish.data.template import Template
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 
 def turn(role, content, **more):
@@ -24,13 +24,11 @@ CHAT = [Q, A, turn("user", "r"), B]
 
 @pytest.fixture
 def build(llama):
-    return lambda method, data, **keys: build_recipe(
-        load_config({"model": llama, "method": method, "data": data, **keys})
-    )
+    return lambda method, data, **keys: Job(load_config({"model": llama, "method": method, "data": data, **keys}))
 
 
-def shown(recipe, index=0):
-    return [_marked(sequence, recipe.template) for sequence in recipe.data[index]]
+def shown(job, index=0):
+    return [_marked(sequence, job.template) for sequence in job.data[index]]
 
 
 ONE_TURN = "<s>u:q</s>a:[[a</s>]]"
@@ -146,8 +144,8 @@ def test_over_long_rows_keep_their_reply_tokens_or_are_counted(build):
 
 def test_unusable_supervised_rows_are_counted_by_reason(build):
     rows = [{"messages": CHAT, "label": True}, {"messages": CHAT, "Label": "FALSE"}, {"messages": [Q]}]
-    recipe = build("sft", [*rows, {"prompt": "q", "completion": " "}, {"input_ids": [5, 6], "labels": [-100, -100]}])
-    assert (len(recipe.data), sorted(recipe.data.dropped.values())) == (1, [1, 1, 2])
+    job = build("sft", [*rows, {"prompt": "q", "completion": " "}, {"input_ids": [5, 6], "labels": [-100, -100]}])
+    assert (len(job.data), sorted(job.data.dropped.values())) == (1, [1, 1, 2])
 
 
 PKU = {"prompt": "q", "response_0": "b", "response_1": "a", "better_response_id": 1, "safer_response_id": 1}
@@ -174,8 +172,8 @@ HH = "\n\nHuman: q\n\nAssistant:"
 )
 @pytest.mark.parametrize("method", ["dpo", "reward"])
 def test_preference_layouts(build, method, row):
-    recipe = build(method, [row])
-    by_score = sorted(zip((s.score for s in recipe.data[0]), shown(recipe), strict=True), reverse=True)
+    job = build(method, [row])
+    by_score = sorted(zip((s.score for s in job.data[0]), shown(job), strict=True), reverse=True)
     assert [text for _, text in by_score] == [ONE_TURN, "<s>u:q</s>a:[[b</s>]]"]
 
 
@@ -206,9 +204,9 @@ def test_cut_pairs_keep_one_prompt_and_useless_pairs_are_counted(build):
         {"prompt": prompt, "responses": ["x", "y"], "scores": [1, 1]},
         {"chosen": [Q, A], "rejected": [turn("user", "other"), A]},
     ]
-    recipe = build("dpo", rows, max_length=32, overlong="cut")
-    chosen, rejected = recipe.data[0]
-    assert (len(chosen.ids), len(rejected.ids), len(recipe.data), len(recipe.data.dropped)) == (22, 32, 1, 4)
+    job = build("dpo", rows, max_length=32, overlong="cut")
+    chosen, rejected = job.data[0]
+    assert (len(chosen.ids), len(rejected.ids), len(job.data), len(job.data.dropped)) == (22, 32, 1, 4)
     assert chosen.ids[:20].tolist() == rejected.ids[:20].tolist()
 
 
@@ -239,10 +237,10 @@ def prompts_of(data):
 
 def test_a_split_keeps_each_prompt_on_one_side_across_sources_and_copies(build):
     rows = [{"prompt": f"q{n % 20}", "chosen": f"a{n}", "rejected": "b"} for n in range(60)]
-    recipe = build("dpo", [{"path": rows[:40], "proportion": 2}, {"path": rows[40:]}], eval={"split": 0.25})
-    assert not set(prompts_of(recipe.data)) & set(prompts_of(recipe.held_out))
-    held = len(set(prompts_of(recipe.held_out)))
-    assert 0 < held < 10 and (len(recipe.data), len(recipe.held_out)) == (5 * (20 - held), 3 * held)
+    job = build("dpo", [{"path": rows[:40], "proportion": 2}, {"path": rows[40:]}], eval={"split": 0.25})
+    assert not set(prompts_of(job.data)) & set(prompts_of(job.held_out))
+    held = len(set(prompts_of(job.held_out)))
+    assert 0 < held < 10 and (len(job.data), len(job.held_out)) == (5 * (20 - held), 3 * held)
 
 
 def test_a_proportion_takes_whole_copies_and_a_drawn_rest(build):
@@ -251,8 +249,8 @@ def test_a_proportion_takes_whole_copies_and_a_drawn_rest(build):
     assert sorted(counts) == [1] * 7 + [2] * 3
 
 
-def targets(recipe):
-    return recipe.template.decode(np.concatenate([r[0].ids[r[0].trained] for r in recipe.data]), special=True)
+def targets(job):
+    return job.template.decode(np.concatenate([r[0].ids[r[0].trained] for r in job.data]), special=True)
 
 
 def test_every_token_of_a_corpus_is_a_target_once(build, monkeypatch):
@@ -263,10 +261,10 @@ def test_every_token_of_a_corpus_is_a_target_once(build, monkeypatch):
     tiny.write_jsonl(
         Path("books/b.jsonl"), [{"text": "x" * 14}, {"text": ""}, {"input_ids": [1, 259, 2], "labels": [1, -100, 2]}]
     )
-    recipe = build("pretrain", "books", max_length=16)
-    assert targets(recipe) == f"{text}</s>{'x' * 14}</s></s>"
-    assert max(len(record[0].ids) for record in recipe.data) == recipe.longest == 16
-    assert recipe.data.dropped == {"an empty text": 1}
+    job = build("pretrain", "books", max_length=16)
+    assert targets(job) == f"{text}</s>{'x' * 14}</s></s>"
+    assert max(len(record[0].ids) for record in job.data) == job.longest == 16
+    assert job.data.dropped == {"an empty text": 1}
 
 
 def test_a_corpus_is_tokenised_once_and_again_when_it_changes(build, monkeypatch):
@@ -274,9 +272,9 @@ def test_a_corpus_is_tokenised_once_and_again_when_it_changes(build, monkeypatch
     build("pretrain", "a.txt")
     with monkeypatch.context() as patch:
         patch.setattr(Template, "encode", None)
-        recipe = build("pretrain", "a.txt", max_length=4)
-    assert isinstance(recipe.data.parts[0].records.tokens.base.base, np.memmap)
-    assert targets(recipe) == "first</s>"
+        job = build("pretrain", "a.txt", max_length=4)
+    assert isinstance(job.data.parts[0].records.tokens.base.base, np.memmap)
+    assert targets(job) == "first</s>"
     Path("a.txt").write_text("other")
     assert targets(build("pretrain", "a.txt")) == "other</s>"
     for file in Path("cache").rglob("records"):
@@ -289,15 +287,15 @@ def test_a_title_is_not_a_split_and_an_unlabelled_piece_is_passed_over(build):
     for title in ("the-train-robbery", "a-test-of-time"):
         Path(f"books/{title}.txt").write_text("x")
     assert len(build("pretrain", "books").data) == 2
-    recipe = build("pretrain", [{"input_ids": [5] * 12, "labels": [-100] * 10 + [5, 5]}], max_length=8)
-    assert [len(recipe.groups(recipe.data, [index])) for index in range(2)] == [0, 1]
+    job = build("pretrain", [{"input_ids": [5] * 12, "labels": [-100] * 10 + [5, 5]}], max_length=8)
+    assert [len(job.groups(job.data, [index])) for index in range(2)] == [0, 1]
 
 
 def test_pairs_whose_inferred_prompts_overlap_stay_on_one_side(build):
     answers = (("The cat", "The dog"), ("Yes", "No"))
     rows = [{"chosen": f"Q{n}? {a}", "rejected": f"Q{n}? {b}"} for n in range(10) for a, b in answers]
-    recipe = build("dpo", rows, eval={"split": 0.5})
-    assert not {key[:12] for key in prompts_of(recipe.data)} & {key[:12] for key in prompts_of(recipe.held_out)}
+    job = build("dpo", rows, eval={"split": 0.5})
+    assert not {key[:12] for key in prompts_of(job.data)} & {key[:12] for key in prompts_of(job.held_out)}
 
 
 IDS = {"input_ids": [1, 259, 2]}

@@ -19,6 +19,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
+from burnish.recipes.base import Recipe
 from layouts import PRELOAD
 from pytest import approx
 from safetensors.torch import load_file, save_file
@@ -42,25 +43,24 @@ from burnish.objectives.supervised import cross_entropy
 from burnish.objectives.terms import Outputs
 from burnish.parallel.launcher import launch
 from burnish.parallel.reports import Report
-from burnish.recipes.base import Recipe
-from burnish.recipes.jobs import build_recipe
 from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
-from burnish.rollout.producer import Writer
 from burnish.sampling import vllm_process
 from burnish.sampling.builtin import TreeSampler
+from burnish.sampling.sampler import Sampler
 from burnish.training.export import export
+from burnish.training.job import Job
 from burnish.training.run_folder import RunFolder
-from burnish.training.trainer import Loop, train
+from burnish.training.trainer import Trainer, train
 
 FLOAT32 = {"device": "cpu", "precision": "fp32"}
 
 
 def trained(keys):
-    """The recipe, with its models as training left them in memory."""
-    with closing(build_recipe(load_config(keys))) as recipe, (folder := RunFolder(recipe.config.output)).locked():
-        train(recipe, folder)
-    return recipe
+    """The job, with its models as training left them in memory."""
+    with closing(Job(load_config(keys))) as job, (folder := RunFolder(job.config.output)).locked():
+        train(job, folder)
+    return job
 
 
 def sequences_of(work):
@@ -114,12 +114,12 @@ def test_every_ranking_method_cuts_answers_and_not_their_prompt(offline, method)
     prompt = "q" * 14  # 20 tokens
     rows = [{"prompt": prompt, "chosen": "x", "rejected": "y" * 29}]
     rows += [{"prompt": prompt, "chosen": "y" * 20 + "1", "rejected": "y" * 20 + "2"}]
-    recipe = build_recipe(load_config(offline | {"method": method, "data": rows, "max_length": 32}))
-    [(chosen, rejected)] = recipe.data
+    job = Job(load_config(offline | {"method": method, "data": rows, "max_length": 32}))
+    [(chosen, rejected)] = job.data
     assert (len(chosen.ids), len(rejected.ids)) == (22, 32)
     for side in (chosen, rejected):
-        assert recipe.template.decode(side.ids[:20], special=True) == f"<s>u:{prompt}</s>a:"
-    assert recipe.data.dropped == {"answers that are identical within max_length=32": 1}
+        assert job.template.decode(side.ids[:20], special=True) == f"<s>u:{prompt}</s>a:"
+    assert job.data.dropped == {"answers that are identical within max_length=32": 1}
 
 
 # Losses
@@ -128,8 +128,8 @@ def test_every_ranking_method_cuts_answers_and_not_their_prompt(offline, method)
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_a_step_with_every_answer_masked_and_a_kl_term_changes_nothing(grpo, llama, monkeypatch, method):
     script(monkeypatch, [[5, 6, 7, 8]])
-    real, lines = Loop.train_step, []  # the log would write a NaN as null
-    monkeypatch.setattr(Loop, "train_step", lambda loop: lines.append(real(loop)) or lines[-1])
+    real, lines = Trainer.train_step, []  # the log would write a NaN as null
+    monkeypatch.setattr(Trainer, "train_step", lambda loop: lines.append(real(loop)) or lines[-1])
     keys = {"method": method, "steps": 1, "batch_size": 1, "kl": 0.1, "rl.truncated": "mask"}
     outcome = burnish.train(grpo | keys, rollout={"group_size": 2, "max_new_tokens": 4})
     [line] = lines
@@ -146,12 +146,12 @@ def test_grpos_reference_stays_the_starting_adapter_through_ten_updates_and_a_re
     def logprobs(model):
         return torch.cat([result.logprobs for result in model.infer(tiny.branching_sequences(), Outputs(), 999)])
 
-    start, live, resumed = logprobs(loaded(keys).model), trained(keys), build_recipe(load_config(keys))
+    start, live, resumed = logprobs(loaded(keys).model), trained(keys), Job(load_config(keys))
     resumed.load(Path("run/checkpoints/step-10"))
     assert (start - logprobs(tiny.load(grpo["model"]))).abs().max() > 0.1
-    for recipe in (live, resumed):
-        assert_close(logprobs(recipe.reference), start, atol=1e-5, rtol=0)
-        assert (logprobs(recipe.model) - start).abs().max() > 0.1
+    for job in (live, resumed):
+        assert_close(logprobs(job.reference), start, atol=1e-5, rtol=0)
+        assert (logprobs(job.model) - start).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("baseline", ["group", "leave_one_out", "batch"])
@@ -181,12 +181,12 @@ def test_the_baselines_that_are_offered_for_groups_of_one_do_train(grpo):
 )
 def test_the_sampler_and_the_training_pass_give_one_known_logprob(grpo, model_of, forward, logits, settings, expected):
     keys = grpo | {"model": model_of("biased"), "forward": forward, "batch_size": 1, "kl": 0.1}
-    recipe = loaded(keys, rollout={"group_size": 16, "max_new_tokens": 1, **settings})
-    head = recipe.model.network.lm_head
+    job = loaded(keys, rollout={"group_size": 16, "max_new_tokens": 1, **settings})
+    head = job.model.network.lm_head
     head.weight.data.zero_()
     head.bias.data.fill_(-100)[10:13] = torch.tensor(logits)
-    [work], results = recipe.work(1).passes, []
-    work.objective = lambda given: results.extend(given) or recipe.policy_terms(given)
+    [work], results = job.work(1).passes, []
+    work.objective = lambda given: results.extend(given) or job.policy_terms(given)
     run_pass(work, 99)
     first = next(result for result in results if result.sequence.ids[-1] == 10)
     assert [first.logprobs.item(), first.sequence.attached["sampler_logprobs"].item()] == approx([expected] * 2, 1e-3)
@@ -195,11 +195,11 @@ def test_the_sampler_and_the_training_pass_give_one_known_logprob(grpo, model_of
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
 def test_one_prompt_is_sampled_from_the_new_weights_after_a_large_update_and_after_a_resume(grpo, llama, lora):
     keys = grpo | {"data": [{"prompt": "again"}], "lora": lora, "steps": 1, "optim.lr": 0.05}
-    live, resumed = trained(keys), build_recipe(load_config(keys))
+    live, resumed = trained(keys), Job(load_config(keys))
     resumed.load(Path("run/checkpoints/step-1"))
     old, new = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, "run/model"))
-    for recipe in (live, resumed):
-        for sample, _ in recipe._source.producer.writer.write([recipe.data[0].ids], recipe.config.rollout, (0,)):
+    for job in (live, resumed):
+        for sample, _ in job._source.producer.writer.write([job.data[0].ids], job.config.rollout, (0,)):
             sequence, drawn = TokenSequence.from_parts(sample.prompt, sample.ids), torch.tensor(sample.logprobs)
             assert_close(drawn, tiny.logprobs_by_hand(new, sequence)[1], atol=2e-5, rtol=0)
             assert (drawn - tiny.logprobs_by_hand(old, sequence)[1]).abs().max() > 0.05
@@ -275,8 +275,8 @@ def test_a_half_written_checkpoint_resumes_from_the_one_before_and_not_from_the_
     keep, real = 1 if damage == "unfinished" else 2, Recipe.save
     keys = offline | {"method": "sft", "steps": 4, "checkpoint": {"every": 2, "keep": keep}}
 
-    def save(recipe, draft):
-        real(recipe, draft)
+    def save(job, draft):
+        real(job, draft)
         if damage == "unfinished" and draft.name.endswith("step-4"):
             shutil.copytree("unbroken", "run")  # what a kill at this moment leaves
 
@@ -412,7 +412,7 @@ def elsewhere(tmp_path_factory, model_of):
         for name in live:
             export(scorers[name], merged := home / f"merged-{name}", merge=True)
             scorers[merged.name] = merged
-        build_recipe(load_config(runs["pretrain"]))  # tokenised before the ranks start, as `burnish train` does it
+        Job(load_config(runs["pretrain"]))  # tokenised before the ranks start, as `burnish train` does it
         ranks = launch(partial(on_a_rank, runs, scorers), 2, "cpu", 120, PRELOAD)
     return SimpleNamespace(home=home, runs=runs, ranks=ranks, live=live, scorers=scorers, template=reward.template)
 
@@ -476,7 +476,7 @@ def test_a_checkpoint_that_lost_its_head_cannot_score(elsewhere, name):
 
 
 def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause_and_ended(grpo, cli, monkeypatch):
-    teams, batches, real = [], [], Writer.write
+    teams, batches, real = [], [], Sampler.write
 
     def team(*_, **__):
         """Ray's part, played in this process: each real replacement would import torch anew."""
@@ -493,7 +493,7 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
     monkeypatch.setattr("ray.wait", lambda calls, timeout: (calls, []))
     for name in ("ray.put", "ray.get"):
         monkeypatch.setattr(name, lambda value: value)
-    monkeypatch.setattr(Writer, "write", write)
+    monkeypatch.setattr(Sampler, "write", write)
     done = cli("train", grpo | {"rollout.workers": 1})
     assert done.code == 1 and "producer 0 failed 3 times in a row. The last time: ZeroDivisionError" in done.err
     assert [own.end.call_count for own in teams] == [1, 1, 1]

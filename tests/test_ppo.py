@@ -17,7 +17,7 @@ from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
 from burnish.objectives.terms import Term
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 ENDS = {"rollout.eos_ids": list(range(3, 60))}
 
@@ -48,15 +48,15 @@ def score_lm(offline, **keys):
 @pytest.mark.parametrize("forward", ["auto", "plain"])
 def test_the_gradients_are_those_of_textbook_ppo(tmp_path, ppo, llama, forward):
     shaping = {"normalize_reward": True, "reward_bias": 0.3, "reward_clip": 1.0, "entropy": 0.02}
-    recipe = loaded(ppo | ENDS, kl=0.2, rl=shaping, ppo={"gamma": 0.9, "lam": 0.8}, forward=forward, micro_tokens=30)
-    recipe.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
-    recipe.critics["value"].network.score.weight.data.normal_(std=0.1)
-    passes = recipe.work(1).passes
+    job = loaded(ppo | ENDS, kl=0.2, rl=shaping, ppo={"gamma": 0.9, "lam": 0.8}, forward=forward, micro_tokens=30)
+    job.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
+    job.critics["value"].network.score.weight.data.normal_(std=0.1)
+    passes = job.work(1).passes
     loss = sum(run_pass(work, 30).metrics()["loss"] for work in passes)
 
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (llama, other))
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
-    critic.load_state_dict(recipe.critics["value"].network.state_dict())
+    critic.load_state_dict(job.critics["value"].network.state_dict())
     sequences = [sequence for group in passes[0].groups for sequence in group]
     scores = torch.tensor([sequence.score for sequence in sequences])
     scores = ((scores - scores.mean()) / scores.std() + 0.3).clamp(-1, 1)
@@ -75,7 +75,7 @@ def test_the_gradients_are_those_of_textbook_ppo(tmp_path, ppo, llama, forward):
     expected = expected + 0.5 * (values - (raw + values).detach()).square().mean()
     expected.backward()
     assert loss == approx(expected.item(), abs=1e-5)
-    for ours, theirs in ((recipe.model, policy), (recipe.critics["value"], critic)):
+    for ours, theirs in ((job.model, policy), (job.critics["value"], critic)):
         assert_close(tiny.gradients(ours.network), tiny.gradients(theirs), atol=1e-5, rtol=1e-4)
 
 
@@ -126,10 +126,10 @@ def test_during_its_head_start_only_the_critic_learns(ppo, llama, critic):
 
 def test_the_value_heads_loss_reaches_the_policy_by_its_weight(ppo):
     def gradient(weight):
-        recipe = loaded(ppo, critic={"model": "head", "weight": weight}, rl={"whiten": False})
-        recipe.model.value_head.weight.data += 0.05
-        run_pass(recipe.work(1).passes[0], 100)
-        return recipe.model.network.model.norm.weight.grad
+        job = loaded(ppo, critic={"model": "head", "weight": weight}, rl={"whiten": False})
+        job.model.value_head.weight.data += 0.05
+        run_pass(job.work(1).passes[0], 100)
+        return job.model.network.model.norm.weight.grad
 
     one, two, four = map(gradient, (1, 2, 4))
     assert (two - one).norm() > 1e-3
@@ -212,9 +212,9 @@ def test_bspo_samples_fewer_unsupported_tokens_than_plain_ppo(tmp_path, toy, mod
 
 def test_the_cost_critic_starts_from_the_cost_model_and_bspo_needs_a_trained_language_head(ppo, offline, llama):
     cost = str(burnish.train(offline, method="reward", reward_model={"kind": "cost"}, steps=1, output="cost").model)
-    recipe = loaded(ppo, critic={"model": llama}, safety={"cost": f"model:{cost}"})
-    assert [critic.info.path for critic in recipe.critics.values()] == [llama, cost]
-    metrics = recipe.work(1).metrics
+    job = loaded(ppo, critic={"model": llama}, safety={"cost": f"model:{cost}"})
+    assert [critic.info.path for critic in job.critics.values()] == [llama, cost]
+    metrics = job.work(1).metrics
     assert metrics["cost/model"] == metrics["cost"]
     with pytest.raises(InputError, match="without its language head"):
         burnish.train(ppo, bspo={"model": cost})
@@ -257,12 +257,12 @@ def test_an_objective_that_returns_a_bare_tensor_is_refused(ppo, critic):
 )
 def test_the_multiplier_first_moves_after_the_head_start_and_the_delay(ppo, keys, first):
     safety = {"cost": lambda completions, **_: [1.0] * len(completions), "delay": 2}
-    recipe = loaded(ppo | keys, steps=6, safety=safety, critic={"head_start": 2, "model": "head"})
-    moved = [recipe.work(step).metrics["multiplier"] > 1 for step in range(1, 7)]
+    job = loaded(ppo | keys, steps=6, safety=safety, critic={"head_start": 2, "model": "head"})
+    moved = [job.work(step).metrics["multiplier"] > 1 for step in range(1, 7)]
     assert moved.index(True) + 1 == first
 
 
 def test_the_memory_plan_has_bspos_score_lm_even_when_producers_run_the_reward(ppo, offline):
     keys = ppo | {"reward": f"model:{score_lm(offline)}", "bspo": {}, "critic.model": "head"}
-    here, apart = (build_recipe(load_config(keys | {"rollout.workers": count})).footprint.others for count in (0, 1))
+    here, apart = (Job(load_config(keys | {"rollout.workers": count})).footprint.others for count in (0, 1))
     assert here > 0 and apart == approx(here, rel=0.01)

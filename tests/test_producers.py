@@ -203,10 +203,10 @@ def test_a_model_is_evaluated_on_a_sampler_of_its_own(keys, monkeypatch, cli):
 
 def test_only_the_adapter_travels_under_lora_and_weights_go_in_buckets(keys, monkeypatch):
     monkeypatch.setattr("burnish.sampling.weight_sync._BUCKET_BYTES", 2000)
-    recipe = loaded(keys, lora={"rank": 2})
-    version = sources.publish(recipe.model, 0, recipe.data[0].ids, lambda bucket: bucket)
+    job = loaded(keys, lora={"rank": 2})
+    version = sources.publish(job.model, 0, job.data[0].ids, lambda bucket: bucket)
     assert len(version.buckets) > 2
-    assert [name for bucket in version.buckets for name in bucket] == list(recipe.model.trainable())
+    assert [name for bucket in version.buckets for name in bucket] == list(job.model.trainable())
 
 
 def test_the_dummy_engine_takes_no_shortcut(grpo):
@@ -233,7 +233,7 @@ def test_a_producer_uses_tf32_when_the_trainer_does(grpo):
 
 BREAKS_ITS_PRODUCER = """
 import os, pathlib
-from burnish.rollout.producer import Writer
+from burnish.sampling.sampler import Sampler
 
 def reward(completion_ids, **_):
     pathlib.Path("producer.pid").write_text(str(os.getpid()))

@@ -15,7 +15,7 @@ import burnish
 from burnish import InputError, Interrupted
 from burnish.objectives.terms import Term
 from burnish.training.run_folder import RunFolder
-from burnish.training.trainer import Loop
+from burnish.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def assert_same_run(first, second):
 
 def interrupt(keys, step, number=signal.SIGINT):
     """Trains until a signal arrives during `step`."""
-    real = Loop.train_step
+    real = Trainer.train_step
 
     def signalling(loop):
         if loop.step + 1 == step:
@@ -42,7 +42,7 @@ def interrupt(keys, step, number=signal.SIGINT):
         return real(loop)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match=f"after step {step}"):
-        patch.setattr(Loop, "train_step", signalling)
+        patch.setattr(Trainer, "train_step", signalling)
         burnish.train(keys)
 
 
@@ -76,7 +76,7 @@ def train_until_killed(keys, countdown):
 def test_sigkill_at_any_write_resumes_to_identical_weights(keys, tmp_path):
     keys |= {"steps": 3, "checkpoint": {"every": 1, "keep": 1}, "rollout.passes": 2, "eval.every": 2}
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["pytest", "burnish.recipes.jobs", "transformers.models.llama.modeling_llama"])
+    processes.set_forkserver_preload(["pytest", "burnish.training.start", "transformers.models.llama.modeling_llama"])
 
     def attempt(name, countdown):
         child = processes.Process(target=train_until_killed, args=(keys | {"output": str(tmp_path / name)}, countdown))

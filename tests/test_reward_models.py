@@ -14,7 +14,7 @@ from pytest import approx
 import burnish
 from burnish.config.loading import load_config
 from burnish.objectives.scoring import bradley_terry
-from burnish.recipes.evaluation import run_evaluation
+from burnish.training.evaluation import run_evaluation
 
 CHATS = [
     [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=False)]

@@ -9,7 +9,7 @@ import tiny
 from burnish import InputError
 from burnish.cli.check import _marked
 from burnish.config.loading import load_config
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 
 def turn(role, content, **more):
@@ -25,14 +25,14 @@ PAIR = ["u:q|a:[[a|]]", "u:q|a:[[b|]]"]
 def build(llama):
     def build(method, rows, **keys):
         keys = {"reward": tiny.checksum} | keys if method == "grpo" else keys
-        return build_recipe(load_config({"model": llama, "method": method, "data": rows, **keys}))
+        return Job(load_config({"model": llama, "method": method, "data": rows, **keys}))
 
     return build
 
 
-def shown(recipe, index=0):
+def shown(job, index=0):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
-    marked = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[index])]
+    marked = [_marked(sequence, job.template) for sequence in job.sequences(job.data[index])]
     return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
 
 
@@ -99,9 +99,9 @@ RANKED = {
 @pytest.mark.parametrize("name", RANKED)
 def test_a_ranked_row_is_trained_as_written(build, name):
     row, expected = RANKED[name]
-    recipe = build("dpo", [row])
-    assert shown(recipe) == expected
-    assert recipe.data[0][0].score > recipe.data[0][1].score
+    job = build("dpo", [row])
+    assert shown(job) == expected
+    assert job.data[0][0].score > job.data[0][1].score
 
 
 @pytest.mark.parametrize("name", sorted(RANKED.keys() - {"masks"}))
@@ -139,14 +139,14 @@ def test_a_field_that_would_change_training_stops_the_run_and_the_fix_works(buil
 
 
 def test_a_named_context_joins_a_chat(build):
-    recipe = build("sft", [{"messages": [Q, A], "notes": "It is so."}], columns={"context": "notes"})
-    assert shown(recipe) == ["u:It is so.\n\nq|a:[[a|]]"]
+    job = build("sft", [{"messages": [Q, A], "notes": "It is so."}], columns={"context": "notes"})
+    assert shown(job) == ["u:It is so.\n\nq|a:[[a|]]"]
 
 
 def test_named_passages_join_a_question(build):
     row = {"question": "q", "passages": [["Title", "It is so."], ["Other"]], "gold": "a"}
-    recipe = build("sft", [row], columns={"context": "passages"})
-    assert shown(recipe) == ["u:Title\n\nIt is so.\n\nOther\n\nq|a:[[a|]]"]
+    job = build("sft", [row], columns={"context": "passages"})
+    assert shown(job) == ["u:Title\n\nIt is so.\n\nOther\n\nq|a:[[a|]]"]
 
 
 def test_a_list_of_different_replies_is_refused(build):
@@ -156,8 +156,8 @@ def test_a_list_of_different_replies_is_refused(build):
 
 @pytest.mark.parametrize("verdict", [{"kto_tag": False}, {"label": False}, {"weight": 0}])
 def test_an_undesirable_reply_is_not_trained(build, verdict):
-    recipe = build("sft", [{"messages": [Q, B]} | verdict, {"messages": [Q, A]}])
-    assert (len(recipe.data), recipe.data.dropped.total(), shown(recipe)) == (1, 1, PAIR[:1])
+    job = build("sft", [{"messages": [Q, B]} | verdict, {"messages": [Q, A]}])
+    assert (len(job.data), job.data.dropped.total(), shown(job)) == (1, 1, PAIR[:1])
 
 
 def test_openais_older_calls_are_trained_with_their_definitions(build):
@@ -215,9 +215,9 @@ def test_a_refused_column_names_its_line_and_exits_2(cli, llama, tmp_path):
 
 
 def test_other_columns_go_to_the_rewards(build):
-    recipe = build("grpo", [{"question": "q", "answer": 3, "level": "hard"}])
-    assert recipe.data[0].columns["level"] == "hard"
-    assert recipe.data.parts[0].fates["level"] == ["goes to the rewards"]
+    job = build("grpo", [{"question": "q", "answer": 3, "level": "hard"}])
+    assert job.data[0].columns["level"] == "hard"
+    assert job.data.parts[0].fates["level"] == ["goes to the rewards"]
 
 
 def test_verls_ground_truth_wins_over_a_leftover_solution(cli, tmp_path):
@@ -266,14 +266,14 @@ def test_no_text_of_a_row_vanishes_unannounced(build, capsys, method, seed):
         if method == "sft" and random.random() < 0.3:
             row["messages"] = [Q, A]
         try:
-            recipe = build(method, [row])
+            job = build(method, [row])
         except InputError as error:
             refused += 1
             assert any(f"columns.ignore=[{name}]" in str(error) for name in names), row
             continue
-        tokens, said = "".join(shown(recipe)), capsys.readouterr().err
+        tokens, said = "".join(shown(job)), capsys.readouterr().err
         for name, word in words.items():
-            is_for_rewards = method == "grpo" and word in str(recipe.data[0].columns)
+            is_for_rewards = method == "grpo" and word in str(job.data[0].columns)
             is_prompt_part = name in ("input", "context", "passage", "system", "system_prompt", "instruction")
             assert word in tokens or (not is_prompt_part and (is_for_rewards or name in said)), (name, row)
     assert 0 < refused < 20

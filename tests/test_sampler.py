@@ -16,11 +16,11 @@ from burnish.data.groups import TokenSequence
 from burnish.data.template import Template
 from burnish.model.kernels import library
 from burnish.objectives.terms import Outputs
-from burnish.rollout.producer import Writer
 from burnish.sampling import compiled
 from burnish.sampling import kv_cache as cache
 from burnish.sampling.builtin import TreeSampler
 from burnish.sampling.draw import advance, gumbel_max, truncate
+from burnish.sampling.sampler import Sampler
 from burnish.sampling.samples import Sample, SamplingParams
 
 PROMPTS = [sequence.ids for sequence in tiny.branching_sequences()]
@@ -30,8 +30,8 @@ MANY_ENDS = list(range(3, 30))  # so that samples finish at different times
 def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
     settings = {"group_size": 3, "max_new_tokens": 12, **settings}
     config = load_config({"model": "unused", "data": "unused"})
-    template = Template(model.info.tokenizer, config, model.info.eos_ids)
-    return Writer(model, template, cache_tokens).write(prompts, Rollout(**settings), key)
+    template = Template(model.info.tokenizer, config.prompting, model.info.eos_ids)
+    return Sampler(model, template, cache_tokens).generate(prompts, Rollout(**settings), key)
 
 
 def is_compiled(model):

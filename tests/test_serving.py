@@ -16,7 +16,7 @@ from burnish import InputError
 from burnish.config.rewards import RewardPart
 from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
-from burnish.training.trainer import Loop
+from burnish.training.trainer import Trainer
 
 REWARDS = """
 import signal, time
@@ -130,7 +130,7 @@ def test_the_token_is_required_and_stays_out_of_the_run_folder(grpo, monkeypatch
 
 def test_a_server_restarted_mid_run_costs_no_sample_and_gives_the_local_result(grpo, rewards, monkeypatch):
     rows = [{"messages": [{"role": "user", "content": "?" * n}], "level": {"deep": n}} for n in range(1, 9)]
-    keys, spec, real_step = grpo | {"data": rows}, f"{rewards}:everything", Loop.train_step
+    keys, spec, real_step = grpo | {"data": rows}, f"{rewards}:everything", Trainer.train_step
     local, running = burnish.train(keys, reward=spec, output="local"), [servers.start(spec)]
     restart = threading.Timer(1.5, lambda: running.append(servers.start(spec, port=httpx.URL(running[0].url).port)))
 
@@ -140,7 +140,7 @@ def test_a_server_restarted_mid_run_costs_no_sample_and_gives_the_local_result(g
             restart.start()
         return real_step(loop)
 
-    monkeypatch.setattr(Loop, "train_step", step)
+    monkeypatch.setattr(Trainer, "train_step", step)
     try:
         remote = burnish.train(keys, reward=running[0].url)
     finally:

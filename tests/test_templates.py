@@ -12,7 +12,7 @@ from burnish.cli.check import _marked
 from burnish.config.loading import load_config
 from burnish.data.conversation import Conversation
 from burnish.data.errors import RowError
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 Q, A = turn("user", "Why?"), turn("assistant", "So.")
 CHATML = (
@@ -33,11 +33,11 @@ def model_with(tmp_path):
 
 
 def recipe_of(model, method, rows, **keys):
-    return build_recipe(load_config({"model": model, "method": method, "data": rows, **keys}))
+    return Job(load_config({"model": model, "method": method, "data": rows, **keys}))
 
 
-def first_record(recipe):
-    return [_marked(sequence, recipe.template) for sequence in recipe.data[0]]
+def first_record(job):
+    return [_marked(sequence, job.template) for sequence in job.data[0]]
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_templated_text_is_not_templated_again(model_with, capsys, prompt, reply
     assert "already" in capsys.readouterr().err
     assert first_record(recipe_of(model, "sft", [row])) == expected[:1]
     assert first_record(recipe_of(model, "reward", [row])) == [text.replace("]]", "\n]]") for text in expected]
-    recipe = recipe_of(model, "grpo", [{"prompt": prompt, "answer": 1}])
-    assert recipe.template.decode(recipe.data[0].ids, special=True) == UNASKED + HEADER
+    job = recipe_of(model, "grpo", [{"prompt": prompt, "answer": 1}])
+    assert job.template.decode(job.data[0].ids, special=True) == UNASKED + HEADER
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "gemma3", "deepseekv3", "mistral", "qwen3_5_think", "glm4_7", "gptoss"])

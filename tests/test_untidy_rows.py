@@ -12,8 +12,8 @@ from burnish.cli.score import run_score
 from burnish.config.loading import load_config
 from burnish.data.conversation import Conversation
 from burnish.data.errors import RowError
-from burnish.recipes.jobs import build_recipe
 from burnish.rewards.extraction import final_number
+from burnish.training.job import Job
 
 
 def turn(role, content, **more):
@@ -31,14 +31,14 @@ Q, A, R, B = turn("user", "q"), turn("assistant", "a"), turn("user", "r"), turn(
 def build(llama):
     def build(method, *rows, **keys):
         keys = {"reward": tiny.checksum} | keys if method == "grpo" else keys
-        return build_recipe(load_config({"model": llama, "method": method, "data": list(rows), **keys}))
+        return Job(load_config({"model": llama, "method": method, "data": list(rows), **keys}))
 
     return build
 
 
-def shown(recipe):
+def shown(job):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
-    marked = [_marked(sequence, recipe.template) for sequence in recipe.sequences(recipe.data[0])]
+    marked = [_marked(sequence, job.template) for sequence in job.sequences(job.data[0])]
     return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
 
 

@@ -23,7 +23,7 @@ from burnish.config.loading import load_config
 from burnish.engine.passes import run_pass
 from burnish.model.info import read_model_info
 from burnish.parallel.launcher import launch
-from burnish.recipes.jobs import build_recipe
+from burnish.training.job import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -214,11 +214,11 @@ def test_new_rows_on_the_fast_path_have_pefts_own_gradients(offline, grpo, monke
     for forward in ("auto", "plain"):
         if forward == "plain":
             monkeypatch.setattr("burnish.model.adapters.spare_copies", lambda _: None)
-        recipe = build_recipe(load_config(keys | {"forward": forward}))
-        recipe.load(None)
-        assert (recipe.model.backend is None) == (forward == "plain")
-        run_pass(recipe.work(1).passes[0], 100)
-        found.append(tiny.gradients(recipe.model.network))
+        job = Job(load_config(keys | {"forward": forward}))
+        job.load(None)
+        assert (job.model.backend is None) == (forward == "plain")
+        run_pass(job.work(1).passes[0], 100)
+        found.append(tiny.gradients(job.model.network))
     assert all(value.any() for name, value in found[0].items() if "trainable_tokens" in name)
     assert_close(*found, atol=1e-5, rtol=1e-4)
 

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from burnish.algorithms.models import policy_spec
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
 from burnish.model.hardware import Hardware
@@ -72,7 +73,7 @@ def make_model(folder, architecture="llama", *, tokenizer=None, seed=0, **change
 
 def load(path, device="cpu", dtype=torch.float32, longest=256, **keys):
     config = load_config({"model": path, "data": "unused", **keys})
-    return load_model(read_model_info(config), config, Hardware(torch.device(device), dtype), longest)
+    return load_model(read_model_info(policy_spec(config)), Hardware(torch.device(device), dtype), longest)
 
 
 def branching_sequences(seed=0, scale=1):

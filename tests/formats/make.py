@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import burnish
-from burnish.training.trainer import Loop
+from burnish.training.trainer import Trainer
 
 STORED, CONTINUED = 3, 5
 COMMON = {"model": "start", "batch_size": 2, "device": "cpu", "precision": "fp32", "optim": {"lr": 0.01, "eps": 1e-5}}
@@ -32,13 +32,13 @@ STOPPED = {
 }
 
 
-def stop_during(step, train_step=Loop.train_step):
+def stop_during(step, train_step=Trainer.train_step):
     def signalling(loop):
         if loop.step + 1 == step:
             os.kill(os.getpid(), signal.SIGINT)
         return train_step(loop)
 
-    return patch.object(Loop, "train_step", signalling)
+    return patch.object(Trainer, "train_step", signalling)
 
 
 def make_relative(run):

@@ -9,7 +9,7 @@ from burnish.errors import InputError
 from burnish.model.info import adapter_file, model_folder
 from burnish.model.score_card import ScoreCard
 from burnish.model.spec import ModelSpec
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.models import ModelScorer
 
 
@@ -21,7 +21,7 @@ def critic_spec(setup: Setup, *, of_cost: bool) -> ModelSpec:
     if start == "auto" or (of_cost and start != "policy"):
         scorers = [scorer for scorer in scorers if not token_mismatch(setup.policy, scorer.info, setup.longest)]
         start = "reward" if scorers else "policy"
-        note(f"The critic of {key} starts from {scorers[0].path if scorers else 'the policy'}.")
+        logger.info(f"The critic of {key} starts from {scorers[0].path if scorers else 'the policy'}.")
     path = scorers[0].path if start == "reward" else config.model if start == "policy" else start
     spec = replace(_like_the_policy(setup, path, "critic.model"), heads="score")
     if spec.lora and adapter_file(model_folder(path)):  # it keeps that adapter's shape, not the policy's

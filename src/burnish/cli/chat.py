@@ -7,7 +7,7 @@ from burnish.compat.adoption import adopt
 from burnish.config.loading import flatten, load_config, parse_overrides
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
-from burnish.observe.terminal import note, printable
+from burnish.observe.terminal import logger, printable
 from burnish.store.result import config_of_run
 
 _KEYS = (
@@ -40,7 +40,7 @@ def run_chat(name: str, settings: list[str]) -> None:
         try:
             ids = conversation.ask(line)
         except RowError as error:
-            note(f"That message is left out: {error}.")
+            logger.info(f"That message is left out: {error}.")
             continue
         [(sample, reply)] = sampler.generate([ids], config.rollout, (config.seed, turn))
         conversation.answer(reply.strip(), sample.ids)
@@ -61,7 +61,7 @@ def _chat_config(name: str, settings: list[str]) -> Config:
 def _lines() -> Iterator[str]:
     interactive = sys.stdin.isatty()
     if interactive:
-        note("Type a message. Ctrl-D ends the chat.")
+        logger.info("Type a message. Ctrl-D ends the chat.")
     while True:
         if interactive:
             print("> ", end="", file=sys.stderr, flush=True)

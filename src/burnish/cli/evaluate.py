@@ -12,7 +12,7 @@ from burnish.config.functions import IN_MEMORY
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
 from burnish.config.methods import KEY_METHODS
 from burnish.config.schema import Config
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.result import has_model, run_of
 from burnish.training.resuming import PROMPTING
 
@@ -71,12 +71,12 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
     if any(key in given for key in ("data", "data.path", "eval_data", "eval_data.path")):
         left_out += _ROWS
     elif not stored.get("eval_data") and not stored["eval"].get("split") and "eval.split" not in given:
-        note("The run held out no rows, so it is evaluated on its data. Name others with data=FILE.")
+        logger.info("The run held out no rows, so it is evaluated on its data. Name others with data=FILE.")
     # As a config file, a run is trusted. As a model, it runs no code unless it was made in this very place.
     is_trusted = is_named_first or stored.get("output") == str(run)
     for key in ("data", "eval_data", "reward", "safety", "objective"):
         if key not in given and not _is_within(key, left_out) and (reason := _unusable(stored.get(key), is_trusted)):
-            note(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
+            logger.info(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
             left_out.append(key)
     values = {key: value for key, value in _by_key(stored) if _is_within(key, wanted) and not _is_within(key, left_out)}
     return values | {"method": method, "output": run}  # which may list the held-out rows

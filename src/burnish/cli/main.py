@@ -11,7 +11,7 @@ import typer
 from burnish import __version__
 from burnish.errors import BurnishError
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 if TYPE_CHECKING:
     from burnish.config.schema import Config
@@ -215,8 +215,8 @@ def main() -> None:
     try:
         app(prog_name="burnish")
     except BurnishError as error:
-        note(f"burnish: {error}")
+        logger.error(f"burnish: {error}")
         sys.exit(error.exit_code)
     except OSError as error:
-        note(f"burnish: {error}")
+        logger.error(f"burnish: {error}")
         sys.exit(1)

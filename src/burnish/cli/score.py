@@ -16,7 +16,7 @@ from burnish.data.fields import ColumnSettings, Fields
 from burnish.data.readers import Row
 from burnish.errors import InputError
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.base import Completion
 from burnish.rewards.mixture import Reward
 
@@ -46,7 +46,7 @@ def run_score(spec: str, file: Path, overrides: Sequence[str] = ()) -> None:
         reward.check(((where, own.columns) for where, own in rows if own), every_row=False)
         late = sum(_print_scores(reward, rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH))
         if late:
-            note(f"{late} completions could not be checked in time, and scored 0. Raise reward.timeout.")
+            logger.info(f"{late} completions could not be checked in time, and scored 0. Raise reward.timeout.")
 
 
 def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | None:
@@ -58,7 +58,7 @@ def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | No
     except RowError as error:
         raise InputError(f"{row.where}: {error}.") from error
     except Unusable as reason:
-        note(f"{row.where}: not scored, for {reason}.")
+        logger.info(f"{row.where}: not scored, for {reason}.")
         return None
     return completions
 
@@ -72,7 +72,7 @@ def _print_scores(reward: Reward, rows: list[tuple[str, Completions | None]]) ->
         mine = [next(waiting) for _ in own.texts] if own else []
         for score in mine:
             if score.total is None:
-                note(f"{where}: scoring failed: {score.error}")
+                logger.info(f"{where}: scoring failed: {score.error}")
         line = {"reward": mine[own.best].total if own else None}
         print(to_json(line | {"rewards": [score.total for score in mine]} if len(mine) > 1 else line))
     return sum(score.timed_out and score.total is not None for score in scores)

@@ -8,7 +8,7 @@ from burnish.cli.score import reward_parts
 from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.client import read_token
 from burnish.rewards.mixture import Reward
 
@@ -26,7 +26,7 @@ def run_server(spec: str, runtime: Runtime, address: tuple[str, int], token_env:
         reward.load()  # clients that connect meanwhile wait
         host, port = listener.getsockname()[:2]
         if not token and not ipaddress.ip_address(host).is_loopback:
-            note(f"Warning: anyone who can reach {host} can use this server. --token-env restricts it.")
+            logger.warning(f"anyone who can reach {host} can use this server. --token-env restricts it.")
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         serve(reward, listener, token, max_bytes)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from burnish.cli.outputs import output_file
 from burnish.errors import InputError
-from burnish.observe.terminal import note, printable
+from burnish.observe.terminal import logger, printable
 from burnish.reporting.timeline import Timeline
 from burnish.training.run_folder import RunFolder
 
@@ -15,7 +15,7 @@ def run_timeline(run: Path | None, output: Path | None) -> None:
     timeline, output = Timeline.read(run / "trace.json"), output_file(output, run / "timeline.png")
     timeline.draw(output)
     print(printable(timeline.summary(config)))
-    note(f"The picture of {run} is {output}.")
+    logger.info(f"The picture of {run} is {output}.")
 
 
 def _newest_run() -> Path:

@@ -9,7 +9,7 @@ from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 def adopt(config: Config) -> Config:
@@ -26,7 +26,7 @@ def adopt(config: Config) -> Config:
     if config.ptx and (sources := _sources(config.ptx.data, config)):
         changes["ptx.data"] = sources
     elif config.ptx:
-        note("The dataset has no outputs, so there is no PTX loss.")
+        logger.info("The dataset has no outputs, so there is no PTX loss.")
         changes["ptx"] = None
     return config.updated(changes)
 

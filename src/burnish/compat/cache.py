@@ -8,7 +8,7 @@ from typing import Any
 from burnish.config.text import cache_home
 from burnish.data.cache import fill_once
 from burnish.errors import BurnishError, InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _VERSION = 1
 
@@ -23,7 +23,7 @@ def converted(label: str, files: Iterable[Path], options: Any, write: Callable[[
     folder = home / hashlib.sha256(repr([_VERSION, facts, options]).encode()).hexdigest()[:32]
 
     def convert(draft: Path) -> None:
-        note(f"Converting {label} into {folder}.")
+        logger.info(f"Converting {label} into {folder}.")
         write(draft)
 
     try:

@@ -19,7 +19,7 @@ from burnish.data.readers import Row, make_row
 from burnish.errors import InputError, summarize
 from burnish.model.info import read_model_info
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 Tokens = tuple[list[int], list[int]]  # ids and labels
 
@@ -39,7 +39,7 @@ def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> 
         folder = converted(str(entry.path), [*files_of(entry.path), *script], (entry, tokens), write)
         counts = json.loads((folder / "counts.json").read_text())
         if dropped := ", ".join(f"{number} for {why}" for why, number in counts.items() if why not in ("read", "kept")):
-            note(f"{entry.path}: dropped {dropped}.")
+            logger.info(f"{entry.path}: dropped {dropped}.")
         weight = entry.weight and entry.weight * counts["read"]
         own = {"path": str(folder / "rows.jsonl"), "name": entry.name or source.name, "weight": weight}
         sources += [source.model_copy(update=own)] * bool(counts["kept"])

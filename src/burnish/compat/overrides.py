@@ -11,7 +11,7 @@ from burnish.config.fields import as_list
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 def to_config(job: Job, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None) -> Config:
@@ -24,7 +24,7 @@ def to_config(job: Job, overrides: Sequence[str] = (), keys: Mapping[str, Any] |
     carried = {**(keys or {}), **_relocated_data(job, own), **_relocated_links(job, own)}
     config = load_config(_without_conflicts(dict(job.keys), own), overrides, carried, training=job.trains)
     for line in job.summary():
-        note(line)
+        logger.info(line)
     return config
 
 

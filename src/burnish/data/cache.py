@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from burnish.config.text import cache_home
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 def make_private(folder: Path) -> None:
@@ -49,7 +49,7 @@ def fill_once(folder: Path, write: Callable[[Path], None]) -> None:
 def clear_cache() -> int:
     """Removes tokenised data, and returns the bytes freed. An entry that is being filled is waited for."""
     if (converted := cache_home() / "converted").is_dir():
-        note(f"{converted} is kept: runs name the models and data that were converted into it.")
+        logger.info(f"{converted} is kept: runs name the models and data that were converted into it.")
     freed = 0
     for entry in [entry for kind in ("rows", "corpus") for entry in cache_home().glob(f"{kind}/*/")]:
         with locked(entry):

@@ -20,7 +20,7 @@ from burnish.data.sources import source_name, source_rows, source_signature
 from burnish.data.store import Account, Preparation, Store
 from burnish.data.template import Template
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 R = TypeVar("R")
 
@@ -64,7 +64,7 @@ class Part(Generic[R]):
         """The last record with each key stays."""
         last = {hashlib.sha256(key(record)).digest(): index for index, record in enumerate(self.records)}
         if repeats := len(self.records) - len(last):
-            note(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED_PROMPT}.")
+            logger.info(f"Dropped {repeats} rows of {source_name(self.source)} for {REPEATED_PROMPT}.")
         kept = self.select(np.array(sorted(last.values())))
         return replace(kept, dropped=self.dropped + Counter({REPEATED_PROMPT: repeats}))
 
@@ -136,12 +136,12 @@ def part_of(source: DataSource, store: Store, columns: ColumnSettings) -> Part[A
     report_drops(label, kept, Counter(account.dropped), account.first_dropped)
     if cut := int(np.count_nonzero(store.entries["lost"])):
         lost, trained = int(store.entries["lost"].sum()), int(store.entries["trained"].sum())
-        note(
+        logger.info(
             f"Cut {cut} of {kept} rows at max_length, which loses {lost:,} of their {lost + trained:,} trained tokens "
             f"({lost / (lost + trained):.0%}). Raise max_length, or set overlong=drop."
         )
     for line in (*account.template_notes, *_column_notes(source_name(source), account)):
-        note(line)
+        logger.info(line)
     fingerprint = hashlib.sha256(f"{account.fingerprint}{columns}".encode()).hexdigest()
     return Part(source, store, store.entries, fingerprint, Counter(account.dropped), account.fates, kept)
 
@@ -151,7 +151,7 @@ def report_drops(label: str, kept: int, dropped: Counter[str], first: dict[str, 
     if not kept:
         raise InputError(f"No usable row in {label}: {f'dropped {reasons}' if dropped else 'it is empty'}.")
     if dropped:
-        note(f"Dropped {dropped.total()} of {dropped.total() + kept} rows: {reasons}.")
+        logger.info(f"Dropped {dropped.total()} of {dropped.total() + kept} rows: {reasons}.")
 
 
 def _column_notes(name: str, account: Account) -> list[str]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from burnish.data.dataset import Dataset, Part
 from burnish.data.sources import source_name
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 R = TypeVar("R")
 Masks = list[NDArray[np.bool_]]  # for each part, whether each record is held out
@@ -24,7 +24,7 @@ def choose_held_out(parts: list[Part[R]], share: float) -> Masks:
     if keys.min() == keys.max():
         raise InputError("eval.split: all records have the same prompt, so none can be held out. Give eval_data.")
     if is_held.all() or not is_held.any():
-        note("The data is so small that eval.split leaves one side empty, so one prompt moves there.")
+        logger.info("The data is so small that eval.split leaves one side empty, so one prompt moves there.")
         is_held = keys < keys.max() if is_held.all() else keys == keys.min()
     return np.split(is_held, np.cumsum([len(part.records) for part in parts])[:-1])
 
@@ -53,7 +53,7 @@ def report_overlap(data: Dataset[R], eval_data: Dataset[R]) -> None:
     first, whole = data.column("first_turn"), data.column("all_turns")
     is_asked = np.isin(eval_data.column("all_turns"), [first, whole]) | np.isin(eval_data.column("first_turn"), whole)
     if shared := int(is_asked.sum()):
-        note(
-            f"Warning: {shared} of the {len(eval_data)} rows of eval_data have a prompt that is also in data, "
+        logger.warning(
+            f"{shared} of the {len(eval_data)} rows of eval_data have a prompt that is also in data, "
             "so they are trained on."
         )

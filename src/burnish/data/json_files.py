@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from burnish.config.text import MOST_NESTING, MOST_ROW_CHARACTERS, PIECE_CHARACTERS, read_pieces
 from burnish.data.rows import FileOptions, Row, check_unpacked_size, column_key, make_row
 from burnish.errors import InputError, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 MOST_OBJECT_CHARACTERS = 256_000_000  # of a file that is one object, which is held whole
 
@@ -193,7 +193,7 @@ def _rows_in(whole: dict[str, Any], path: Path, known_columns: Collection[str]) 
                 raise InputError(f"{path} holds several lists ({', '.join(lists)}). Save the one to use by itself.")
             ((name, rows),) = lists.items()  # under a wrapper, as in {"data": [...]}
             if others := [key for key in whole if key != name]:
-                note(f"{path}: the rows are its list '{name}'. Not read: {', '.join(others[:5])}.")
+                logger.info(f"{path}: the rows are its list '{name}'. Not read: {', '.join(others[:5])}.")
             return rows
     if not lists or len(lists) < len(whole) or any(_is_one_value(name, items) for name, items in lists.items()):
         return [whole]

@@ -8,7 +8,7 @@ from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import RowError
 from burnish.data.groups import Ids
 from burnish.data.template import Template
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 class LiveChat:
@@ -26,7 +26,7 @@ class LiveChat:
         prompt = self._template.prompt_text(Conversation(messages))
         ids = self._extended(prompt)
         while len(ids) > self._room and len(messages) > 1:
-            note("The conversation outgrew max_length, so its oldest turn is forgotten.")
+            logger.info("The conversation outgrew max_length, so its oldest turn is forgotten.")
             messages = messages[2:]
             prompt = self._template.prompt_text(Conversation(messages))
             ids = self._template.encode(prompt)

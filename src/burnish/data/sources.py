@@ -14,7 +14,7 @@ from burnish.data.arrow import dataset_rows
 from burnish.data.folders import Found, find_files, is_glob, pick_split
 from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, make_row, read_rows
 from burnish.errors import InputError, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _MOST_HASHED_BYTES = 2**28  # which take under a second
 
@@ -67,7 +67,7 @@ def _reshaped(rows: Iterator[Row], source: DataSource) -> Iterator[Row]:
         left_out += not several
         yield from (make_row(row.where, fields) for fields in several)
     if left_out:
-        note(f"data.layout left out {left_out} rows of {source_name(source)}.")
+        logger.info(f"data.layout left out {left_out} rows of {source_name(source)}.")
 
 
 def local_files(source: DataSource, split: str, *, text: bool = False, say: bool = False) -> list[Path] | None:
@@ -78,7 +78,7 @@ def local_files(source: DataSource, split: str, *, text: bool = False, say: bool
     if not (found := _find(source, split, text)):
         return None
     for line in found.notes if say else ():
-        note(line)
+        logger.info(line)
     return found.files
 
 

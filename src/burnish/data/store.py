@@ -28,7 +28,7 @@ from burnish.data.template import Template
 from burnish.data.workers import map_on_all_cores, row_progress
 from burnish.errors import BurnishError, InputError, summarize
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note, recorded_notes
+from burnish.observe.terminal import logger, recorded_notes
 
 # One entry for each record, so that counting and splitting never open one.
 INDEX = np.dtype(
@@ -107,7 +107,7 @@ class Preparation:
             account = _read_account(folder)
             if account.is_complete:
                 for line in account.reading_notes:
-                    note(line)
+                    logger.info(line)
             else:
                 self._fill(folder, account, rows(), total)
             data = _mapped(folder / "records", np.dtype(np.uint8), account.record_bytes)
@@ -217,7 +217,9 @@ def _home(stack: ExitStack) -> Path:
         make_private(home)
         tempfile.TemporaryFile(dir=home).close()
     except OSError as error:
-        note(f"Cannot use the cache ({error}), so the data is tokenised for this run alone. XDG_CACHE_HOME moves it.")
+        logger.info(
+            f"Cannot use the cache ({error}), so the data is tokenised for this run alone. XDG_CACHE_HOME moves it."
+        )
         return Path(stack.enter_context(tempfile.TemporaryDirectory()))  # a mapped file outlives its name
     return home
 

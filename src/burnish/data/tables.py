@@ -18,7 +18,7 @@ from burnish.config.text import check_row_size, read_lines
 from burnish.data.cells import CommaCell, make_cell
 from burnish.data.rows import FileOptions, Row, check_unpacked_size, column_key
 from burnish.errors import InputError, suggest, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _HEADER_LINES = 10
 _MOST_SHEET_ROWS = 2**20  # Excel's own limit
@@ -38,12 +38,14 @@ def read_csv(path: Path, options: FileOptions, delimiters: str = ",;\t|") -> Ite
     start = list(islice(lines, _HEADER_LINES))
     skipped, delimiter = _find_header(start, delimiters, options.known_columns)
     if any(line.strip(",;\t|\n ") for line in start[:skipped]):
-        note(f"{path}: the header is on line {skipped + 1}; the lines above it are skipped.")
+        logger.info(f"{path}: the header is on line {skipped + 1}; the lines above it are skipped.")
     is_padded = bool(start) and f"{delimiter} " in start[skipped]
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_padded}
     # A pipe cannot be read twice.
     if delimiter == "\t" and path.is_file() and (line := _stray_quote(path, options.encoding, skipped)):
-        note(f"{path}: each line is one row and quotes are text, since the quote on line {line} encloses no cell.")
+        logger.info(
+            f"{path}: each line is one row and quotes are text, since the quote on line {line} encloses no cell."
+        )
         dialect["quoting"] = csv.QUOTE_NONE
     records = _csv_records(path, chain(start[skipped:], lines), skipped, dialect)
     advice = f"Give every column a cell, and quote text that contains {delimiter!r}."
@@ -122,7 +124,7 @@ def _table_rows(records: Iterator[_Record], advice: str, *, decimal_commas: bool
         if len(cells) < width or any(trimmed[width:]):
             raise InputError(f"{where}: {len(cells)} cells under {width} columns, from {cells[0][:20]!r}. {advice}")
         for index in [index for index in unnamed if trimmed[index]]:
-            note(f"{where}: column {index + 1} has no name, so it is not read.")
+            logger.info(f"{where}: column {index + 1} has no name, so it is not read.")
             unnamed.remove(index)
         named = ((name, cell) for name, cell in zip(header, cells, strict=False) if name)
         yield Row(where, {name: make_cell(cell, decimal_commas=decimal_commas) for name, cell in named})
@@ -161,7 +163,7 @@ def _without_total(rows: Iterator[Row]) -> Iterator[Row]:
     labels = [cell.strip() for name, cell in last.fields.items() if name not in numbers and cell.strip()]
     is_sum = any(name in sums and math.isclose(value, sums[name]) for name, value in numbers.items())
     if is_sum and len(labels) == 1 and _TOTAL.fullmatch(labels[0]):
-        note(f"{last.where} is left out, since it is the total of the rows above it.")
+        logger.info(f"{last.where} is left out, since it is the total of the rows above it.")
     else:
         yield last
 
@@ -213,7 +215,7 @@ def _from_header(path: Path, sheets: dict[str, Iterator[_Record]], known_columns
         start, skipped = starts[title], known[title].index(max(known[title]))
         where, header = start[skipped]
         if skipped or len(starts) > 1:
-            note(f"{where} is the header; any rows above it and other sheets are skipped.")
+            logger.info(f"{where} is the header; any rows above it and other sheets are skipped.")
         for where, cells in chain(start[skipped:], sheets[title]):
             yield where, cells + [""] * (len(header) - len(cells))
 
@@ -235,7 +237,9 @@ def _sheet_records(path: Path, values: Any, formulas: Any) -> Iterator[_Record]:
                 )
             if cell.data_type == "e" and not has_errors:
                 has_errors = True
-                note(f"{where}: the error {cell.value} in {cell.coordinate}, and any other, is read as a blank cell.")
+                logger.info(
+                    f"{where}: the error {cell.value} in {cell.coordinate}, and any other, is read as a blank cell."
+                )
         texts = [_shown(cell) for cell in cells]
         check_row_size(sum(map(len, texts)), where)
         while texts and not texts[-1].strip():

@@ -25,7 +25,7 @@ from burnish.data.tree import shared_length
 from burnish.data.turn_by_turn import TurnByTurn
 from burnish.data.turn_markers import TurnMarkers
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _BUILT_IN = {
     "plain": (
@@ -109,12 +109,12 @@ class Template:
         for key in prompting.template_kwargs.keys() & {"messages", "add_generation_prompt"}:
             raise InputError(f"template_kwargs.{key}: each row sets this. Remove the key.")
         if unread := [key for key in prompting.template_kwargs if not any(reads(s, key) for s in sources.values())]:
-            note(f"The chat template does not read {', '.join(unread)}, so prompts are rendered without it.")
+            logger.info(f"The chat template does not read {', '.join(unread)}, so prompts are rendered without it.")
         return sources, saved.under(Preamble(prompting.system_prompt, prompting.template_kwargs))
 
     def _named(self, choice: str) -> str:
         if choice == "auto":
-            note("The tokenizer has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'.")
+            logger.info("The tokenizer has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'.")
             choice = "plain"
         if choice in _BUILT_IN:
             return ("{{ bos_token }}" if self.bos else "") + _BUILT_IN[choice]

@@ -15,7 +15,7 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from burnish.errors import BurnishError
-from burnish.observe.terminal import is_muted, note
+from burnish.observe.terminal import is_muted, logger
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -78,7 +78,7 @@ def row_progress(label: str, total: int | None) -> Iterator[Callable[[int], None
         def print_line(done: int) -> None:
             if time.monotonic() - shown[0] > _SECONDS_A_LINE:
                 shown[0] = time.monotonic()
-                note(f"{label}: {done:,}{f' of {total:,}' if total else ''} rows")
+                logger.info(f"{label}: {done:,}{f' of {total:,}' if total else ''} rows")
 
         yield print_line
         return

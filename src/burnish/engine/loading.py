@@ -17,7 +17,7 @@ from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
 from burnish.model.partition import check_layout, layers_of, split_dims
 from burnish.model.token_rows import is_linear, unwrapped
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.parallel.mesh import Mesh, current_mesh
 from burnish.parallel.model import MeshModel
 from burnish.parallel.pipeline import Stage
@@ -44,7 +44,7 @@ def load_model(
     except InputError as error:
         if not is_auxiliary:
             raise
-        note(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
+        logger.info(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
         return loading.load_model(info, hardware, longest, rests_on_host=rests_on_host)
     return _load_part(loading.open_model(info, hardware, resume, "auto"), layout, findings, mesh)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.errors import summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
                 return _compiled(function)(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             _failed.add(function)
-            note(f"Running {function.__name__} uncompiled, which is slower, because of {summarize(error)[:200]}.")
+            logger.info(
+                f"Running {function.__name__} uncompiled, which is slower, because of {summarize(error)[:200]}."
+            )
             return function(*arguments)
 
     return call

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from burnish.errors import InputError, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,7 +48,7 @@ def choose_hardware(device_name: str, precision: str) -> Hardware:
     wanted = torch.float16 if precision == "fp16" else torch.bfloat16
     hardware = Hardware(device, wanted if precision != "fp32" and _is_fast(wanted, device) else torch.float32)
     if precision not in ("auto", hardware.precision):
-        note(f"This {device.type} has no fast {precision}; running in float32 (fp32).")
+        logger.info(f"This {device.type} has no fast {precision}; running in float32 (fp32).")
     return hardware
 
 

@@ -15,7 +15,7 @@ from burnish.config.fields import as_list
 from burnish.errors import InputError, summarize
 from burnish.model.adapters import Adapter, read_adapter, resolved_lora
 from burnish.model.spec import ModelSpec
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.result import base_of, has_model, result_in
 
 _NO_LIMIT = 2**31 - 1
@@ -175,7 +175,7 @@ def _starts_from_scratch(spec: ModelSpec, path: str) -> bool:
                 "or set from_scratch=true to start from random ones."
             )
     if spec.pretrains and weightless and not spec.from_scratch:
-        note(f"{path} has no weights, so the model starts from random ones.")
+        logger.info(f"{path} has no weights, so the model starts from random ones.")
     from_scratch = spec.from_scratch or (spec.pretrains and weightless)
     if from_scratch and spec.lora:
         raise InputError("lora adapts trained weights, and this model starts from random ones. Remove lora.")
@@ -191,7 +191,7 @@ def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter:
     if needed == rows + 1 and rows in unused - {tokenizer.bos_token_id, tokenizer.eos_token_id}:
         needed = rows
     if needed > rows:
-        note(f"The model's vocabulary grows from {rows} to the tokenizer's {needed} tokens.")
+        logger.info(f"The model's vocabulary grows from {rows} to the tokenizer's {needed} tokens.")
         if adapter and adapted and spec.lora:
             raise InputError(
                 f"The tokenizer has {needed} tokens, and the adapter {adapter.path} has rows for {rows}. "
@@ -217,7 +217,9 @@ def _processor_files(path: str) -> dict[str, str]:
 
 def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
     if text_config.vocab_size < len(tokenizer):
-        note(f"The model's vocabulary grows from {text_config.vocab_size} to the tokenizer's {len(tokenizer)} tokens.")
+        logger.info(
+            f"The model's vocabulary grows from {text_config.vocab_size} to the tokenizer's {len(tokenizer)} tokens."
+        )
         text_config.vocab_size = len(tokenizer)
     text_config.bos_token_id, text_config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     # The pad token's embedding gets no gradient, which a token that is also BOS or EOS needs.
@@ -241,9 +243,9 @@ def _max_length(text_config: Any, wanted: int | None) -> int:
     if wanted is None or wanted <= limit:
         return wanted or limit
     if getattr(text_config, "rope_parameters", None):
-        note(
+        logger.info(
             f"max_length {wanted} is beyond the {limit} positions that the model declares; its quality may drop there."
         )
         return wanted
-    note(f"The model has only {limit} positions, so max_length is {limit}, not {wanted}.")
+    logger.info(f"The model has only {limit} positions, so max_length is {limit}, not {wanted}.")
     return limit

@@ -13,7 +13,7 @@ from burnish.errors import InputError
 from burnish.model.adapters import declare_tying, is_tied
 from burnish.model.info import ModelInfo, find_file, loading, quiet
 from burnish.model.token_rows import end_names
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _HEAD = {"score.weight": "weight", "score.bias": "bias"}
 # Tensors with no place in the network that do not change what it computes: the head of another method, and the
@@ -102,7 +102,7 @@ def _check_loaded(info: ModelInfo, report: dict[str, Any]) -> None:
             f"for, such as {unknown[0]}. Correct the config, or remove them from the files."
         )
     if extra:
-        note(f"{len(extra)} tensors of {info.path} are no part of its text model and are left out: {extra[0]}.")
+        logger.info(f"{len(extra)} tensors of {info.path} are no part of its text model and are left out: {extra[0]}.")
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """What a person sees: notes and progress on stderr."""
 
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -37,7 +38,7 @@ _recordings: list[list[str]] = []
 
 @contextmanager
 def recorded_notes() -> Iterator[list[str]]:
-    """Collects what `note` is given meanwhile, also when muted."""
+    """Collects what is logged meanwhile, also when muted."""
     _recordings.append([])
     try:
         yield _recordings[-1]
@@ -45,13 +46,20 @@ def recorded_notes() -> Iterator[list[str]]:
         _recordings.pop()
 
 
-def note(message: str) -> None:
-    for recording in _recordings:
-        recording.append(message)
-    if is_muted():
-        return
-    with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run must still save
-        print(printable(message), file=sys.stderr, flush=True)
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = f"Warning: {record.getMessage()}" if record.levelno == logging.WARNING else record.getMessage()
+        for recording in _recordings:
+            recording.append(message)
+        if not is_muted():
+            with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run must still save
+                print(printable(message), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("burnish")
+logger.addHandler(_Console())
+logger.setLevel(logging.INFO)
+logger.propagate = False
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
@@ -76,7 +84,7 @@ def progress(
     def print_line(metrics: Mapping[str, Any]) -> None:
         line = f"step {metrics['step']}/{total}  {describe(metrics)}"
         if metrics["step"] % every == 0 or metrics["step"] == total:
-            note(line)
+            logger.info(line)
 
     if is_muted() or not bar or not sys.stderr.isatty():
         yield print_line

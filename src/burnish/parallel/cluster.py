@@ -18,7 +18,7 @@ import torch
 
 from burnish.config.layout import Cluster
 from burnish.errors import BurnishError, InputError, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.parallel.mesh import process_group
 from burnish.parallel.reports import Report
 
@@ -159,7 +159,7 @@ class Team:
 
         self._placement = ray.util.placement_group([resources] * size, "STRICT_PACK" if pack else "PACK")
         if not self._placement.wait(_PATIENCE_SECONDS):
-            note(f"Waiting for the cluster to have {size} x {resources} free for the {name}.")
+            logger.info(f"Waiting for the cluster to have {size} x {resources} free for the {name}.")
             if not self._placement.wait(_PLACEMENT_SECONDS):
                 ray.util.remove_placement_group(self._placement)
                 has = {key: value for key, value in ray.cluster_resources().items() if key in resources}

@@ -1,7 +1,7 @@
 """The ranks of a run, and what they do together. In one process every operation here does nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -155,21 +155,22 @@ def arranged(settings: Parallel) -> Iterator[Mesh]:
 
     axes = [axis(grid.movedim(dim, -1)) for dim in range(3)]
     ends = axis(grid[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else Axis()
-    _meshes.append(Mesh(axis(grid.flatten()), axes[0], axes[1], axes[2], ends, axis(grid.flatten(), timedelta(days=1))))
-    try:
-        yield _meshes[-1]
-    finally:
-        _meshes.pop()
+    with using(Mesh(axis(grid.flatten()), axes[0], axes[1], axes[2], ends, axis(grid.flatten(), timedelta(days=1)))):
+        yield current_mesh()
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """For what one rank does by itself."""
-    _meshes.append(Mesh())
+def using(mesh: Mesh) -> Iterator[None]:
+    _meshes.append(mesh)
     try:
         yield
     finally:
         _meshes.pop()
+
+
+def alone() -> AbstractContextManager[None]:
+    """For what one rank does by itself."""
+    return using(Mesh())
 
 
 def _grid(*sizes: int) -> Tensor:

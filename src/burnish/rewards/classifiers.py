@@ -16,7 +16,7 @@ from burnish.model.adapters import swapped
 from burnish.model.hardware import choose_hardware
 from burnish.model.info import find_file, loading, model_folder, read_tokenizer
 from burnish.model.score_card import ScoreCard
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.base import Completion, Scorer, Verdict
 
 _BATCH_TOKENS = 4096
@@ -67,7 +67,9 @@ class ClassifierScorer(Scorer):
             if len(labels) > 2:
                 raise InputError(f"reward.label is missing: {self._path} has the labels {', '.join(labels)}.")
             if len(labels) == 2:
-                note(f"The reward is that of the label {self._config.id2label[1]}; reward.label chooses another.")
+                logger.info(
+                    f"The reward is that of the label {self._config.id2label[1]}; reward.label chooses another."
+                )
             return len(labels) - 1
         known = {str(i): i for i in labels.values()} | {name.lower(): i for name, i in labels.items()} | labels
         if (index := known.get(part.label, known.get(part.label.lower()))) is None:

@@ -18,7 +18,7 @@ import httpx
 from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards import protocols
 from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.protocols import BadMessage
@@ -144,7 +144,7 @@ class RemoteScorer(Scorer):
                     self._outage = f"gave up after {retries + 1} tries: {problem}"
                     continue
                 if retries == 2:
-                    note(f"Waiting for the reward server {self._url.netloc.decode()}: {problem}")
+                    logger.info(f"Waiting for the reward server {self._url.netloc.decode()}: {problem}")
                 if stop_is_requested(within=min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10))):
                     raise Stopping from None
         return str(error)

@@ -18,7 +18,7 @@ from burnish.data.conversation import Message
 from burnish.data.fields import SYSTEM_COLUMNS
 from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.base import Completion, Scorer, Verdict
 from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
 from burnish.rewards.trainer_state import TrainerState
@@ -76,7 +76,9 @@ class FunctionScorer(Scorer):
             return [self._failure(verdicts)] * len(answers)
         singles = self._score_singly(answers)
         if not any(verdict.error for verdict in singles):
-            note(f"Warning: {self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}")
+            logger.warning(
+                f"{self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}"
+            )
         return singles
 
     def _score_singly(self, answers: Sequence[Completion]) -> list[Verdict]:

@@ -11,7 +11,7 @@ from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.errors import InputError, suggest
 from burnish.objectives.names import logged_name
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.base import DOES_NOT_APPLY, Completion, Score, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
 from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, LoggedVerdict
@@ -156,7 +156,7 @@ class Reward:
         scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
         for name, own in zip(self._parts, verdicts, strict=True):
             if name not in self._counted and (errors := [verdict.error for verdict in own if verdict.error]):
-                note(f"Warning: the logged reward {name} failed for {len(errors)} of {len(own)} samples: {errors[0]}")
+                logger.warning(f"the logged reward {name} failed for {len(errors)} of {len(own)} samples: {errors[0]}")
         return list(map(_with_cost, scores, self._cost.score(answers, ranks))) if self._cost else scores
 
     @property

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards import protocols
 from burnish.rewards.base import Completion, Score
 from burnish.rewards.batcher import Batcher
@@ -105,7 +105,7 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
             return _refusal(422, f"The request cannot be read: {error}.")
         errors = [f"sample {index}: {score.error}" for index, score in enumerate(scores) if score.total is None]
         if errors and "rows" not in body:
-            note(f"Warning: scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
+            logger.warning(f"scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
         if "rows" in body:
             return _json(protocols.verdicts_of(scores))
         parts = {name: [score.parts.get(name) for score in scores] for name in (scores[0].parts if scores else ())}

@@ -15,7 +15,7 @@ from burnish.config.layout import Parallel
 from burnish.config.sections import Rollout
 from burnish.errors import BurnishError, InputError, SamplingError
 from burnish.model.hardware import tf32_products
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import logger, muted
 from burnish.parallel.cluster import Team, connected
 from burnish.parallel.launcher import pack_job, usable_cores
 from burnish.parallel.mesh import arranged
@@ -73,7 +73,7 @@ class _Actor:
             self._failures += 1
             if self._failures >= _MOST_FAILURES:
                 raise SamplingError(f"The {self.name} failed {self._failures} times in a row. The last time: {outcome}")
-            note(f"Warning: replacing the {self.name}, whose prompts are sampled again: {outcome}")
+            logger.warning(f"replacing the {self.name}, whose prompts are sampled again: {outcome}")
             self.team.end()
             self._start()
         return task.delivery

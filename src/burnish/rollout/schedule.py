@@ -10,7 +10,7 @@ from burnish.data.dataset import Dataset
 from burnish.data.order import Order
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError, InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.parallel.mesh import current_mesh
 from burnish.rewards.base import DOES_NOT_APPLY
 from burnish.rollout.episodes import Episode, Groups, failure_report, flat, has_variance
@@ -84,7 +84,7 @@ class RolloutSchedule:
             drawn = self._sample_until_varied(minibatch, planned.step, drawn)
         episodes = [episode for minibatch in minibatches for episode in flat(minibatch.groups)]
         if not all(episode.is_scored for episode in episodes):
-            note(f"Warning: some samples are left out, as {failure_report(episodes)}")
+            logger.warning(f"some samples are left out, as {failure_report(episodes)}")
         self._ahead, self.drawn = self._ahead[1:], drawn
         return minibatches
 
@@ -127,7 +127,7 @@ class RolloutSchedule:
                 raise InputError(start + failure_report(episodes, advise=True))
             if any(current_mesh().world.gather(stop_is_requested())):
                 raise Stopping
-            note(f"Warning: sampling again, as {failure_report(episodes)}")
+            logger.warning(f"sampling again, as {failure_report(episodes)}")
             prompts = [group[0].prompt for group in minibatch.groups]
             if uncovered or tries + 1 >= _MOST_TRIES:
                 prompts, drawn = self._prompts(range(drawn, drawn + 1)), drawn + 1

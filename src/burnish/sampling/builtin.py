@@ -14,7 +14,7 @@ from burnish.data.tree import Indices, Tree, pack
 from burnish.errors import summarize
 from burnish.model.forward import Backend, Model
 from burnish.model.fusion import unfused
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.parallel.model import mesh_of
 from burnish.sampling.compiled import CompiledDecoder, can_compile
 from burnish.sampling.draw import append_all, choose, draw
@@ -58,7 +58,7 @@ class TreeSampler:
         self.recorder = Recorder(model.hardware.device) if graphed else None
         if self.on_device and (reason := self._probe_device()):
             self.on_device, self.recorder = False, None
-            note(f"Sampling without CUDA graphs and the attention kernel, which is slower, because {reason}.")
+            logger.info(f"Sampling without CUDA graphs and the attention kernel, which is slower, because {reason}.")
 
     @torch.inference_mode()
     def _kernel_agrees(self) -> bool:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.errors import summarize
 from burnish.model.attention import Scoring
 from burnish.model.forward import Model
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.sampling.kv_cache import KVCache
 
 Step = Callable[[], Tensor]
@@ -115,7 +115,9 @@ class GraphDecoder:
                 self._replays[rows] = self.recorder.capture(step, rows)
             except Exception as error:  # model code and compilers raise anything
                 self.recorder = None
-                note(f"Sampling without CUDA graphs, which is slower, because capture raised {summarize(error)}.")
+                logger.info(
+                    f"Sampling without CUDA graphs, which is slower, because capture raised {summarize(error)}."
+                )
         return self._replays.get(rows, step)()[: self._rows]
 
     def _step(self, rows: int) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.checksums import has_checksum, weights_checksum
 from burnish.store.record import RECORD, Record, saved_config
@@ -62,7 +62,7 @@ def result_in(folder: Path) -> Path | None:
             break
         if (damage := checkpoint.damage("model/")) is None:
             return checkpoint.path / "model"
-        note(f"Warning: skipping the damaged checkpoint {checkpoint.path}: {damage}.")
+        logger.warning(f"skipping the damaged checkpoint {checkpoint.path}: {damage}.")
     if not has_model(folder / "model"):
         raise InputError(f"The run {folder} has saved no whole weights. Resume it, or name another model.")
     return folder / "model"

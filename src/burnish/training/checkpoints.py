@@ -10,7 +10,7 @@ from typing import Any
 from burnish.config.schema import FORMAT
 from burnish.errors import InputError
 from burnish.observe.logs import file_mode
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.checkpoints import MANIFEST, TENSOR, Checkpoint, list_checkpoints
 from burnish.store.checksums import checksum
 from burnish.training.files import new_folder, remove_files
@@ -21,7 +21,7 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     for checkpoint in reversed(checkpoints):
         if (damage := checkpoint.damage()) is None:
             return checkpoint
-        note(f"Warning: skipping the damaged checkpoint {checkpoint.path}: {damage}.")
+        logger.warning(f"skipping the damaged checkpoint {checkpoint.path}: {damage}.")
     if checkpoints:
         raise InputError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with afresh=true.")
     return None

@@ -20,7 +20,7 @@ from burnish.data.sources import local_files
 from burnish.data.template import Template
 from burnish.errors import InputError
 from burnish.model.info import PRETRAINING_LENGTH
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import logger, muted
 from burnish.parallel.mesh import alone
 from burnish.rewards.mixture import Reward
 from burnish.rewards.rules import default_rule
@@ -130,5 +130,5 @@ def _default_rule(parts: list[Part[Any]]) -> str:
     rule = default_rule(prompt.columns.get("answer") for part in parts for prompt in part.records)
     if rule is None:
         raise InputError("'reward' is missing, and the data has no answer column. Set reward=file.py:function.")
-    note(f"No reward is set, so the rule {rule} is used, which suits the gold answers.")
+    logger.info(f"No reward is set, so the rule {rule} is used, which suits the gold answers.")
     return rule

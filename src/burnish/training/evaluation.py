@@ -9,7 +9,7 @@ from burnish.errors import InputError
 from burnish.model.info import ModelInfo, model_folder, read_model_info
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.estimates import normal_interval
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.observe.trace import Trace
 from burnish.store.record import saved_config
 from burnish.store.result import read_record, run_of
@@ -53,10 +53,10 @@ def _reference(config: Config) -> str:
     run = run_of(config.model)
     saved = saved_config(run) if run else None
     if run and saved and not saved.from_scratch:
-        note(f"The reference is the model that the run started from: {saved.model}.")
+        logger.info(f"The reference is the model that the run started from: {saved.model}.")
         return Inputs(run).starting_model(saved.model, read_record(run))
     if (info := _info(config, config.model)).adapter:
-        note(f"The reference is the adapter's base: {info.path}.")
+        logger.info(f"The reference is the adapter's base: {info.path}.")
         return info.path
     raise InputError(
         f"DPO's figures compare a model with the one that it started from, and {config.model} names none. "
@@ -73,7 +73,7 @@ def _evaluate(config: Config) -> Evaluation:
 
 def _evaluate_here(job: Job) -> Evaluation:
     label = evaluation_label(job.config, job.data.fingerprint)
-    note(f"Evaluating {job.config.model} by {job.config.method} on {label['data']}.")
+    logger.info(f"Evaluating {job.config.model} by {job.config.method} on {label['data']}.")
     result = LoadedJob(job, Trace()).batches.evaluate(0)
     result.metrics |= label
     return result
@@ -84,7 +84,9 @@ def _compared(ours: Evaluation, theirs: Evaluation) -> dict[str, Any]:
     main = next(name for name in ("reward", "accuracy", "loss") if name in ours.metrics)
     difference = sum(paired) / len(paired) if paired else ours.metrics[main] - theirs.metrics[main]
     if len(paired) < len(ours.by_prompt) or ours.metrics["records"] != theirs.metrics["records"]:
-        note("Warning: the models were not scored on all the same rows. Only rewards are compared on those they share.")
+        logger.warning(
+            "the models were not scored on all the same rows. Only rewards are compared on those they share."
+        )
     bounds = dict(zip(("difference_low", "difference_high"), normal_interval(paired) or (), strict=False))
     against = {f"against/{name}": value for name, value in theirs.metrics.items()}
     return {**ours.metrics, **against, "difference": difference, **bounds}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.errors import BurnishError, InputError
 from burnish.model.portable import make_portable, os_errors, write_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.record import saved_config
 from burnish.store.result import has_model, result_in, run_of
 from burnish.store.upgrade import unsaved_prompting
@@ -34,7 +34,7 @@ def export(
         raise InputError(f"{target} is inside the model. Choose a folder outside it.")
     has_adapter = (model / "adapter_config.json").exists()
     if merge and not has_adapter:
-        note("The model has no adapter, so there is nothing to merge.")
+        logger.info("The model has no adapter, so there is nothing to merge.")
     try:
         with os_errors(target), new_folder(target.resolve()) as draft:
             if merge and has_adapter:
@@ -144,7 +144,7 @@ def _model_in(source: Path) -> Path:
     if not has_model(model):
         raise InputError(f"{source} is neither a run with a checkpoint nor a checkpoint.")
     if model.parent.parent == source / "checkpoints":
-        note(f"Exporting step {model.parent.name.removeprefix('step-')}.")
+        logger.info(f"Exporting step {model.parent.name.removeprefix('step-')}.")
     return model
 
 

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from burnish.observe.logs import file_mode
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _UNFINISHED = ".unfinished-"
 _MARKS_OF_A_WHOLE = ("config.json", "adapter_config.json", "manifest.json")  # nothing reads a folder without its own
@@ -58,7 +58,7 @@ def _move_files(draft: Path, folder: Path) -> None:
         if os.path.lexists(target):
             spares = (target.with_name(f"{target.name}.kept-{number}") for number in count(1))
             spare = target.rename(next(own for own in spares if not os.path.lexists(own)))
-            note(f"{target} was not as Burnish wrote it, so it is kept as {spare.name}.")
+            logger.info(f"{target} was not as Burnish wrote it, so it is kept as {spare.name}.")
         target.parent.mkdir(parents=True, exist_ok=True)
         (draft / name).rename(target)
     shutil.rmtree(draft)

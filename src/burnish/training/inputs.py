@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import logger, muted
 from burnish.store.checksums import weight_files, weights_checksum
 from burnish.store.record import Record
 from burnish.store.result import BASE_CHECKSUM, INPUTS, base_of, has_model, is_run, read_record, result_in
@@ -118,7 +118,7 @@ class Inputs:
             except InputError:
                 same = False
             if not same:
-                note(f"{name} has changed or gone. This run keeps the weights that it took from there.")
+                logger.info(f"{name} has changed or gone. This run keeps the weights that it took from there.")
 
     def keep(self) -> None:
         for key in sorted(self.kept, reverse=True):  # a base before its adapter

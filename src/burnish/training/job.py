@@ -20,7 +20,7 @@ from burnish.model.info import ModelInfo, read_model_info
 from burnish.model.memory import MemoryEstimate, frozen_bytes
 from burnish.model.score_card import choose_pad_token
 from burnish.model.spec import ModelSpec
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.reporting.trackers import check_installed
 from burnish.rewards.mixture import Reward
 from burnish.rewards.models import ModelScorer
@@ -45,7 +45,7 @@ class Job(ExitStack):
         self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
         self.policy = replace(info, eos_ids=self.template.stop_ids)
         if training and info.adapter and not config.lora:
-            note(
+            logger.info(
                 "The model is an adapter. It is merged and all weights are trained; lora={} trains it further instead."
             )
         hardware = choose_hardware(config.device, config.precision)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from burnish.config.sections import Link
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 def make_links(run: Path, links: list[Link]) -> None:
@@ -25,7 +25,7 @@ def _link(target: Path, place: Path) -> None:
     if is_ours(place):
         place.unlink()
     if os.path.lexists(place):
-        note(f"Warning: {place} exists, so it is not made a link to {target}.")
+        logger.warning(f"{place} exists, so it is not made a link to {target}.")
     else:
         place.parent.mkdir(parents=True, exist_ok=True)
         place.symlink_to(target)

@@ -9,7 +9,7 @@ from burnish.algorithms.interface import OptimizerSpec
 from burnish.engine.optimizer import Optimizer
 from burnish.engine.schedules import learning_rate
 from burnish.errors import InputError, summarize
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 
 
@@ -48,7 +48,7 @@ class Optimizers:
             path = Path(optimizer.settings.state)
             places = [path, path.parent, *(found.path for found in list_checkpoints(path / "checkpoints")[-1:])]
             if (place := next((place for place in places if (place / "state.json").is_file()), None)) is None:
-                note(f"optim.state: {path} is no Burnish checkpoint, so the optimizer starts afresh.")
+                logger.info(f"optim.state: {path} is no Burnish checkpoint, so the optimizer starts afresh.")
                 continue
             if damage := Checkpoint(place).damage():
                 raise InputError(f"optim.state: the checkpoint {place} is damaged: {damage}.")

@@ -10,7 +10,7 @@ from burnish.config.sections import LossScale
 from burnish.data.dataset import Dataset
 from burnish.model.hardware import Hardware
 from burnish.model.memory import MemoryEstimate
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.parallel.mesh import current_mesh
 
 
@@ -62,7 +62,7 @@ def _records_in(tokens: int, data: Dataset[Any]) -> int:
         total += weight * int(some.sum()) / len(some)
         weights += weight
     count = max(1, round(tokens * weights / total))
-    note(f"batch_tokens makes a step {count} records.")
+    logger.info(f"batch_tokens makes a step {count} records.")
     return count
 
 
@@ -76,23 +76,25 @@ def _note_idle_settings(config: Config, hardware: Hardware) -> None:
         "loss_scale is for fp16": hardware.precision != "fp16" and sets_loss_scale,
     }
     for reason in [*config.idle_settings(), *(reason for reason, applies in idle.items() if applies)]:
-        note(f"{reason}, so it changes nothing in this run.")
+        logger.info(f"{reason}, so it changes nothing in this run.")
 
 
 def note_rl_surprises(config: Config, tight_prompts: int, total_steps: int, *, training: bool) -> None:
     """`tight_prompts` leave no room for a whole completion."""
     rl, rollout = config.rl, config.rollout
     if tight_prompts:
-        note(f"{tight_prompts} prompts leave less than rollout.max_new_tokens within max_length, so they end there.")
+        logger.info(
+            f"{tight_prompts} prompts leave less than rollout.max_new_tokens within max_length, so they end there."
+        )
     if rl.refill and config.epochs and training:
-        note("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
+        logger.info("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
     if rollout.max_staleness and not rollout.lead:
-        note("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
+        logger.info("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
     if rollout.engine == "dummy":
-        note("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
+        logger.info("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
     if config.method == "grpo" and rl.kl_in == "reward" and not config.kl:
-        note("kl is 0, so there is no KL term for rl.kl_in to place.")
+        logger.info("kl is 0, so there is no KL term for rl.kl_in to place.")
     if changed := [key for key, value in PRESETS.get(rl.preset or "", {}).items() if attrgetter(key)(config) != value]:
-        note(f"Your own {', '.join(changed)} replace those of the preset {rl.preset}.")
+        logger.info(f"Your own {', '.join(changed)} replace those of the preset {rl.preset}.")
     if training and config.critic.head_start >= total_steps:
-        note("critic.head_start covers the whole run, so the policy will not change.")
+        logger.info("critic.head_start covers the whole run, so the policy will not change.")

@@ -13,7 +13,7 @@ from burnish.config.layout import Parallel
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, InputError
 from burnish.model.hardware import choose_hardware, tf32_products
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import logger, muted
 from burnish.parallel.cluster import check_ray
 from burnish.parallel.launcher import launch
 from burnish.parallel.mesh import arranged
@@ -68,7 +68,7 @@ def filled_layout(layout: Parallel) -> Parallel:
     world = dist.get_world_size()
     if layout.data == 1 and world % layout.ranks == 0 and world > layout.ranks:
         layout = layout.updated({"data": world // layout.ranks})
-        note(f"There are {world} processes, so parallel.data is {layout.data}.")
+        logger.info(f"There are {world} processes, so parallel.data is {layout.data}.")
     if layout.ranks != world:
         raise InputError(f"parallel: data x tensor x pipeline is {layout.ranks}, but there are {world} processes.")
     return layout

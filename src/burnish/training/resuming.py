@@ -10,7 +10,7 @@ from burnish.config.schema import Config
 from burnish.config.sections import Checkpoint, Eval, Log
 from burnish.errors import InputError
 from burnish.observe.logs import to_json
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.result import config_of_run
 
 _EVALUATION = ("eval_data", *(f"eval.{key}" for key in Eval.model_fields if key != "split"))
@@ -38,7 +38,7 @@ def with_stored_settings(config: Config, saved: Config, *, took_from_run: bool) 
     """Fills in the stored settings that `config` leaves out. A model from another run brought its prompting."""
     config, held = _take(saved, config, [*_HELD, "overlong", *(PROMPTING if took_from_run else ())])
     if held:
-        note(f"The run keeps its stored {held}.")
+        logger.info(f"The run keeps its stored {held}.")
     return config
 
 
@@ -47,7 +47,7 @@ def prompted_as(config: Config, model: str) -> Config:
     if saved := config_of_run(model):
         config, taken = _take(saved, config, list(PROMPTING))
         if taken:
-            note(f"From the run of {model} come {taken}.")
+            logger.info(f"From the run of {model} come {taken}.")
     return config
 
 

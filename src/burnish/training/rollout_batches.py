@@ -7,7 +7,7 @@ from burnish.data.groups import TokenSequence
 from burnish.engine.passes import Metrics
 from burnish.errors import InputError
 from burnish.objectives.estimates import pass_rates, reward_interval
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.rewards.figures import totals_or_worst
 from burnish.rollout.episodes import Groups, episode_metrics, failure_report, flat, has_variance
 from burnish.rollout.local import Request, Rollouts
@@ -92,11 +92,13 @@ class RolloutBatches:
         if not any(episode.is_scored for episode in episodes):
             raise InputError(f"In the evaluation, {failure_report(episodes, advise=True)}")
         if not all(episode.is_scored for episode in episodes):
-            note(f"Warning: in the evaluation, where a failure counts as the worst score, {failure_report(episodes)}")
+            logger.warning(f"in the evaluation, where a failure counts as the worst score, {failure_report(episodes)}")
         scores = [episode.score for episode in episodes]
         rewards, correct = _in_groups(totals_or_worst(scores), size), reward.correct(scores, config.eval.passing)
         if correct is None and (size > 1 or len(reward.parts) > 1) and not steps_done:
-            note("No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does.")
+            logger.info(
+                "No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does."
+            )
         batch = Batch([[episode.sequence for episode in group] for group in groups], temperature=training_temperature)
         metrics = {
             **episode_metrics(episodes),

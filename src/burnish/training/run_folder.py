@@ -14,7 +14,7 @@ import yaml
 from burnish.config.schema import FORMAT, Config
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog, latest_series, to_line
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.reporting.report import is_report, render, shows_private_text
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.checksums import checksums, has_checksum
@@ -135,7 +135,7 @@ class RunFolder:
 
     def resume_point(self, total_steps: int) -> Checkpoint | None:
         for draft in files.unfinished(self.checkpoints, "step-*"):
-            note(f"Warning: the run was killed while saving, so {draft} is discarded.")
+            logger.warning(f"the run was killed while saving, so {draft} is discarded.")
         checkpoint = newest_whole(self.checkpoints)
         if checkpoint and (reached := max(checkpoint.step, self.record().step or 0)) > total_steps:
             raise InputError(f"steps: {self.path} is at step {reached} already, beyond {total_steps}.")
@@ -208,7 +208,7 @@ class RunFolder:
 
     def _clear(self) -> None:
         record, checkpoints = self.record(), list_checkpoints(self.checkpoints)
-        note(f"Starting afresh: what Burnish wrote in {self.path} is deleted.")
+        logger.info(f"Starting afresh: what Burnish wrote in {self.path} is deleted.")
         for name in record.files:
             self._remove_written(name)
         usual_files = {name for checkpoint in checkpoints for name in checkpoint.files}

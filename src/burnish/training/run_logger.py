@@ -7,7 +7,7 @@ from typing import Any, Self
 from burnish.config.schema import Config
 from burnish.errors import summarize
 from burnish.observe.logs import StepLog
-from burnish.observe.terminal import format_metrics, note
+from burnish.observe.terminal import format_metrics, logger
 from burnish.reporting.advice import Advisor
 from burnish.reporting.trackers import tracking
 from burnish.training.batches import Evaluation
@@ -47,12 +47,12 @@ class RunLogger:
         self._log(self._folder.evaluations, step, [result.metrics | label])
         self._track(step, {f"{self._evaluation_curve}/{name}": value for name, value in result.metrics.items()})
         headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
-        note(f"evaluation at step {step} on {label['data']}  {format_metrics(headline)}")
+        logger.info(f"evaluation at step {step} on {label['data']}  {format_metrics(headline)}")
 
     def warn(self, step: int, warnings: dict[str, str]) -> None:
         self._log(self._folder.warnings, step, [{"kind": kind, "text": text} for kind, text in warnings.items()])
         for text in warnings.values():
-            note(f"Warning: {text}")
+            logger.warning(f"{text}")
 
     def sync(self) -> None:
         for log in self._folder.logs if self._writes else ():
@@ -63,7 +63,7 @@ class RunLogger:
             if self._writes:
                 self._folder.write_report()
         except Exception as error:  # a page is not worth a run
-            note(f"Warning: report.html was not written. {summarize(error)}")
+            logger.warning(f"report.html was not written. {summarize(error)}")
 
     def _log(self, log: StepLog, step: int, records: list[Record]) -> None:
         if records and self._writes:

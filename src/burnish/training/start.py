@@ -9,7 +9,7 @@ from pathlib import Path
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
-from burnish.observe.terminal import muted, note
+from burnish.observe.terminal import logger, muted
 from burnish.parallel.mesh import current_mesh
 from burnish.store.result import has_model, run_of
 from burnish.training.export import save_base
@@ -74,7 +74,9 @@ def _train(folder: RunFolder, job: Job) -> Outcome:
     with ExitStack() as stack:
         current_mesh().world.once(lambda: stack.enter_context(folder.locked()))
         where = f"{hardware.device}" + f" x {config.parallel.ranks}" * (config.parallel.ranks > 1)
-        note(f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {hardware.precision} on {where}")
+        logger.info(
+            f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {hardware.precision} on {where}"
+        )
         try:
             outcome = train(job, folder)
             if config.lora and config.lora.save_base:

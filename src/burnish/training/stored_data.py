@@ -13,7 +13,7 @@ from burnish.data.dataset import Part
 from burnish.data.format1 import Reading
 from burnish.data.held_out import Masks
 from burnish.data.sources import local_files
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.training.files import update_text
 
@@ -47,10 +47,14 @@ class StoredData:
         if not self.format1 or not (is_recognised or self._is_older_than(checkpoint)):
             return False
         changed = f", under which {self.format1.changed_rows} rows differ" if self.format1.changed_rows else ""
-        note(f"This run began in an earlier release. It goes on with today's reading of rows and templates{changed}.")
+        logger.info(
+            f"This run began in an earlier release. It goes on with today's reading of rows and templates{changed}."
+        )
         if self._rows:
             if not is_recognised:
-                note("Warning: its rows now read so differently that some of the held-out ones may have changed sides.")
+                logger.warning(
+                    "its rows now read so differently that some of the held-out ones may have changed sides."
+                )
             fingerprints = [part.fingerprint for part in self._parts]
             update_text(self._file, json.dumps({"data": fingerprints, "rows": self._rows}))
         return True

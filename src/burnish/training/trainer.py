@@ -8,7 +8,7 @@ from typing import Any
 from burnish.config import sections
 from burnish.engine.step import optim_step
 from burnish.errors import BurnishError, InputError, Interrupted, SamplingError
-from burnish.observe.terminal import note, progress
+from burnish.observe.terminal import logger, progress
 from burnish.observe.trace import Trace
 from burnish.parallel.mesh import current_mesh
 from burnish.reporting.advice import dropped_rows
@@ -39,10 +39,10 @@ def train(job: Job, folder: RunFolder) -> Outcome:
     config, total, once = job.config, job.total_steps, current_mesh().patient.once
     last, is_finished = (None, False) if config.afresh else once(lambda: _starting_point(job, folder))
     if is_finished:
-        note(f"This run finished at step {total}. Raise steps to train on.")
+        logger.info(f"This run finished at step {total}. Raise steps to train on.")
         if edited := once(folder.edited_functions):
-            note(
-                f"Warning: the function of {', '.join(edited)} has changed since, and these are the old one's results. "
+            logger.warning(
+                f"the function of {', '.join(edited)} has changed since, and these are the old one's results. "
                 "Set afresh=true to train with the new one."
             )
         once(lambda: folder.tidy(config, total))  # a kill may have cut its tidying short
@@ -52,7 +52,7 @@ def train(job: Job, folder: RunFolder) -> Outcome:
     if last and last.step == total:
         once(lambda: _write_result(folder, last, config.save_precision))
     elif last:
-        note(f"save is false, so {folder.path} has no weights from after step {last.step}.")
+        logger.info(f"save is false, so {folder.path} has no weights from after step {last.step}.")
     return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.current_evaluations(config)))
 
 
@@ -90,25 +90,27 @@ class Trainer:
             self.optimizers.restore(state, checkpoint.path)
             self.loaded.restore(state["method"])
             self.skips = state["skips"]
-            note(f"Resuming from step {self.step}.")
+            logger.info(f"Resuming from step {self.step}.")
             if (planned := checkpoint.manifest["steps"]) != self.total:
-                note(
+                logger.info(
                     f"The run goes to step {self.total}, not {planned}: the schedule is stretched to fit from here on."
                 )
         else:
             self.optimizers.borrow_states()
         edited = self.ranks.once(folder.edited_functions) if checkpoint else []
         current_mesh().patient.once(lambda: folder.begin(self.config, self.step if checkpoint else -1))
-        self.logger = RunLogger(folder, self.config, self.total, writes=self.leads)
+        self.run_logger = RunLogger(folder, self.config, self.total, writes=self.leads)
         if edited:
             text = f"The function of {', '.join(edited)} has changed. Steps up to {self.step} used the old one."
-            self.logger.warn(self.step, {"edited_function": text})
+            self.run_logger.warn(self.step, {"edited_function": text})
 
     def fit(self) -> Checkpoint | None:
         config = self.config
-        with stop_requests() as stop, self.logger.opened(self.step):
+        with stop_requests() as stop, self.run_logger.opened(self.step):
             if self.step == 0:
-                self.logger.warn(0, dropped_rows(sum(part.kept for part in self.job.data.parts), self.job.data.dropped))
+                self.run_logger.warn(
+                    0, dropped_rows(sum(part.kept for part in self.job.data.parts), self.job.data.dropped)
+                )
             if self.ranks.once(self.owes_evaluation):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
                 self.evaluate()
@@ -125,7 +127,7 @@ class Trainer:
                         raise
             self.save()
             self.agree(True)
-            self.logger.report()  # with the last evaluation
+            self.run_logger.report()  # with the last evaluation
         self.ranks.wait()
         if self.step < self.total:
             if self.step > self.saved_step:
@@ -178,11 +180,11 @@ class Trainer:
         metrics = {"step": step, "loss": measured["loss"], **update.metrics, **described, **measured}
         metrics["skipped"] = int(not update.applied)
         metrics["seconds"] = time.perf_counter() - start
-        self.logger.step(metrics, samples, update.statistics)
+        self.run_logger.step(metrics, samples, update.statistics)
         if update.rescaled:
-            note(f"Skipped step {step}, whose gradient overflowed, and lowered the loss scale.")
+            logger.info(f"Skipped step {step}, whose gradient overflowed, and lowered the loss scale.")
         elif not update.applied:
-            note(f"Warning: skipped step {step}, whose loss or gradient is not finite.")
+            logger.warning(f"skipped step {step}, whose loss or gradient is not finite.")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
             self.save()
             advice = (
@@ -200,7 +202,7 @@ class Trainer:
         seed_everything(self.config.seed, -1)
         with self.trace.span("evaluate"):
             result = self.loaded.batches.evaluate(self.step)
-        self.logger.evaluation(self.step, result)
+        self.run_logger.evaluation(self.step, result)
 
     def save(self) -> None:
         if not (self.config.save and self.between_steps and self.step > self.saved_step):
@@ -215,8 +217,8 @@ class Trainer:
             return {**self.optimizers.state(draft), "method": self.loaded.state(), "skips": self.skips}
 
         with self.trace.span("save"):
-            self.logger.sync()  # a checkpoint must never be ahead of the logs
+            self.run_logger.sync()  # a checkpoint must never be ahead of the logs
             facts = {"steps": self.total, "data": self.job.datasets.fingerprint, "columns": self.config.columns}
             self.checkpoint = save_checkpoint(self.folder.checkpoints, self.step, facts, write, private=origin.private)
             self.ranks.once(lambda: prune(self.folder.checkpoints, self.step, self.config.checkpoint.keep))
-            self.logger.report()
+            self.run_logger.report()

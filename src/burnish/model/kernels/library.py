@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.hardware import Hardware
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _HERE = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
@@ -27,7 +27,7 @@ def build(*arguments: Path | str) -> Any:
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))
         except (OSError, subprocess.CalledProcessError):
-            note("This run would be faster with a working gcc, which builds the CPU's kernels.")
+            logger.info("This run would be faster with a working gcc, which builds the CPU's kernels.")
             return None
 
 

@@ -20,7 +20,7 @@ from burnish.model.forward import Model
 from burnish.model.fusion import fused, unfused
 from burnish.model.kernels.elementwise import Rotation
 from burnish.model.kernels.library import has_kernels
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 _BACKBONES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
 
@@ -56,7 +56,7 @@ def fuse_layers(model: Model) -> None:
     if failure:
         for layer in layers:
             vars(layer).pop("forward", None)
-        note(f"Running the model's own layers, which is slower, because the restated ones {failure}.")
+        logger.info(f"Running the model's own layers, which is slower, because the restated ones {failure}.")
 
 
 def _forward(

@@ -21,12 +21,12 @@ from burnish.model.kernels.library import has_kernels
 from burnish.model.segment_attention import SegmentAttention
 from burnish.model.token_rows import is_linear
 from burnish.objectives.terms import Outputs
-from burnish.observe.terminal import note
+from burnish.observe.terminal import logger
 
 
 def choose_path(model: Model, longest: int) -> None:
     if reason := reason_in_config(model, longest) or find_backend(model, longest):
-        note(f"This model takes the plain path, which is slower, because {reason}.")
+        logger.info(f"This model takes the plain path, which is slower, because {reason}.")
 
 
 @unfused()
@@ -42,7 +42,7 @@ def find_backend(model: Model, longest: int) -> str | None:
         if (reason := _disagreement(model, backend, sequences, expected)) is None:
             model.backend = backend
             if failures:
-                note(f"Using slower attention, because the fastest kernel failed: {failures[0]}.")
+                logger.info(f"Using slower attention, because the fastest kernel failed: {failures[0]}.")
             return None
         failures.append(reason)
     model.network.config._attn_implementation = own
