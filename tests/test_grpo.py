@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 import transformers
-from burnish.recipes import base
 from pytest import approx
 from torch.testing import assert_close
 
@@ -16,16 +15,32 @@ import burnish
 from burnish import BurnishError, InputError
 from burnish.algorithms.grpo import Grpo
 from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
+from burnish.engine import model_engine
 from burnish.objectives.terms import Term
+from burnish.observe.trace import Trace
 from burnish.sampling.builtin import TreeSampler
 from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 
 
-def loaded(keys, **changes):
+def loaded(keys, checkpoint=None, **changes):
     job = Job(load_config(keys | changes))
-    job.load(None)
-    return job
+    run = LoadedJob(job, Trace(), checkpoint)
+    run.job = job
+    return run
+
+
+def batch_of(run, step=1):
+    """The next batch. Under RL, each call moves on."""
+    return run.batches.next(step)[0]
+
+
+def backward(run, micro_tokens=None, batch=None, step=1):
+    """Accumulates the gradients of one step, with no update, and returns its metrics."""
+    batch = batch or batch_of(run, step)
+    for engine in run.run.engines.values():
+        engine.micro_tokens = micro_tokens or engine.micro_tokens
+    return run.algorithm.backward(batch, step)
 
 
 def column(outcome, name):
@@ -36,13 +51,13 @@ def column(outcome, name):
 def test_the_gradient_is_that_of_the_textbook_loss(tmp_path, grpo, llama, micro_tokens):
     job = loaded(grpo, kl=0.3, rollout={"temperature": 0.7, "eos_ids": list(range(3, 60))})
     other = tiny.make_model(tmp_path / "other", seed=1)
-    job.reference = tiny.load(other)
-    [work] = job.work(1).passes
-    loss = run_pass(work, micro_tokens).metrics()["loss"]
+    job.run.engines["reference"].model = tiny.load(other)
+    batch = batch_of(job)
+    loss = backward(job, micro_tokens, batch)["loss"]
 
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (llama, other))
     per_token = []
-    for group in work.groups:
+    for group in batch.groups:
         rewards = np.array([sequence.score for sequence in group])
         for sequence, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6), strict=True):
             ids = torch.tensor(sequence.ids).long()
@@ -57,7 +72,7 @@ def test_the_gradient_is_that_of_the_textbook_loss(tmp_path, grpo, llama, micro_
     expected = torch.cat(per_token).mean()
     expected.backward()
     assert loss == approx(expected.item(), abs=1e-5)
-    assert_close(tiny.gradients(job.model.network), tiny.gradients(policy), atol=1e-5, rtol=1e-4)
+    assert_close(tiny.gradients(job.policy.model.network), tiny.gradients(policy), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("average", ["token", "sequence", "constant"])
@@ -119,7 +134,7 @@ def test_flat_groups_cost_no_pass_and_change_no_result(grpo, monkeypatch):
         return [sum(ids) % 7 if gold in (0, 2, 11) else 1.0 for ids, gold in zip(completion_ids, answer, strict=True)]
 
     skipping = burnish.train(grpo, reward=flat_in_part, shuffle=False)
-    monkeypatch.setattr(Grpo, "_is_idle", lambda *_: False)
+    monkeypatch.setattr(Grpo, "_has_no_gradient", lambda *_: False)
     computing = burnish.train(grpo, reward=flat_in_part, shuffle=False, output="all")
     assert column(skipping, "flat_groups") == [0.5, 1, 0.75]
     assert [skipping.metrics[1][name] for name in ("computed_tokens", "loss", "grad_norm", "logprob_gap")] == [0] * 4
@@ -130,8 +145,8 @@ def test_flat_groups_cost_no_pass_and_change_no_result(grpo, monkeypatch):
 
 @pytest.mark.parametrize(("kl", "loads"), [(0, 1), (0.1, 2)])
 def test_a_reference_is_loaded_only_for_kl(grpo, monkeypatch, kl, loads):
-    real, calls = base.load_model, []
-    monkeypatch.setattr(base, "load_model", lambda *a, **k: calls.append(a) or real(*a, **k))
+    real, calls = model_engine.load_model, []
+    monkeypatch.setattr(model_engine, "load_model", lambda *a, **k: calls.append(a) or real(*a, **k))
     outcome = burnish.train(grpo, kl=kl)
     assert len(calls) == loads
     assert not kl or column(outcome, "kl")[0] < 1e-9 < column(outcome, "kl")[1]
@@ -176,16 +191,16 @@ def test_masked_samples_leave_the_divisor_but_stay_in_the_baseline(grpo, monkeyp
 def test_sampled_ids_are_not_tokenised_again(grpo, monkeypatch):
     a, b = tiny.make_tokenizer().convert_tokens_to_ids(["a", "b"])
     script(monkeypatch, [[a, b, tiny.EOS]])
-    work = loaded(grpo).work(1)
-    sequence = work.passes[0].groups[0][0]
-    assert work.samples[0]["completion"] == "ab"
+    batch, _, samples = loaded(grpo).batches.next(1)
+    sequence = batch.groups[0][0]
+    assert samples[0]["completion"] == "ab"
     assert sequence.ids[sequence.trained].tolist() == [a, b, tiny.EOS]
 
 
 def test_a_count_of_logprobs_that_differs_from_the_ids_is_an_error(grpo, monkeypatch):
     monkeypatch.setattr(TreeSampler, "__call__", lambda _, samples, __: [s.ids.append(5) for s in samples])
     with pytest.raises(RuntimeError, match="1 tokens and 0 log-probs"):
-        loaded(grpo).work(1)
+        batch_of(loaded(grpo))
 
 
 def test_a_failed_sample_is_left_out_of_its_group(grpo, monkeypatch):
@@ -194,10 +209,10 @@ def test_a_failed_sample_is_left_out_of_its_group(grpo, monkeypatch):
     def fragile(completion_ids, **_):
         return [{10: 1.0, 12: 0.0, 13: 1.0}[ids[0]] for ids in completion_ids]
 
-    work = loaded(grpo, reward=fragile, batch_size=2, rl={"scale": False}).work(1)
-    [group] = work.passes[0].groups  # the second group has one survivor
+    batch = batch_of(loaded(grpo, reward=fragile, batch_size=2, rl={"scale": False}))
+    [group] = batch.groups  # the second group has one survivor
     assert [float(s.attached["advantages"][0]) for s in group] == approx([1 - 2 / 3, -2 / 3, 1 - 2 / 3])
-    assert (work.metrics["failed"], work.metrics["reward"]) == (4, 3 / 8)
+    assert (batch.metrics["failed"], batch.metrics["reward"]) == (4, 3 / 8)
 
 
 def test_a_reward_that_keeps_failing_stops_the_run_with_its_cause_and_a_checkpoint(grpo):
@@ -247,16 +262,16 @@ def test_a_coupled_objective_is_exact_when_its_group_exceeds_micro_tokens(grpo):
     found = []
     for micro_tokens in (10**4, 30):
         job = loaded(grpo, objective=contrast)
-        loss = run_pass(job.work(1).passes[0], micro_tokens).metrics()["loss"]
-        found.append((torch.tensor(loss), tiny.gradients(job.model.network)))
+        loss = backward(job, micro_tokens)["loss"]
+        found.append((torch.tensor(loss), tiny.gradients(job.policy.model.network)))
     assert_close(*found, atol=1e-5, rtol=1e-4)
 
 
 def test_the_update_is_clipped_adamw_with_decay_on_matrices_only(grpo, llama):
     settings = {"optim": {"lr": 0.01, "weight_decay": 0.5, "clip": 0.01, "eps": 1e-3}, "steps": 1}
     job = loaded(grpo, **settings)
-    run_pass(job.work(1).passes[0], 10**4)
-    gradients = tiny.gradients(job.model.network)
+    backward(job, 10**4)
+    gradients = tiny.gradients(job.policy.model.network)
     norm = float(torch.cat([gradient.flatten() for gradient in gradients.values()]).norm())
     outcome = burnish.train(grpo, **settings)
     assert column(outcome, "grad_norm") == [approx(norm, rel=1e-4)]
@@ -273,11 +288,13 @@ def test_a_balancing_loss_is_trained(tmp_path, grpo):
     assert line["grad_norm"] > 0
 
 
-def test_idle_sequences_are_found_once_for_all_passes_over_a_batch(grpo, monkeypatch):
+def test_skipped_sequences_are_found_once_for_all_passes_over_a_batch(grpo, monkeypatch):
     job = loaded(grpo, reward=lambda completions, **_: [1.0] * len(completions), rollout={"passes": 2})
-    [first] = job.work(1).passes
-    monkeypatch.delattr(Grpo, "_is_idle")
-    assert len(first.idle) == 16 and job.work(2).passes[0].idle == first.idle
+    first = backward(job)
+    monkeypatch.delattr(Grpo, "_has_no_gradient")
+    batch = batch_of(job, 2)
+    assert len(batch.skipped) == 16
+    assert first["computed_tokens"] == backward(job, batch=batch, step=2)["computed_tokens"] == 0
 
 
 def test_a_setting_without_effect_is_pointed_out(grpo, capsys):
