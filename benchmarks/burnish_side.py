@@ -46,7 +46,7 @@ class Work:
         Model.hidden_states, OutputLayer.logprobs = hidden_states, logprobs
 
     def multiply(self, tokens: int, weights: int) -> None:
-        phase = "train" if torch.is_grad_enabled() else "sample" if torch.is_inference_mode_enabled() else "reference"
+        phase = "train" if torch.is_grad_enabled() else "sample" if torch.is_inference_mode_enabled() else "infer"
         if tokens > PROBE_TOKENS:
             self.flops[phase] += (6 if phase == "train" else 2) * tokens * weights
 
@@ -87,7 +87,7 @@ def main(name: str, data: Path, output: str) -> None:
         seconds[event["name"]] += event["dur"] / 1e6
     phases = {
         phase: {"seconds": seconds[phase], "flops": work.flops[phase], "bytes": work.bytes[phase]}
-        for phase in ("sample", "reference", "train", "update")
+        for phase in ("sample", "infer", "train", "update")
         if work.flops[phase] or work.bytes[phase]
     }
     report([m["seconds"] for m in outcome.metrics], [m.get("completion_tokens", 0) for m in outcome.metrics], phases)

@@ -27,8 +27,8 @@ SMALLEST = {"rows": 8, "steps": 4, "group": 4, "prompt": 16, "answer": 8}
 STARTS = {"rows": 20_000, "steps": 100, "group": 64, "prompt": 400, "answer": 100}
 BOOKKEEPING = {
     "Trees": [("tree.py", "build"), ("tree.py", "pack"), ("tree.py", "tree_size")],
-    "Data": [("rounds.py", "_prompts"), ("online.py", "to_sequence")],
-    "Logs": [("journal.py", "step"), ("loop.py", "agree"), ("terminal.py", "note")],
+    "Data": [("schedule.py", "_prompts"), ("episodes.py", "sequence")],
+    "Logs": [("run_logger.py", "step"), ("trainer.py", "agree"), ("terminal.py", "emit")],
 }
 
 

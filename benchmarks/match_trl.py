@@ -12,8 +12,9 @@ from datasets import Dataset
 from workloads import MODEL, Row
 
 from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
+from burnish.observe.trace import Trace
 from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 
 BATCH, TOLERANCE = 3, 1e-3
 
@@ -53,12 +54,14 @@ def compare(method: str, data: Path, output: str) -> bool:
 
     keys = {"method": method, "model": MODEL, "batch_size": BATCH, "device": "cpu", "precision": "fp32"}
     job = Job(load_config({**keys, "data": [token_row(row) for row in trainer.train_dataset]}))
-    job.load(None)
-    job.model.network.load_state_dict(trainer.model.state_dict())
-    loss = run_pass(job.work(1).passes[0], job.micro_tokens).metrics()["loss"]
+    run = LoadedJob(job, Trace())
+    model = run.policy.model
+    model.network.load_state_dict(trainer.model.state_dict())
+    batch, _, _ = run.batches.next(1)
+    loss = run.algorithm.backward(batch, 1)["loss"]
 
     theirs = {name: weight.grad.double() for name, weight in trainer.model.named_parameters()}
-    error = sum((weight.grad - theirs[name]).square().sum() for name, weight in job.model.trainable().items())
+    error = sum((weight.grad - theirs[name]).square().sum() for name, weight in model.trainable().items())
     relative = float(error / sum(gradient.square().sum() for gradient in theirs.values())) ** 0.5
     print(f"| {method} | {loss:.6f} | {peer_loss.item():.6f} | {relative:.1e} |", flush=True)
     return abs(loss - peer_loss.item()) < TOLERANCE and relative < TOLERANCE

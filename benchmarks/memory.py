@@ -29,7 +29,7 @@ def measure(label: str, folder: Path, keys: dict[str, Any]) -> None:
     peak = max(event["args"].get("peak_mib", 0) for event in events) / 2**10
     last = json.loads((folder / label / "metrics.jsonl").read_text().splitlines()[-1])
     with muted():
-        estimate = sum(Job(load_config(config)).memory_table().values()) / 2**30
+        estimate = sum(Job(load_config(config)).plan.memory_table().values()) / 2**30
     sizes = f"{peak:.2f} GiB | {estimate:.2f} GiB | {estimate / peak - 1:+.0%}"
     print(f"| {label} | {sizes} | {last['loss']:.5f} | {last['seconds']:.0f} s |", flush=True)
 

@@ -21,7 +21,9 @@ from burnish.compat.cpm_vocabulary import read_vocabulary
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
 from burnish.objectives.terms import Outputs
+from burnish.observe.trace import Trace
 from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 
 IDS = [1, 270, 5, 290, 264, 2]
 
@@ -219,9 +221,7 @@ def test_a_for_score_checkpoint_gives_its_own_scores(cli, model_of, monkeypatch,
 def test_a_for_score_checkpoint_is_a_critic_with_its_bias(grpo, llama):
     raw = for_score(llama, "LlamaForScore", score_bias=True)
     job = Job(adopt(load_config(grpo | {"method": "ppo", "reward": "model:beaver"})))
-    job.load(None)
+    critic = LoadedJob(job, Trace()).algorithm.critics["value"]
     ids = job.template.encode("<s>BEGINNING OF CONVERSATION: USER: Why? ASSISTANT:So.</s>")
-    [result] = job.critics["value"].infer(
-        [TokenSequence.from_parts(ids, [5])], Outputs(logprobs=False, values=True), 99
-    )
+    [result] = critic.forward([[TokenSequence.from_parts(ids, [5])]], Outputs(logprobs=False, values=True))
     assert result.values.item() == approx(raw, abs=1e-5)

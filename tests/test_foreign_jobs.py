@@ -10,10 +10,9 @@ import transformers
 from foreign import PADDLENLP, SAFE_RLHF, binary_dataset, colossal, cpm_files, write_json
 from pytest import approx
 from servers import scripted, serving
-from test_grpo import loaded
+from test_grpo import backward, batch_of, loaded
 
 import burnish
-from burnish.engine.passes import run_pass
 
 SMALL = {"max_length": 128, "rollout.max_new_tokens": 4, "device": "cpu"}
 
@@ -150,11 +149,11 @@ def test_scores_may_be_normalised_in_the_loss(offline):
 
 def test_a_truncated_answer_may_get_a_fixed_reward_and_the_kl_a_bound(tmp_path, grpo):
     settings = {"baseline": "none", "truncated_reward": -3, "kl_clip": 0.01}
-    job = loaded(grpo, kl=1, rl=settings, rollout={"min_new_tokens": 6})
-    job.reference = tiny.load(tiny.make_model(tmp_path / "other", seed=1))
-    [work] = job.work(1).passes
-    assert {float(s.attached["advantages"][0]) for group in work.groups for s in group} == {-3}
-    assert 0.005 < run_pass(work, 99).metrics()["kl"] <= 0.01
+    run = loaded(grpo, kl=1, rl=settings, rollout={"min_new_tokens": 6})
+    run.algorithm.reference.model = tiny.load(tiny.make_model(tmp_path / "other", seed=1))
+    batch = batch_of(run)
+    assert {float(s.attached["advantages"][0]) for group in batch.groups for s in group} == {-3}
+    assert 0.005 < backward(run, 99, batch)["kl"] <= 0.01
 
 
 def test_a_source_may_give_an_exact_count_and_join_alpacas_fields_its_own_way(cli, offline):
@@ -181,8 +180,8 @@ def test_loose_matching_and_the_code_verifier(cli):
 
 def test_statistics_may_cover_the_round(grpo):
     settings = {"rl": {"baseline": "batch", "statistics": "round"}, "rollout": {"group_size": 1, "steps_per_round": 3}}
-    job = loaded(grpo, batch_size=1, **settings)
-    sequences = [job.work(step).passes[0].groups[0][0] for step in (1, 2, 3)]
+    run = loaded(grpo, batch_size=1, **settings)
+    sequences = [batch_of(run, step).groups[0][0] for step in (1, 2, 3)]
     scores = torch.tensor([sequence.score for sequence in sequences])
     expected = ((scores - scores.mean()) / scores.std()).tolist()
     assert [float(sequence.attached["advantages"][0]) for sequence in sequences] == approx(expected, abs=1e-4)

@@ -6,6 +6,7 @@ import pytest
 import tiny
 
 from burnish.config.loading import load_config
+from burnish.data.prompts import sequences_of
 from burnish.training.job import Job
 
 NUMBERS = range(200)
@@ -19,7 +20,7 @@ def split(llama):
         keys |= {"reward": tiny.checksum} if method == "grpo" else {}
         job = Job(load_config({"model": llama, "method": method, "data": rows, "eval.split": 0.2, **keys}))
         texts = [
-            [job.template.decode(job.sequences(record)[0].ids) for record in data] for data in (job.data, job.held_out)
+            [job.template.decode(sequences_of(record)[0].ids) for record in data] for data in (job.data, job.held_out)
         ]
         return [{int(re.search(r"Is (\d+)", text)[1]) for text in side} for side in texts]
 

@@ -20,9 +20,10 @@ from layouts import PRELOAD, assert_same_curve
 import burnish
 from burnish import BurnishError, InputError, Interrupted
 from burnish.config.loading import load_config
-from burnish.engine.loading import load_helper
+from burnish.engine.loading import load_model
 from burnish.model.hardware import choose_hardware
 from burnish.model.info import read_model_info
+from burnish.model.spec import ModelSpec
 from burnish.objectives.supervised import cross_entropy
 from burnish.parallel.launcher import launch
 from burnish.parallel.mesh import arranged
@@ -153,14 +154,15 @@ def test_two_torchrun_nodes_match_one_process(sft):
     assert_same_curve(burnish.train(single), burnish.train(single, output="alone"))
 
 
-def probes_for_a_helper(keys):
+def probes_for_an_auxiliary_model(keys):
     config, real, probes = load_config(keys), Findings.of, []
     with arranged(config.parallel), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Findings, "of", lambda *given: probes.append(given) or real(*given))
-        model = load_helper(read_model_info(config), config, choose_hardware("cpu", "fp32"), 16)
+        info = read_model_info(ModelSpec(config.model).frozen())
+        model = load_model(info, choose_hardware("cpu", "fp32"), 16, config.parallel)
         return len(probes), bool(model.places)
 
 
-def test_a_helper_that_takes_the_layout_is_probed_once(offline):
-    job = partial(probes_for_a_helper, offline | {"method": "sft", "parallel.tensor": 2})
+def test_an_auxiliary_model_that_takes_the_layout_is_probed_once(offline):
+    job = partial(probes_for_an_auxiliary_model, offline | {"method": "sft", "parallel.tensor": 2})
     assert launch(job, 2, "cpu", 120, PRELOAD) == (1, True)

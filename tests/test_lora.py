@@ -8,13 +8,13 @@ import tiny
 import torch
 import transformers
 from pytest import approx
+from test_grpo import backward, loaded
 from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
 from burnish.model import loading
 from burnish.objectives.terms import Outputs
 from burnish.training.job import Job
@@ -49,11 +49,10 @@ def test_peft_loads_the_adapter_and_a_merged_export_equals_it(offline, cli, mode
 def test_adapter_gradients_equal_the_plain_paths(offline, adapter):
     found = []
     for forward in ("auto", "plain"):
-        job = Job(load_config(offline | {"model": adapter, "method": "sft", "lora": {}, "forward": forward}))
-        job.load(None)
-        assert (job.model.backend is None) == (forward == "plain")
-        run_pass(job.work(1).passes[0], 100)
-        found.append(tiny.gradients(job.model.network))
+        run = loaded(offline, model=adapter, method="sft", lora={}, forward=forward)
+        assert (run.policy.model.backend is None) == (forward == "plain")
+        backward(run, 100)
+        found.append(tiny.gradients(run.policy.model.network))
     assert all("lora_" in name for name in found[0])
     assert_close(*found, atol=1e-5, rtol=1e-4)
 
@@ -92,11 +91,10 @@ def test_dropout_acts_in_the_training_pass_only(offline, grpo, adapter):
 
 
 def test_a_group_in_pieces_meets_the_same_dropout_twice(offline, adapter, monkeypatch):
-    job = Job(load_config(offline | {"model": adapter, "method": "rrhf", "lora": {"dropout": 0.5}, "batch_size": 1}))
-    job.load(None)
-    real, seen = job.model.run, []
-    monkeypatch.setattr(job.model, "run", lambda *given: seen.append(real(*given)) or seen[-1])
-    run_pass(job.work(1).passes[0], 1)
+    run = loaded(offline, model=adapter, method="rrhf", lora={"dropout": 0.5}, batch_size=1)
+    real, seen = run.policy.model.run, []
+    monkeypatch.setattr(run.policy.model, "run", lambda *given: seen.append(real(*given)) or seen[-1])
+    backward(run, 1)
     values = [results[0].logprobs.detach() for results in seen]
     assert len(values) == 6
     assert_close(values[:3], values[3:])

@@ -15,12 +15,12 @@ import burnish
 from burnish import BurnishError
 from burnish.config.loading import load_config
 from burnish.config.sections import LossScale
-from burnish.engine.step import Scale
+from burnish.engine.optimizer import LossScaler
 from burnish.training.job import Job
 
 
 def test_the_loss_scale_halves_and_doubles_within_its_bounds():
-    scale, seen = Scale(LossScale(initial=8, min=3, max=10, growth_interval=2), 8), []
+    scale, seen = LossScaler(LossScale(initial=8, min=3, max=10, growth_interval=2), 8), []
     for overflowed in (True, True, False, False, False, True, False, False, False, False):
         scale.update(overflowed=overflowed)
         seen.append(scale.value)
@@ -83,8 +83,8 @@ def large(offline, llama):
     ],
 )
 def test_the_estimate_divides_the_state_as_the_layout_does(large, layout, per_parameter):
-    footprint = Job(load_config(large, keys={"parallel": layout})).footprint
-    assert footprint.weights + footprint.optimizer == approx(6.738e9 * per_parameter, rel=0.01)
+    estimate = Job(load_config(large, keys={"parallel": layout})).plan.memory
+    assert estimate.weights + estimate.optimizer == approx(6.738e9 * per_parameter, rel=0.01)
 
 
 def test_check_and_an_out_of_memory_error_give_the_same_advice(large, offline, cli, monkeypatch):

@@ -10,15 +10,13 @@ import tiny
 import torch
 import transformers
 from pytest import approx
+from test_grpo import backward, loaded
 from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
 import burnish
-from burnish.algorithms.dpo import Dpo
-from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
+from burnish.engine.model_engine import ModelEngine
 from burnish.model.forward import Model
-from burnish.training.job import Job
 
 VARIANTS = {
     "pretrain": {"method": "pretrain", "max_length": 16},
@@ -41,13 +39,14 @@ def column(outcome, name):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_micro_tokens_and_the_path_change_no_gradient(offline, variant):
     def first_step(micro_tokens, **keys):
-        job = Job(load_config(offline | VARIANTS[variant] | keys))
-        job.load(None)
+        run = loaded(offline | VARIANTS[variant] | keys)
+        network = run.policy.model.network
         torch.manual_seed(0)
-        for weight in job.model.network.parameters():  # away from the reference, and from a head near zero
+        for weight in network.parameters():  # away from the reference, and from a head near zero
             weight.data += 0.05 * torch.randn_like(weight)
-        metrics = run_pass(job.work(1).passes[0], micro_tokens).metrics()
-        return metrics, tiny.gradients(job.model.network)
+        metrics = backward(run, micro_tokens)
+        del metrics["computed_tokens"]
+        return metrics, tiny.gradients(network)
 
     torch.manual_seed(1)
     expected, gradients = first_step(10**4, forward="plain")
@@ -98,19 +97,18 @@ def test_dpo_runs_its_reference_once_per_record_and_starts_at_ln_2(offline, monk
 
 
 def test_dpo_frees_its_references_weights_as_soon_as_every_record_is_known(offline, monkeypatch):
-    real_infer, real_groups, weights, alive = Model.infer_groups, Dpo.groups, [], []
+    real_infer, real_pass, weights, alive = Model.infer_groups, ModelEngine.forward_backward, [], []
 
     def infer_groups(self, *arguments):
         weights[:] = map(weakref.ref, self.network.parameters())
         return real_infer(self, *arguments)
 
-    def groups(*arguments):
-        found = real_groups(*arguments)
+    def forward_backward(*arguments):
         alive.append(any(weight() is not None for weight in weights))
-        return found
+        return real_pass(*arguments)
 
     monkeypatch.setattr(Model, "infer_groups", infer_groups)
-    monkeypatch.setattr(Dpo, "groups", groups)
+    monkeypatch.setattr(ModelEngine, "forward_backward", forward_backward)
     burnish.train(offline, method="dpo", steps=4)
     assert alive == [True, True, False, False]
 

@@ -11,6 +11,7 @@ from burnish.cli.check import _marked
 from burnish.config.loading import load_config
 from burnish.data import corpus
 from burnish.data.template import Template
+from burnish.training.batches import _batch
 from burnish.training.job import Job
 
 
@@ -263,7 +264,7 @@ def test_every_token_of_a_corpus_is_a_target_once(build, monkeypatch):
     )
     job = build("pretrain", "books", max_length=16)
     assert targets(job) == f"{text}</s>{'x' * 14}</s></s>"
-    assert max(len(record[0].ids) for record in job.data) == job.longest == 16
+    assert max(len(record[0].ids) for record in job.data) == job.plan.longest == 16
     assert job.data.dropped == {"an empty text": 1}
 
 
@@ -288,7 +289,7 @@ def test_a_title_is_not_a_split_and_an_unlabelled_piece_is_passed_over(build):
         Path(f"books/{title}.txt").write_text("x")
     assert len(build("pretrain", "books").data) == 2
     job = build("pretrain", [{"input_ids": [5] * 12, "labels": [-100] * 10 + [5, 5]}], max_length=8)
-    assert [len(job.groups(job.data, [index])) for index in range(2)] == [0, 1]
+    assert [len(_batch(job.data, [index]).groups) for index in range(2)] == [0, 1]
 
 
 def test_pairs_whose_inferred_prompts_overlap_stay_on_one_side(build):

@@ -7,10 +7,12 @@ import pytest
 import torch
 from pytest import approx
 
+from burnish.algorithms.dpo import dpo
+from burnish.algorithms.rrhf import rrhf
+from burnish.algorithms.stable_alignment import stable_alignment
 from burnish.config.methods import Dpo, RewardModel, Rrhf, StableAlignment
 from burnish.data.groups import TokenSequence
 from burnish.engine.passes import MetricAccumulator
-from burnish.objectives import preference
 from burnish.objectives.scoring import Normalizer, bradley_terry
 from burnish.objectives.supervised import cross_entropy
 from burnish.objectives.terms import TokenResults, count_units
@@ -30,10 +32,10 @@ def ranked(results, scores=(1, 0)):
 
 def measure(objective, *groups):
     counts = count_units(([one.sequence for one in group] for group in groups), ranked=True)
-    tally = MetricAccumulator(counts, counts)
-    loss = sum(tally.add(objective(group)) for group in groups)
-    assert float(loss) == approx(tally.metrics()["loss"], abs=1e-6)
-    return tally.metrics()
+    totals = MetricAccumulator(counts, counts)
+    loss = sum(totals.add(objective(group)) for group in groups)
+    assert float(loss) == approx(totals.metrics()["loss"], abs=1e-6)
+    return totals.metrics()
 
 
 def log_sigmoid(value):
@@ -116,7 +118,7 @@ def dpo_pairs():
     ],
 )
 def test_dpo(settings, expected):
-    assert measure(partial(preference.dpo, settings=Dpo(**settings)), *dpo_pairs())["loss"] == approx(expected)
+    assert measure(partial(dpo, settings=Dpo(**settings)), *dpo_pairs())["loss"] == approx(expected)
 
 
 def candidates(scores):
@@ -128,9 +130,7 @@ def test_simpo_and_orpo():
     def odds(mean):
         return math.exp(mean) / (1 - math.exp(mean))
 
-    simpo, orpo = (
-        measure(partial(preference.dpo, settings=Dpo(variant=v)), candidates((1, 0))) for v in ("simpo", "orpo")
-    )
+    simpo, orpo = (measure(partial(dpo, settings=Dpo(variant=v)), candidates((1, 0))) for v in ("simpo", "orpo"))
     assert simpo["loss"] == approx(-log_sigmoid(2 * (-0.6 + 0.3) - 1))
     assert orpo["loss"] == approx(0.6 - 0.1 * log_sigmoid(math.log(odds(-0.6) / odds(-0.3))))
 
@@ -145,12 +145,12 @@ def test_simpo_and_orpo():
     ],
 )
 def test_rrhf(settings, scores, rank_loss, loss):
-    metrics = measure(partial(preference.rrhf, settings=Rrhf(**settings)), candidates(scores))
+    metrics = measure(partial(rrhf, settings=Rrhf(**settings)), candidates(scores))
     assert (metrics["rank_loss"], metrics["loss"]) == approx((rank_loss, loss))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
 @pytest.mark.parametrize(("ratings", "loss"), [((7, 6, 5), 0.8), ((7, 6, 7), 0.8 + 0.5 * (0.4 + 0.8) / 2)])
 def test_stable_alignment_in_any_order(order, ratings, loss):
-    objective, group = partial(preference.stable_alignment, settings=StableAlignment(margin=0.1)), candidates(ratings)
+    objective, group = partial(stable_alignment, settings=StableAlignment(margin=0.1)), candidates(ratings)
     assert measure(objective, [group[index] for index in order])["loss"] == approx(loss)

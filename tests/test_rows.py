@@ -9,6 +9,7 @@ import tiny
 from burnish import InputError
 from burnish.cli.check import _marked
 from burnish.config.loading import load_config
+from burnish.data.prompts import sequences_of
 from burnish.training.job import Job
 
 
@@ -32,7 +33,7 @@ def build(llama):
 
 def shown(job, index=0):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
-    marked = [_marked(sequence, job.template) for sequence in job.sequences(job.data[index])]
+    marked = [_marked(sequence, job.template) for sequence in sequences_of(job.data[index])]
     return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
 
 

@@ -32,7 +32,7 @@ def model_with(tmp_path):
     return lambda source: tiny.make_model(tmp_path / "model", tokenizer=tokenizer_for(source), vocab_size=288)
 
 
-def recipe_of(model, method, rows, **keys):
+def job_of(model, method, rows, **keys):
     return Job(load_config({"model": model, "method": method, "data": rows, **keys}))
 
 
@@ -55,11 +55,11 @@ def test_templated_text_is_not_templated_again(model_with, capsys, prompt, reply
         {"prompt": prompt, "chosen": reply.format("Cod."), "rejected": reply.format("Oak.")},
     )
     expected = [f"{UNASKED}{HEADER}[[{text}<|im_end|>]]" for text in ("Cod.", "Oak.")]
-    assert first_record(recipe_of(model, "dpo", [row])) == expected
+    assert first_record(job_of(model, "dpo", [row])) == expected
     assert "already" in capsys.readouterr().err
-    assert first_record(recipe_of(model, "sft", [row])) == expected[:1]
-    assert first_record(recipe_of(model, "reward", [row])) == [text.replace("]]", "\n]]") for text in expected]
-    job = recipe_of(model, "grpo", [{"prompt": prompt, "answer": 1}])
+    assert first_record(job_of(model, "sft", [row])) == expected[:1]
+    assert first_record(job_of(model, "reward", [row])) == [text.replace("]]", "\n]]") for text in expected]
+    job = job_of(model, "grpo", [{"prompt": prompt, "answer": 1}])
     assert job.template.decode(job.data[0].ids, special=True) == UNASKED + HEADER
 
 
@@ -87,21 +87,21 @@ def test_reasoning_that_the_template_strips_is_trained_and_tells_a_pair_apart(mo
     model, replies = model_with(STRIPS_REASONING), [f"<think>\n{text}\n</think>\n\n42." for text in ("Good.", "Bad.")]
     expected = [f"<|im_start|>Q: Why?\n<|im_start|>A: <think>\n[[{text[8:]}</s>]]" for text in replies]
     row = {"prompt": "Why?", "chosen": replies[0], "rejected": replies[1]}
-    assert first_record(recipe_of(model, "sft", [row])) == expected[:1]
-    assert first_record(recipe_of(model, "dpo", [row])) == expected
-    good, bad = first_record(recipe_of(model, "reward", [row]))
+    assert first_record(job_of(model, "sft", [row])) == expected[:1]
+    assert first_record(job_of(model, "dpo", [row])) == expected
+    good, bad = first_record(job_of(model, "reward", [row]))
     assert "Good." in good and "Bad." in bad
 
 
 def test_compared_answers_follow_one_prompt_where_thinking_is_off_by_default(model_with, capsys):
     model = model_with(SOURCES["qwen3_5_nothink"])
     row = {"prompt": "Why?", "chosen": "<think>Hm.</think>So.", "rejected": "No."}
-    chosen, rejected = (text.split("[[") for text in first_record(recipe_of(model, "dpo", [row])))
+    chosen, rejected = (text.split("[[") for text in first_record(job_of(model, "dpo", [row])))
     assert chosen[0] == rejected[0] and chosen[0].endswith("assistant\n<think>\n")
     assert (chosen[1], rejected[1]) == ("Hm.\n</think>\n\nSo.<|im_end|>]]", "\n</think>\n\nNo.<|im_end|>]]")
     assert "template_kwargs.enable_thinking=true" in capsys.readouterr().err
     with pytest.raises(InputError, match="turns thinking off"):
-        recipe_of(model, "dpo", [row], template_kwargs={"enable_thinking": False})
+        job_of(model, "dpo", [row], template_kwargs={"enable_thinking": False})
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_row_that_changes_the_generation_prompt_is_trained_after_its_own():
 def test_lost_content_is_refused_with_the_row_and_the_template(llama, tmp_path, content, messages, lost):
     (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("m.content", content))
     with pytest.raises(InputError, match=rf"row 2: the chat template .*t\.jinja does not write {lost}"):
-        recipe_of(llama, "sft", [{"messages": [Q, A]}, {"messages": messages}], chat_template=str(tmp_path / "t.jinja"))
+        job_of(llama, "sft", [{"messages": [Q, A]}, {"messages": messages}], chat_template=str(tmp_path / "t.jinja"))
 
 
 def test_a_chat_past_max_length_counts_what_is_cut_without_rendering_its_prompts():
@@ -190,7 +190,7 @@ def test_a_saved_model_renders_what_it_was_trained_on_and_so_does_its_next_stage
     model, messages = model_with("{{ tone }}" + CHATML), [Q, call("1"), turn("tool", "2"), A]
     rows = [{"messages": messages, "tools": TOOLS}]
     keys = {"system_prompt": "Say {{ it }} #} 'plainly'.\n中", "template_kwargs": {"tone": "Kind"}, "max_length": 512}
-    [trained] = recipe_of(model, "sft", rows, **keys).data[0]
+    [trained] = job_of(model, "sft", rows, **keys).data[0]
     saved = burnish.train(model=model, method="sft", data=rows, output="run", steps=1, batch_size=1, **keys).model
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
@@ -202,14 +202,14 @@ def test_a_saved_model_renders_what_it_was_trained_on_and_so_does_its_next_stage
     stops = transformers.GenerationConfig.from_pretrained(saved).eos_token_id
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in stops
 
-    assert recipe_of("run", "sft", rows).data[0][0].ids.tolist() == trained.ids.tolist()
-    assert recipe_of("run", "sft", [{"messages": [Q, A]}]).template.tokenizer.chat_template == tokenizer.chat_template
-    [changed] = first_record(recipe_of("run", "sft", [{"messages": [Q, A]}], system_prompt="New."))
+    assert job_of("run", "sft", rows).data[0][0].ids.tolist() == trained.ids.tolist()
+    assert job_of("run", "sft", [{"messages": [Q, A]}]).template.tokenizer.chat_template == tokenizer.chat_template
+    [changed] = first_record(job_of("run", "sft", [{"messages": [Q, A]}], system_prompt="New."))
     assert changed.startswith("Kind<|im_start|>system\nNew.<|im_end|>\n<|im_start|>user")
 
 
 def test_a_template_that_renders_the_rows_is_saved_as_it_came(model_with):
-    assert recipe_of(model_with(CHATML), "sft", [{"messages": [Q, A]}]).info.tokenizer.chat_template == CHATML
+    assert job_of(model_with(CHATML), "sft", [{"messages": [Q, A]}]).policy.tokenizer.chat_template == CHATML
 
 
 @pytest.mark.parametrize(

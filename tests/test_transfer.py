@@ -9,8 +9,10 @@ from test_offline_objectives import ranked, result
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from burnish.algorithms.dpo import dpo
+from burnish.algorithms.rrhf import rrhf
+from burnish.algorithms.stable_alignment import stable_alignment
 from burnish.config.methods import Dpo, RewardModel, Rrhf, StableAlignment
-from burnish.objectives import preference
 from burnish.objectives.scoring import bradley_terry
 from burnish.objectives.transfer import moved
 
@@ -48,10 +50,10 @@ def test_records_that_are_there_are_not_touched():
 @pytest.mark.parametrize(
     "objective",
     [
-        *(partial(preference.dpo, settings=Dpo(variant=name, sft_weight=0.1)) for name in ("dpo", "simpo")),
-        partial(preference.dpo, settings=Dpo(variant="orpo")),
-        partial(preference.rrhf, settings=Rrhf()),
-        partial(preference.stable_alignment, settings=StableAlignment()),
+        *(partial(dpo, settings=Dpo(variant=name, sft_weight=0.1)) for name in ("dpo", "simpo")),
+        partial(dpo, settings=Dpo(variant="orpo")),
+        partial(rrhf, settings=Rrhf()),
+        partial(stable_alignment, settings=StableAlignment()),
         partial(bradley_terry, settings=RewardModel(kind="cost"), lm_coef=0.1),
         partial(bradley_terry, settings=RewardModel(kind="cost", loss="token"), lm_coef=0.1),
     ],

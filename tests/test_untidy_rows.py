@@ -12,6 +12,7 @@ from burnish.cli.score import run_score
 from burnish.config.loading import load_config
 from burnish.data.conversation import Conversation
 from burnish.data.errors import RowError
+from burnish.data.prompts import sequences_of
 from burnish.rewards.extraction import final_number
 from burnish.training.job import Job
 
@@ -38,7 +39,7 @@ def build(llama):
 
 def shown(job):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
-    marked = [_marked(sequence, job.template) for sequence in job.sequences(job.data[0])]
+    marked = [_marked(sequence, job.template) for sequence in sequences_of(job.data[0])]
     return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
 
 

@@ -14,16 +14,15 @@ import transformers
 from layouts import LAYOUTS, PRELOAD, assert_same_curve, run_all
 from pytest import approx
 from safetensors.torch import load_file, save_file
+from test_grpo import backward, loaded
 from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
 import burnish
 from burnish import InputError
-from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
 from burnish.model.info import read_model_info
+from burnish.model.spec import ModelSpec
 from burnish.parallel.launcher import launch
-from burnish.training.job import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -214,11 +213,10 @@ def test_new_rows_on_the_fast_path_have_pefts_own_gradients(offline, grpo, monke
     for forward in ("auto", "plain"):
         if forward == "plain":
             monkeypatch.setattr("burnish.model.adapters.spare_copies", lambda _: None)
-        job = Job(load_config(keys | {"forward": forward}))
-        job.load(None)
-        assert (job.model.backend is None) == (forward == "plain")
-        run_pass(job.work(1).passes[0], 100)
-        found.append(tiny.gradients(job.model.network))
+        run = loaded(keys, forward=forward)
+        assert (run.policy.model.backend is None) == (forward == "plain")
+        backward(run, 100)
+        found.append(tiny.gradients(run.policy.model.network))
     assert all(value.any() for name, value in found[0].items() if "trainable_tokens" in name)
     assert_close(*found, atol=1e-5, rtol=1e-4)
 
@@ -227,7 +225,7 @@ def test_a_text_models_unused_image_token_grows_nothing():
     tokenizer = with_new_tokens("<image>")
     tokenizer.save_pretrained(tiny.make_model("model"))
     edit_json("model/tokenizer_config.json", extra_special_tokens={"image_token": "<image>"})
-    assert read_model_info(load_config({"model": "model", "data": "none"})).vocabulary == 260
+    assert read_model_info(ModelSpec("model")).vocabulary == 260
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
