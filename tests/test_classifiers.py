@@ -11,6 +11,7 @@ import transformers
 
 import burnish
 from burnish.config.layout import Parallel
+from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.model.hardware import Hardware
 from burnish.rewards.base import Completion
@@ -99,9 +100,8 @@ def test_ppo_trains_against_an_encoder_with_another_tokenizer(grpo):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_offloaded_classifier_rests_on_the_host(device):
-    logits, placement = encoder(["Score"]), {"device": device, "precision": "fp32"}
-    placement["parallel"] = Parallel(offload=["idle"])
-    scorer = ClassifierScorer("encoder", RewardPart(source="model:encoder"), placement)
+    logits, runtime = encoder(["Score"]), Runtime(device, "fp32", layout=Parallel(offload=["idle"]))
+    scorer = ClassifierScorer("encoder", RewardPart(source="model:encoder"), runtime)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scorer, "_hardware", Hardware(torch.device("meta")))  # stands for any other device
         scorer.load()

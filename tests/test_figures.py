@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import closing
 from itertools import count
 from pathlib import Path
 
@@ -15,10 +14,12 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.rewards import RewardPart
+from burnish.observe.trace import Trace
 from burnish.rewards.base import Completion
 from burnish.rewards.figures import score_metrics
 from burnish.rewards.mixture import Reward
 from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 
 ROWS = [{"prompt": f"What is {n} + 0?", "answer": 7} for n in range(2)]
 
@@ -39,9 +40,8 @@ def evaluate(grpo):
     keys = grpo | {"data": ROWS, "eval.samples": 4, "rollout.max_new_tokens": 40}
 
     def run(**changes):
-        with closing(Job(load_config(keys | changes, training=False), training=False)) as job:
-            job.load(None)
-            return job.evaluate().metrics
+        with Job(load_config(keys | changes, training=False), training=False) as job:
+            return LoadedJob(job, Trace()).batches.evaluate(0).metrics
 
     return run
 
@@ -153,8 +153,8 @@ def test_prompts_that_no_reward_applies_to_make_no_step(grpo):
     def from_four_on(completion_ids, answer):
         return [value if gold >= 4 else None for value, gold in zip(tiny.checksum(completion_ids), answer, strict=True)]
 
-    work = loaded(grpo, reward=from_four_on, batch_size=1, shuffle=False).work(1)
-    assert (work.metrics["resampled"], work.metrics["failed"], work.samples[0]["answer"]) == (8, 0, 4)
+    _, metrics, samples = loaded(grpo, reward=from_four_on, batch_size=1, shuffle=False).batches.next(1)
+    assert (metrics["resampled"], metrics["failed"], samples[0]["answer"]) == (8, 0, 4)
 
 
 @pytest.mark.parametrize(("buffer", "penalties"), [(None, [0, 0.5, 1]), (4, [0.5, 0.75, 1]), (100, [0.8, 0.9, 1])])
@@ -162,9 +162,10 @@ def test_the_overlong_penalty_ends_at_the_limit_that_max_length_leaves(grpo, mon
     script(monkeypatch, [[5] * 7 + [tiny.EOS], [5] * 8 + [tiny.EOS], [5] * 10])
     rl = {"preset": "dapo", "refill": 0, "baseline": "none", "length_buffer": buffer}
     keys = grpo | {"data": [{"prompt": "hello"}], "batch_size": 1, "rollout.group_size": 3}
-    work = loaded(keys | {"rollout.max_new_tokens": 256}, reward=tidy, rl=rl, max_length=11 + 10).work(1)
-    assert [sample["truncated"] for sample in work.samples] == [False, False, True]
-    assert [1 - float(own.attached["advantages"][0]) for own in work.passes[0].groups[0]] == approx(penalties)
+    job = loaded(keys | {"rollout.max_new_tokens": 256}, reward=tidy, rl=rl, max_length=11 + 10)
+    batch, _, samples = job.batches.next(1)
+    assert [sample["truncated"] for sample in samples] == [False, False, True]
+    assert [1 - float(own.attached["advantages"][0]) for own in batch.groups[0]] == approx(penalties)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 from pytest import approx
-from test_grpo import column, loaded
+from test_grpo import backward, batch_of, column, loaded, sequences_of
 from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
@@ -15,13 +15,8 @@ import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
 from burnish.config.online import PRESETS
-from burnish.engine.passes import run_pass
 
 ENDS = {"rollout.eos_ids": list(range(3, 60))}
-
-
-def sequences_of(work):
-    return [sequence for group in work.passes[0].groups for sequence in group]
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -51,26 +46,26 @@ def test_a_key_of_ones_own_beats_the_preset_and_the_run_says_so(grpo, cli):
 
 def test_reinforce_plus_plus_whitens_the_reward_less_the_kl_to_go(tmp_path, grpo, llama):
     job = loaded(grpo | ENDS, kl=0.3, rl={"preset": "reinforce++"}, rollout={"group_size": 1})
-    job.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
-    work, raw, divergences = job.work(1), [], []
-    for sequence in sequences_of(work):
+    job.run.engines["reference"].model = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
+    batch, raw, divergences = batch_of(job), [], []
+    for sequence in sequences_of(batch):
         networks = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, other))
         own, theirs = (tiny.logprobs_by_hand(network, sequence)[1].detach() for network in networks)
         raw += [sequence.score - 0.3 * (own - theirs)[t:].sum() for t in range(len(own))]
         divergences.append(float((own - theirs).sum()))
     raw = torch.stack(raw)
-    found = torch.cat([sequence.attached["advantages"] for sequence in sequences_of(work)])
+    found = torch.cat([sequence.attached["advantages"] for sequence in sequences_of(batch)])
     assert_close(found, (raw - raw.mean()) / raw.std(), atol=1e-4, rtol=0)
-    assert work.metrics["answer_kl"] == approx(sum(divergences) / 4, abs=1e-4)
-    assert "kl" not in run_pass(work.passes[0], 99).metrics()
+    assert batch.metrics["answer_kl"] == approx(sum(divergences) / 4, abs=1e-4)
+    assert "kl" not in backward(job, 99, batch)
 
 
 def test_the_length_penalty_shapes_the_advantage_and_not_the_logged_reward(grpo):
-    work = loaded(grpo | ENDS, rl={"baseline": "none", "length_penalty": 2.0, "length_buffer": 4}).work(1)
-    sequences = sequences_of(work)
+    batch = batch_of(loaded(grpo | ENDS, rl={"baseline": "none", "length_penalty": 2.0, "length_buffer": 4}))
+    sequences = sequences_of(batch)
     expected = [s.score - 2 * max(0, s.num_trained - 2) / 4 for s in sequences]
     assert [float(s.attached["advantages"][0]) for s in sequences] == approx(expected, abs=1e-6)
-    assert work.metrics["reward"] == approx(sum(s.score for s in sequences) / 16)
+    assert batch.metrics["reward"] == approx(sum(s.score for s in sequences) / 16)
 
 
 def odd_rows_are_flat(completion_ids, answer, **_):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tiny
 from pytest import approx
-from test_grpo import column, loaded
+from test_grpo import batch_of, column, loaded
 from test_resume import interrupt
 
 import burnish
@@ -14,12 +14,12 @@ import burnish
 def test_reward_and_cost_are_mixed_before_the_baseline(grpo):
     rewards, costs = np.array([1.0, 0, 0, 3]), np.array([2.0, -1, 0, 1])
     safety = {"cost": lambda **_: costs, "multiplier": 2, "threshold": 0.1}
-    work = loaded(grpo, reward=lambda **_: rewards, safety=safety, batch_size=1).work(1)
+    batch = batch_of(loaded(grpo, reward=lambda **_: rewards, safety=safety, batch_size=1))
     multiplier = 2 * math.exp(0.1 * 2 * (0.5 - 0.1))
     mixed = rewards - multiplier * costs
-    found = [float(sequence.attached["advantages"][0]) for sequence in work.passes[0].groups[0]]
+    found = [float(sequence.attached["advantages"][0]) for sequence in batch.groups[0]]
     assert found == approx((mixed - mixed.mean()) / mixed.std(ddof=1), abs=1e-5)
-    assert [work.metrics[name] for name in ("multiplier", "cost", "unsafe")] == approx([multiplier, 0.5, 0.5])
+    assert [batch.metrics[name] for name in ("multiplier", "cost", "unsafe")] == approx([multiplier, 0.5, 0.5])
 
 
 def test_a_group_that_differs_only_in_cost_is_trained_on_and_the_multiplier_resumes(grpo):

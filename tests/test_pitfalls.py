@@ -12,6 +12,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from unittest.mock import Mock
 
 import pytest
@@ -19,11 +20,10 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
-from burnish.recipes.base import Recipe
 from layouts import PRELOAD
 from pytest import approx
 from safetensors.torch import load_file, save_file
-from test_grpo import column, loaded, script
+from test_grpo import backward, batch_of, column, loaded, script, sequences_of
 from test_offline import VARIANTS
 from test_resume import assert_same_run, interrupt
 from test_rewards import answers, reward_of, totals
@@ -33,6 +33,7 @@ from torch.testing import assert_close
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
+from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.data.conversation import Conversation
 from burnish.data.groups import TokenSequence
@@ -50,6 +51,7 @@ from burnish.sampling.builtin import TreeSampler
 from burnish.sampling.sampler import Sampler
 from burnish.training.export import export
 from burnish.training.job import Job
+from burnish.training.loaded import LoadedJob
 from burnish.training.run_folder import RunFolder
 from burnish.training.trainer import Trainer, train
 
@@ -58,17 +60,16 @@ FLOAT32 = {"device": "cpu", "precision": "fp32"}
 
 def trained(keys):
     """The job, with its models as training left them in memory."""
-    with closing(Job(load_config(keys))) as job, (folder := RunFolder(job.config.output)).locked():
+    watched = mock.patch.object(Trainer, "fit", autospec=True, side_effect=Trainer.fit)
+    with Job(load_config(keys)) as job, (folder := RunFolder(job.config.output)).locked(), watched as fit:
         train(job, folder)
-    return job
-
-
-def sequences_of(work):
-    return [sequence for group in work.passes[0].groups for sequence in group]
+    [trainer] = fit.call_args.args
+    trainer.loaded.job = job
+    return trainer.loaded
 
 
 def scores_from(path, *replies):
-    with closing(Reward([RewardPart(source=f"model:{path}")], FLOAT32)) as reward:
+    with closing(Reward([RewardPart(source=f"model:{path}")], Runtime(**FLOAT32))) as reward:
         return totals(reward, [Completion("hi", reply, [], {}) for reply in replies])
 
 
@@ -86,8 +87,8 @@ def within(seconds, condition):
 def test_a_batch_whose_pad_id_is_eos_trains_on_each_real_eos_and_nothing_else(tmp_path, offline, forward):
     path = tiny.make_model(tmp_path / "model", pad_token_id=tiny.EOS, tokenizer=tiny.make_tokenizer(pad="</s>"))
     rows = [{"input_ids": [5, 6, 2]}, {"input_ids": [5, 6, 7, 8, 2]}]
-    [work] = loaded(offline, method="sft", model=path, data=rows, forward=forward).work(1).passes
-    tally = run_pass(work, 99)
+    job = loaded(offline, method="sft", model=path, data=rows, forward=forward)
+    tally = run_pass(job.policy.model, batch_of(job).groups, job.algorithm.loss, 99)
     ids, labels = (torch.tensor([[5, 6, 2, filler, filler], [5, 6, 7, 8, 2]]) for filler in (2, -100))
     network = transformers.AutoModelForCausalLM.from_pretrained(path)
     expected = network(ids, attention_mask=labels >= 0, labels=labels).loss.item()
@@ -101,7 +102,7 @@ def test_training_sampling_and_scoring_start_from_the_same_ids(tmp_path, offline
     row = {"prompt": "hi", "completion": "x", "chosen": "x", "rejected": "y"}
     keys = {"model": tiny.make_model(tmp_path / "model", tokenizer=tokenizer), "data": [row], "steps": 1}
     runs = [offline | {"method": "sft"}, offline | {"method": "dpo"}, grpo]
-    found = [sequences_of(loaded(own | keys).work(1))[0] for own in runs]
+    found = [sequences_of(batch_of(loaded(own | keys)))[0] for own in runs]
     judge, real = burnish.train(offline | keys, method="reward").model, Model.infer
     with monkeypatch.context() as patch:
         patch.setattr(Model, "infer", lambda own, given, *rest: found.append(given[0]) or real(own, given, *rest))
@@ -146,12 +147,12 @@ def test_grpos_reference_stays_the_starting_adapter_through_ten_updates_and_a_re
     def logprobs(model):
         return torch.cat([result.logprobs for result in model.infer(tiny.branching_sequences(), Outputs(), 999)])
 
-    start, live, resumed = logprobs(loaded(keys).model), trained(keys), Job(load_config(keys))
-    resumed.load(Path("run/checkpoints/step-10"))
+    start, live = logprobs(loaded(keys).policy.model), trained(keys)
+    resumed = loaded(keys, Path("run/checkpoints/step-10"))
     assert (start - logprobs(tiny.load(grpo["model"]))).abs().max() > 0.1
     for job in (live, resumed):
-        assert_close(logprobs(job.reference), start, atol=1e-5, rtol=0)
-        assert (logprobs(job.model) - start).abs().max() > 0.1
+        assert_close(logprobs(job.run.engines["reference"].model), start, atol=1e-5, rtol=0)
+        assert (logprobs(job.policy.model) - start).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("baseline", ["group", "leave_one_out", "batch"])
@@ -182,12 +183,12 @@ def test_the_baselines_that_are_offered_for_groups_of_one_do_train(grpo):
 def test_the_sampler_and_the_training_pass_give_one_known_logprob(grpo, model_of, forward, logits, settings, expected):
     keys = grpo | {"model": model_of("biased"), "forward": forward, "batch_size": 1, "kl": 0.1}
     job = loaded(keys, rollout={"group_size": 16, "max_new_tokens": 1, **settings})
-    head = job.model.network.lm_head
+    head = job.policy.model.network.lm_head
     head.weight.data.zero_()
     head.bias.data.fill_(-100)[10:13] = torch.tensor(logits)
-    [work], results = job.work(1).passes, []
-    work.objective = lambda given: results.extend(given) or job.policy_terms(given)
-    run_pass(work, 99)
+    terms, results = job.algorithm.loss.terms, []
+    job.algorithm.loss.terms = lambda given: results.extend(given) or terms(given)
+    backward(job, 99)
     first = next(result for result in results if result.sequence.ids[-1] == 10)
     assert [first.logprobs.item(), first.sequence.attached["sampler_logprobs"].item()] == approx([expected] * 2, 1e-3)
 
@@ -195,11 +196,10 @@ def test_the_sampler_and_the_training_pass_give_one_known_logprob(grpo, model_of
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
 def test_one_prompt_is_sampled_from_the_new_weights_after_a_large_update_and_after_a_resume(grpo, llama, lora):
     keys = grpo | {"data": [{"prompt": "again"}], "lora": lora, "steps": 1, "optim.lr": 0.05}
-    live, resumed = trained(keys), Job(load_config(keys))
-    resumed.load(Path("run/checkpoints/step-1"))
+    live, resumed = trained(keys), loaded(keys, Path("run/checkpoints/step-1"))
     old, new = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, "run/model"))
-    for job in (live, resumed):
-        for sample, _ in job._source.producer.writer.write([job.data[0].ids], job.config.rollout, (0,)):
+    for run in (live, resumed):
+        for sample, _ in run.batches._rollouts.sampler.generate([run.job.data[0].ids], run.job.config.rollout, (0,)):
             sequence, drawn = TokenSequence.from_parts(sample.prompt, sample.ids), torch.tensor(sample.logprobs)
             assert_close(drawn, tiny.logprobs_by_hand(new, sequence)[1], atol=2e-5, rtol=0)
             assert (drawn - tiny.logprobs_by_hand(old, sequence)[1]).abs().max() > 0.05
@@ -236,21 +236,21 @@ def test_an_endless_scorer_costs_seconds_and_leaves_no_thread_spinning():
 @pytest.mark.parametrize("failure", [math.nan, math.inf, -math.inf, None])
 def test_a_score_that_is_no_number_is_counted_and_stays_out_of_the_baseline(grpo, failure):
     parts = [{"source": lambda **_: [1.0, failure, 0.0, 1.0], "weight": 0.5, "name": name} for name in "ab"]
-    work = loaded(grpo, reward=parts, batch_size=1, rl={"scale": False}).work(1)
-    assert [float(s.attached["advantages"][0]) for s in sequences_of(work)] == approx([1 / 3, -2 / 3, 1 / 3])
-    assert (work.metrics["failed"], work.metrics["reward"]) == (1, approx(2 / 4))
+    batch = batch_of(loaded(grpo, reward=parts, batch_size=1, rl={"scale": False}))
+    assert [float(s.attached["advantages"][0]) for s in sequences_of(batch)] == approx([1 / 3, -2 / 3, 1 / 3])
+    assert (batch.metrics["failed"], batch.metrics["reward"]) == (1, approx(2 / 4))
 
 
 def test_a_lone_survivor_is_not_trained_on_even_with_an_entropy_bonus(grpo):
     keys = grpo | {"reward": lambda **_: [None, 1.0, None, None, 0, 1, 0, 1], "batch_size": 2, "rl.entropy": 0.1}
-    assert [sequence.score for sequence in sequences_of(loaded(keys).work(1))] == [0, 1, 0, 1]
+    assert [sequence.score for sequence in sequences_of(batch_of(loaded(keys)))] == [0, 1, 0, 1]
 
 
 def test_missing_answers_are_logged_apart_from_wrong_ones(grpo, monkeypatch):
     encode = partial(tiny.make_tokenizer().encode, add_special_tokens=False)
     script(monkeypatch, [[*encode(text), tiny.EOS] for text in ("#### 1,250", "#### 12500", "#### -1250", "")])
     keys = grpo | {"reward": "number", "data": [{"question": "Q", "answer": 1250}], "rollout.max_new_tokens": 16}
-    metrics = loaded(keys).work(1).metrics
+    metrics = batch_of(loaded(keys)).metrics
     assert (metrics["reward"], metrics["no_answer"], metrics["failed"]) == (0.25, 0.25, 0)
 
 
@@ -272,7 +272,7 @@ def test_a_marker_reads_worked_solutions_on_both_sides(ending, right):
 def test_a_half_written_checkpoint_resumes_from_the_one_before_and_not_from_the_start(
     offline, monkeypatch, capsys, damage
 ):
-    keep, real = 1 if damage == "unfinished" else 2, Recipe.save
+    keep, real = 1 if damage == "unfinished" else 2, LoadedJob.save
     keys = offline | {"method": "sft", "steps": 4, "checkpoint": {"every": 2, "keep": keep}}
 
     def save(job, draft):
@@ -281,7 +281,7 @@ def test_a_half_written_checkpoint_resumes_from_the_one_before_and_not_from_the_
             shutil.copytree("unbroken", "run")  # what a kill at this moment leaves
 
     with monkeypatch.context() as patch:
-        patch.setattr(Recipe, "save", save)
+        patch.setattr(LoadedJob, "save", save)
         burnish.train(keys, output="unbroken")
     if damage == "truncated":
         shutil.copytree("unbroken", "run")
@@ -376,7 +376,7 @@ def observed(keys):
 
     with pytest.MonkeyPatch.context() as patch, register_optimizer_step_pre_hook(before_update):
         patch.setattr(TreeSampler, "__call__", sampler)
-        patch.setattr("burnish.recipes.sft.cross_entropy", objective)
+        patch.setattr("burnish.algorithms.sft.cross_entropy", objective)
         found.outcome = burnish.train(keys)
     return found
 
@@ -407,14 +407,14 @@ def elsewhere(tmp_path_factory, model_of):
         lora = base | {"lora": {"rank": 2}, "optim.lr": 1e-2}
         reward = trained(lora | {"method": "reward", "output": "reward"})
         ppo = trained(lora | ONLINE | {"method": "ppo", "critic.optim.lr": 1e-2, "output": "ppo"})
-        live = {"reward": reward.model, "critic": ppo.critics["value"]}
+        live = {"reward": reward.policy.model, "critic": ppo.run.engines["critic"].model}
         scorers = {"reward": home / "reward/model", "critic": home / "ppo/checkpoints/step-2/critic"}
         for name in live:
             export(scorers[name], merged := home / f"merged-{name}", merge=True)
             scorers[merged.name] = merged
         Job(load_config(runs["pretrain"]))  # tokenised before the ranks start, as `burnish train` does it
         ranks = launch(partial(on_a_rank, runs, scorers), 2, "cpu", 120, PRELOAD)
-    return SimpleNamespace(home=home, runs=runs, ranks=ranks, live=live, scorers=scorers, template=reward.template)
+    return SimpleNamespace(home=home, runs=runs, ranks=ranks, live=live, scorers=scorers, template=reward.job.template)
 
 
 @pytest.mark.parametrize("case", UNEVEN)
@@ -476,15 +476,15 @@ def test_a_checkpoint_that_lost_its_head_cannot_score(elsewhere, name):
 
 
 def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause_and_ended(grpo, cli, monkeypatch):
-    teams, batches, real = [], [], Sampler.write
+    teams, batches, real = [], [], Sampler.generate
 
     def team(*_, **__):
         """Ray's part, played in this process: each real replacement would import torch anew."""
         state = {}
-        teams.append(Mock(run=lambda job, task: [Report.of(lambda: pickle.loads(job)(state, task))]))
+        teams.append(Mock(run=lambda job, *task: [Report.of(lambda: pickle.loads(job)(state, *task))]))
         return teams[-1]
 
-    def write(*given):
+    def generate(*given):
         batches.append(1)
         return real(*given) if len(batches) == 1 else 1 / 0
 
@@ -493,7 +493,7 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
     monkeypatch.setattr("ray.wait", lambda calls, timeout: (calls, []))
     for name in ("ray.put", "ray.get"):
         monkeypatch.setattr(name, lambda value: value)
-    monkeypatch.setattr(Sampler, "write", write)
+    monkeypatch.setattr(Sampler, "generate", generate)
     done = cli("train", grpo | {"rollout.workers": 1})
     assert done.code == 1 and "producer 0 failed 3 times in a row. The last time: ZeroDivisionError" in done.err
     assert [own.end.call_count for own in teams] == [1, 1, 1]

@@ -8,14 +8,13 @@ import tiny
 import torch
 import transformers
 from pytest import approx
-from test_grpo import column, loaded
+from test_grpo import backward, batch_of, column, loaded, sequences_of
 from test_resume import assert_same_run, interrupt
 from torch.testing import assert_close
 
 import burnish
 from burnish import InputError
 from burnish.config.loading import load_config
-from burnish.engine.passes import run_pass
 from burnish.objectives.terms import Term
 from burnish.training.job import Job
 
@@ -49,15 +48,16 @@ def score_lm(offline, **keys):
 def test_the_gradients_are_those_of_textbook_ppo(tmp_path, ppo, llama, forward):
     shaping = {"normalize_reward": True, "reward_bias": 0.3, "reward_clip": 1.0, "entropy": 0.02}
     job = loaded(ppo | ENDS, kl=0.2, rl=shaping, ppo={"gamma": 0.9, "lam": 0.8}, forward=forward, micro_tokens=30)
-    job.reference = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
-    job.critics["value"].network.score.weight.data.normal_(std=0.1)
-    passes = job.work(1).passes
-    loss = sum(run_pass(work, 30).metrics()["loss"] for work in passes)
+    job.run.engines["reference"].model = tiny.load(other := tiny.make_model(tmp_path / "other", seed=1))
+    own_critic = job.run.engines["critic"].model
+    own_critic.network.score.weight.data.normal_(std=0.1)
+    batch = batch_of(job)
+    loss = backward(job, 30, batch)["loss"]
 
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (llama, other))
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
-    critic.load_state_dict(job.critics["value"].network.state_dict())
-    sequences = [sequence for group in passes[0].groups for sequence in group]
+    critic.load_state_dict(own_critic.network.state_dict())
+    sequences = sequences_of(batch)
     scores = torch.tensor([sequence.score for sequence in sequences])
     scores = ((scores - scores.mean()) / scores.std() + 0.3).clamp(-1, 1)
     columns = []
@@ -75,13 +75,13 @@ def test_the_gradients_are_those_of_textbook_ppo(tmp_path, ppo, llama, forward):
     expected = expected + 0.5 * (values - (raw + values).detach()).square().mean()
     expected.backward()
     assert loss == approx(expected.item(), abs=1e-5)
-    for ours, theirs in ((job.model, policy), (job.critics["value"], critic)):
+    for ours, theirs in ((job.policy.model, policy), (own_critic, critic)):
         assert_close(tiny.gradients(ours.network), tiny.gradients(theirs), atol=1e-5, rtol=1e-4)
 
 
 def test_the_reward_lands_on_the_last_token(ppo):
     keys = {"reward": lambda completions, **_: [1.0] * len(completions), "kl": 0, "rl.whiten": False, "ppo.lam": 0.5}
-    groups = loaded(ppo | ENDS | keys, critic={"model": "head"}).work(1).passes[0].groups
+    groups = batch_of(loaded(ppo | ENDS | keys, critic={"model": "head"})).groups
     found = [sequence.attached["advantages"].tolist() for group in groups for sequence in group]
     assert len(set(map(len, found))) > 1
     assert all(own == [1 / 32, 1 / 16, 0.125, 0.25, 0.5, 1][-len(own) :] for own in found)
@@ -127,9 +127,9 @@ def test_during_its_head_start_only_the_critic_learns(ppo, llama, critic):
 def test_the_value_heads_loss_reaches_the_policy_by_its_weight(ppo):
     def gradient(weight):
         job = loaded(ppo, critic={"model": "head", "weight": weight}, rl={"whiten": False})
-        job.model.value_head.weight.data += 0.05
-        run_pass(job.work(1).passes[0], 100)
-        return job.model.network.model.norm.weight.grad
+        job.policy.model.value_head.weight.data += 0.05
+        backward(job, 100)
+        return job.policy.model.network.model.norm.weight.grad
 
     one, two, four = map(gradient, (1, 2, 4))
     assert (two - one).norm() > 1e-3
@@ -213,8 +213,8 @@ def test_bspo_samples_fewer_unsupported_tokens_than_plain_ppo(tmp_path, toy, mod
 def test_the_cost_critic_starts_from_the_cost_model_and_bspo_needs_a_trained_language_head(ppo, offline, llama):
     cost = str(burnish.train(offline, method="reward", reward_model={"kind": "cost"}, steps=1, output="cost").model)
     job = loaded(ppo, critic={"model": llama}, safety={"cost": f"model:{cost}"})
-    assert [critic.info.path for critic in job.critics.values()] == [llama, cost]
-    metrics = job.work(1).metrics
+    assert [critic.info.path for critic in job.algorithm.critics.values()] == [llama, cost]
+    metrics = batch_of(job).metrics
     assert metrics["cost/model"] == metrics["cost"]
     with pytest.raises(InputError, match="without its language head"):
         burnish.train(ppo, bspo={"model": cost})
@@ -258,11 +258,11 @@ def test_an_objective_that_returns_a_bare_tensor_is_refused(ppo, critic):
 def test_the_multiplier_first_moves_after_the_head_start_and_the_delay(ppo, keys, first):
     safety = {"cost": lambda completions, **_: [1.0] * len(completions), "delay": 2}
     job = loaded(ppo | keys, steps=6, safety=safety, critic={"head_start": 2, "model": "head"})
-    moved = [job.work(step).metrics["multiplier"] > 1 for step in range(1, 7)]
+    moved = [batch_of(job, step).metrics["multiplier"] > 1 for step in range(1, 7)]
     assert moved.index(True) + 1 == first
 
 
 def test_the_memory_plan_has_bspos_score_lm_even_when_producers_run_the_reward(ppo, offline):
     keys = ppo | {"reward": f"model:{score_lm(offline)}", "bspo": {}, "critic.model": "head"}
-    here, apart = (Job(load_config(keys | {"rollout.workers": count})).footprint.others for count in (0, 1))
+    here, apart = (Job(load_config(keys | {"rollout.workers": count})).plan.memory.others for count in (0, 1))
     assert here > 0 and apart == approx(here, rel=0.01)

@@ -21,13 +21,16 @@ from test_resume import assert_same_run, interrupt
 
 import burnish
 from burnish import BurnishError, Interrupted
+from burnish.algorithms.models import policy_spec
 from burnish.config.loading import load_config
 from burnish.config.online import Rl
 from burnish.data.groups import TokenSequence
 from burnish.objectives.policy import policy_gradient
 from burnish.objectives.terms import TokenResults
 from burnish.parallel import cluster
-from burnish.rollout import pool, sources, worker
+from burnish.rewards.trainer_state import TrainerState
+from burnish.rollout import pool, worker
+from burnish.sampling.weight_sync import publish
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +119,8 @@ def test_stale_samples_get_truncated_importance_weights_beside_the_clipped_ratio
     logprobs = torch.tensor([-1.0, -1.0, -1.0], requires_grad=True)
     sequence = TokenSequence.from_parts([1], [5, 5, 5])
     attached = {"advantages": [1.0, 1, 1], "old_logprobs": [-1.1, -1.0, -2.0], "sampler_logprobs": [-1.0, -3.0, -2.0]}
-    sequence.attached = {name: torch.tensor(value) for name, value in (attached | {"stale": True}).items()}
+    sequence.attached = {name: torch.tensor(value) for name, value in attached.items()}
+    sequence.stale = True
     terms = policy_gradient([TokenResults(sequence, logprobs, None, None)], settings=Rl(), max_new_tokens=3)
     terms["policy_loss"].total.backward()
     assert logprobs.grad.tolist() == approx([-math.exp(-0.1) * math.exp(0.1), -2, 0])
@@ -204,9 +208,9 @@ def test_a_model_is_evaluated_on_a_sampler_of_its_own(keys, monkeypatch, cli):
 def test_only_the_adapter_travels_under_lora_and_weights_go_in_buckets(keys, monkeypatch):
     monkeypatch.setattr("burnish.sampling.weight_sync._BUCKET_BYTES", 2000)
     job = loaded(keys, lora={"rank": 2})
-    version = sources.publish(job.model, 0, job.data[0].ids, lambda bucket: bucket)
+    version = publish(job.policy.model, 0, job.job.data[0].ids, lambda bucket: bucket)
     assert len(version.buckets) > 2
-    assert [name for bucket in version.buckets for name in bucket] == list(job.model.trainable())
+    assert [name for bucket in version.buckets for name in bucket] == list(job.policy.model.trainable())
 
 
 def test_the_dummy_engine_takes_no_shortcut(grpo):
@@ -216,19 +220,24 @@ def test_the_dummy_engine_takes_no_shortcut(grpo):
     assert line["computed_tokens"] == line["tokens"] // 64 - 20 + 64 * 19
 
 
+def setup_of(config):
+    settings = policy_spec(config), config.prompting, config.runtime, config.rollout, config.cluster, config.seed
+    return worker.WorkerSetup(*settings, longest=8, reward=[], cost=[], columns=[], trainer_state=TrainerState())
+
+
 def test_under_torchrun_only_this_nodes_ranks_take_its_gpus_and_cores(grpo, monkeypatch):
     config = load_config(grpo | {"parallel.data": 12, "rollout": {"workers": 2, "max_staleness": 1}})
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(pool, "usable_cores", lambda: 32)
-    assert (pool.spare_gpus(config), pool.threads_of(config)) == (["6", "7"], (4, 4))
+    assert (pool.spare_gpus(config.rollout, config.parallel), pool.threads_of(setup_of(config))) == (["6", "7"], (4, 4))
 
 
 def test_a_producer_uses_tf32_when_the_trainer_does(grpo):
-    setup = worker.Setup(load_config(grpo | {"tf32": True}), 8, [])
-    state = {"worker": SimpleNamespace(produce=lambda _: torch.backends.cuda.matmul.fp32_precision)}
-    assert pool._produce(setup, "producer 0", state, SimpleNamespace(key=(0,), first_place=0)) == "tf32"
+    setup = setup_of(load_config(grpo | {"tf32": True}))
+    state = {"worker": SimpleNamespace(run=lambda *_: torch.backends.cuda.matmul.fp32_precision)}
+    assert pool._run_in_actor(setup, "producer 0", "", state, SimpleNamespace(seed=(0,), first_place=0), None) == "tf32"
 
 
 BREAKS_ITS_PRODUCER = """
@@ -237,7 +246,7 @@ from burnish.sampling.sampler import Sampler
 
 def reward(completion_ids, **_):
     pathlib.Path("producer.pid").write_text(str(os.getpid()))
-    Writer.write = lambda *_: pathlib.Path("failed").touch() or 1 / 0
+    Sampler.generate = lambda *_: pathlib.Path("failed").touch() or 1 / 0
     return [float(sum(ids) % 7) for ids in completion_ids]
 """
 

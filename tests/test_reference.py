@@ -6,14 +6,13 @@ import pytest
 import tiny
 import torch
 from layouts import LAYOUTS, PRELOAD, SHAPE, run_all
+from test_grpo import loaded
 from test_parallel import ranks_of
 
 import burnish
-from burnish.config.loading import load_config
 from burnish.model import hardware
 from burnish.objectives.terms import Outputs
 from burnish.parallel.launcher import launch
-from burnish.training.job import Job
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -31,11 +30,11 @@ def test_the_reference_equals_the_policy_at_step_1_in_16_bits(offline, grpo, mon
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_every_architectures_reference_rounds_as_its_policy(offline, model_of, monkeypatch, architecture):
     monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
-    job = Job(load_config(offline | {"model": model_of(architecture), "method": "dpo", "precision": "bf16"}))
-    job.load(None)
-    models, sequences = (job.model, job.reference), tiny.branching_sequences()
+    job = loaded(offline, model=model_of(architecture), method="dpo", precision="bf16")
+    reference = job.run.engines["reference"].model
+    models, sequences = (job.policy.model, reference), tiny.branching_sequences()
     assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Outputs(), 999)]) for own in models))
-    assert torch.bfloat16 in {weight.dtype for weight in job.reference.network.parameters()}
+    assert torch.bfloat16 in {weight.dtype for weight in reference.network.parameters()}
 
 
 def in_any_precision(runs):

@@ -181,7 +181,7 @@ def test_a_signal_saves_even_if_nobody_reads_stderr(keys, monkeypatch):
 
 
 def test_diverged_weights_do_not_replace_the_last_sound_checkpoint(grpo, monkeypatch):
-    monkeypatch.setattr("burnish.engine.step.learning_rate", lambda _, done, __: 1e-3 if done < 2 else math.inf)
+    monkeypatch.setattr("burnish.training.optimizers.learning_rate", lambda _, done, __: 1e-3 if done < 2 else math.inf)
     with pytest.raises(burnish.BurnishError, match="logits are not finite"):
         burnish.train(grpo, steps=9, checkpoint={"every": 2, "keep": 1})
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]

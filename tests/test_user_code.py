@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from test_grpo import column, loaded
+from test_grpo import batch_of, column, loaded
 from test_rewards import answers, reward_of, totals
 
 import burnish
@@ -201,7 +201,7 @@ def test_prompts_include_the_system_prompt(keys):
         return [0] * len(prompts)
 
     rows = [{"prompt": [user]}, {"prompt": [own, user]}, {"prompt": "Hi"}, {"prompt": "Hi", "system": "Row's."}]
-    loaded(keys, data=rows, reward=watching, system_prompt="Be brief.", batch_size=4, shuffle=False).work(1)
+    batch_of(loaded(keys, data=rows, reward=watching, system_prompt="Be brief.", batch_size=4, shuffle=False))
     assert seen == [
         ([{"role": "system", "content": "Be brief."}, user], "Be brief."),
         ([own, user], "Own."),

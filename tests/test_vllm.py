@@ -113,7 +113,7 @@ def test_a_producer_takes_stored_buffers_and_is_stopped_without_them(tmp_path):
     buckets, trainer = [], tiny.load(path, dtype=torch.bfloat16)
     version = publish(trainer, 0, np.arange(1, 40), buckets.append)
     config = load_config({"model": path, "data": "none"})
-    sampler = BuiltinEngine(config, trainer.info, None, trainer.hardware, 64)
+    sampler = BuiltinEngine(config.rollout, trainer.info, None, trainer.hardware, 64)
     sampler.load(map(tensors_of, buckets))
     buffers = stored_buffers(sampler._model.network)
     for buffer in buffers.values():
