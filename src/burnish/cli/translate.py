@@ -13,7 +13,7 @@ def run_translation(dialect: str, words: list[str], devices: int | None, *, only
     if only_print or "--print" in words:
         print(dump_yaml(config.as_dict()), end="")
         return
-    from burnish.recipes.evaluation import run_evaluation
-    from burnish.recipes.jobs import run_training
+    from burnish.training.evaluation import run_evaluation
+    from burnish.training.start import run_training
 
     print(run_training(adopt(config)).model if job.trains else to_json(run_evaluation(adopt(config))))
