@@ -84,8 +84,7 @@ def test_sampling_replays_one_graph_and_waits_once_in_sixteen_tokens(llama, sett
 RANK = """
 import pretend_cuda, json, sys, torch, burnish
 from burnish.parallel.mesh import process_group
-from burnish.sampling import graphs
-from burnish.sampling import paged
+from burnish.sampling import graphs, paged
 
 paged._MOST_SPLITS, graphs._FEWEST_ROWS, rank, keys = 1, 2, int(sys.argv[1]), json.loads(sys.argv[2])
 with process_group("cuda", rank, 120, store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2):

@@ -122,7 +122,7 @@ class GraphDecoder:
 
     def _step(self, rows: int) -> Tensor:
         """Reads nothing that changes but the buffers and the cache. Running it twice stores the same keys twice."""
-        from burnish.rollout import paged  # Triton comes only with PyTorch's builds for GPUs
+        from burnish.sampling import paged  # Triton comes only with PyTorch's builds for GPUs
 
         table, layers = self._table[:rows], iter(self._cache.layers)
 
