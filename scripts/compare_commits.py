@@ -46,8 +46,7 @@ def imitate(results):
 def plan_runs(inputs: Path, *, whole_matrix: bool) -> dict[int, Runs]:
     """By the number of ranks."""
     sys.path.insert(0, str(ROOT / "tests"))
-    from layouts import LAYOUTS, make_cases
-    from test_parallel import SUBSET
+    from support.layouts import LAYOUTS, SUBSET, make_cases
 
     (functions := inputs / "functions.py").write_text(FUNCTIONS)
 

@@ -12,14 +12,14 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the product imports Triton: its kernels then run on the CPU
 
-import tiny
-
 from burnish.cli.main import main
+
+from support import tiny
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and (not torch.cuda.is_available() or "pretend_cuda" in sys.modules):
+        if item.get_closest_marker("gpu") and (not torch.cuda.is_available() or "support.pretend_cuda" in sys.modules):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 

@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-import foreign
 import pytest
-import tiny
 import torch
-from servers import serving
 
 from burnish.compat.dialects import DIALECTS
 from burnish.config.loading import known_keys, load_config
 from burnish.config.schema import Config
+
+from support import foreign, tiny
+from support.servers import serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,8 +3,6 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-import tiny
-from servers import serving
 
 import burnish
 from burnish.config.files import read_config_file
@@ -12,6 +10,9 @@ from burnish.config.functions import load_function
 from burnish.config.loading import load_config
 from burnish.config.methods import Method
 from burnish.training.job import Job
+
+from support import tiny
+from support.servers import serving
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]

@@ -2,11 +2,7 @@ import warnings
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from test_forward import PORTABLE, results_and_gradients
-from test_graphs import SETTINGS, assert_stock_samples, write
-from test_sampler import MANY_ENDS
 from torch.testing import assert_close
 
 import burnish
@@ -24,6 +20,10 @@ from burnish.objectives.terms import Outputs
 from burnish.parallel.mesh import arranged, process_group
 from burnish.sampling import graphs
 from burnish.sampling.builtin import TreeSampler
+
+from support import tiny
+from support.completions import MANY_ENDS, SETTINGS, assert_stock_samples, write_singly
+from support.token_results import PORTABLE, results_and_gradients
 
 pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 128}  # FlexAttention needs heads of 16 dimensions or more
@@ -61,14 +61,15 @@ def test_cuda_graphs_draw_what_the_stock_decoder_draws(tmp_path, monkeypatch, ca
     monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
     assert TreeSampler(model, model.backend, 120).recorder
     for cache_tokens in (120, 10**5):
-        assert_stock_samples(model, write(model, cache_tokens=cache_tokens), atol=1e-3, cache_tokens=cache_tokens)
+        written = write_singly(model, cache_tokens=cache_tokens)
+        assert_stock_samples(model, written, atol=1e-3, cache_tokens=cache_tokens)
     assert "CUDA graphs" not in capsys.readouterr().err
 
 
 def test_a_model_that_cannot_be_captured_still_samples(tmp_path, capsys):
     model = tiny.load(tiny.make_model(tmp_path / "model", initializer_range=0.05, **WIDE), "cuda")
     model.network.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.max().item())
-    assert_stock_samples(model, write(model))
+    assert_stock_samples(model, write_singly(model))
     assert "without CUDA graphs" in capsys.readouterr().err
     assert torch.rand(1, device="cuda").item() < 1  # a broken capture would leave the generator unusable
 
@@ -83,7 +84,7 @@ def uncompiled():
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_steps_that_the_host_has_not_read_count_for_every_rule(llama, uncompiled, settings):
     model, settings = tiny.load(llama, "cuda", rollout={"eos_ids": MANY_ENDS}), {"group_size": 5, **settings}
-    assert_stock_samples(model, write(model, max_new_tokens=40, **settings), max_new_tokens=40, **settings)
+    assert_stock_samples(model, write_singly(model, max_new_tokens=40, **settings), max_new_tokens=40, **settings)
 
 
 def test_the_host_waits_once_in_sixteen_tokens(llama, uncompiled):
@@ -92,7 +93,7 @@ def test_the_host_waits_once_in_sixteen_tokens(llama, uncompiled):
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                write(model, min_new_tokens=tokens, max_new_tokens=tokens)
+                write_singly(model, min_new_tokens=tokens, max_new_tokens=tokens)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
@@ -106,7 +107,7 @@ def test_a_rank_of_a_process_group_decodes_on_the_device(llama, uncompiled, caps
         model = load_model(read_model_info(config), config, Hardware(torch.device("cuda")), 256)
         sampler = model.gathered(lambda: TreeSampler(model, model.backend, 120))
         assert model.mesh.running and sampler.on_device and sampler.recorder
-        assert_stock_samples(model, write(model))
+        assert_stock_samples(model, write_singly(model))
     assert "CUDA graphs" not in capsys.readouterr().err
 
 

@@ -16,17 +16,11 @@ from unittest import mock
 from unittest.mock import Mock
 
 import pytest
-import tiny
 import torch
 import torch.distributed as dist
 import transformers
-from layouts import PRELOAD
 from pytest import approx
 from safetensors.torch import load_file, save_file
-from test_grpo import backward, batch_of, column, loaded, script, sequences_of
-from test_offline import VARIANTS
-from test_resume import assert_same_run, interrupt
-from test_rewards import answers, reward_of, totals
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
@@ -54,6 +48,12 @@ from burnish.training.job import Job
 from burnish.training.loaded import LoadedJob
 from burnish.training.run_folder import RunFolder
 from burnish.training.trainer import Trainer, train
+
+from support import tiny
+from support.interruptions import assert_same_run, interrupt
+from support.jobs import VARIANTS, backward, batch_of, column, loaded, script, sequences_of
+from support.layouts import PRELOAD
+from support.scoring import answers, reward_of, totals
 
 FLOAT32 = {"device": "cpu", "precision": "fp32"}
 
@@ -115,7 +115,7 @@ def test_every_ranking_method_cuts_answers_and_not_their_prompt(offline, method)
     prompt = "q" * 14  # 20 tokens
     rows = [{"prompt": prompt, "chosen": "x", "rejected": "y" * 29}]
     rows += [{"prompt": prompt, "chosen": "y" * 20 + "1", "rejected": "y" * 20 + "2"}]
-    job = Job(load_config(offline | {"method": method, "data": rows, "max_length": 32}))
+    job = Job(load_config(offline | {"method": method, "data": rows, "max_length": 32, "overlong": "cut"}))
     [(chosen, rejected)] = job.data
     assert (len(chosen.ids), len(rejected.ids)) == (22, 32)
     for side in (chosen, rejected):

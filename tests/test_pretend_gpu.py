@@ -7,17 +7,17 @@ import sys
 
 import pytest
 
-if "pretend_cuda" not in sys.modules:
+if "support.pretend_cuda" not in sys.modules:
     pytest.skip("scripts/test-pretend-gpu runs these", allow_module_level=True)
 
-import tiny
 import torch
-from pretend_cuda import Graph, waits
-from test_graphs import write
-from test_sampler import PROMPTS
 
 import burnish
 from burnish.sampling import graphs, paged
+
+from support import tiny
+from support.completions import PROMPTS, write_singly
+from support.pretend_cuda import Graph, waits
 
 FEW = {"prompts": PROMPTS[-1:], "group_size": 2}
 SHORT = {"rollout.group_size": 2, "rollout.max_new_tokens": 2}
@@ -75,14 +75,15 @@ def test_sampling_replays_one_graph_and_waits_once_in_sixteen_tokens(llama, sett
     for tokens in (2, 18):
         waits.clear()
         Graph.captures = Graph.replays = 0
-        write(model, **FEW, **settings, min_new_tokens=tokens, max_new_tokens=tokens)
+        write_singly(model, **FEW, **settings, min_new_tokens=tokens, max_new_tokens=tokens)
         counts.append((waits.total(), Graph.replays))
         assert Graph.captures == 2  # the probe's and the rollout's
     assert (counts[1][0] - counts[0][0], counts[1][1] - counts[0][1]) == (1, 16), waits
 
 
 RANK = """
-import pretend_cuda, json, sys, torch, burnish
+from support import pretend_cuda
+import json, sys, torch, burnish
 from burnish.parallel.mesh import process_group
 from burnish.sampling import graphs, paged
 

@@ -1,0 +1,62 @@
+"""What a CPU can check of the CUDA path: the block mask, and FlexAttention's compiled forward."""
+
+import shutil
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from burnish.data.tree import Tree
+from burnish.model.flex_attention import BLOCK, FlexAttention, block_mask
+from burnish.model.patches import probe
+from burnish.model.segment_attention import SegmentAttention
+from burnish.objectives.terms import Outputs
+
+from support import tiny
+
+
+def marked(counts, indices):
+    listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
+    return torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
+
+
+@pytest.mark.parametrize("window", [None, 5, 400])
+def test_the_block_mask_is_exactly_ancestors_within_the_window(window):
+    tree = Tree.build([sequence.ids for sequence in tiny.branching_sequences(scale=37)])
+    expected = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for path in tree.paths:
+        for depth, token in enumerate(path):
+            expected[token, path[max(0, depth + 1 - (window or len(tree))) : depth + 1]] = True
+
+    mask = block_mask(tree, window, torch.device("cpu"))
+    partial, whole = marked(mask.kv_num_blocks, mask.kv_indices), marked(mask.full_kv_num_blocks, mask.full_kv_indices)
+    index = torch.arange(len(whole) * BLOCK)
+    block = (index[:, None] // BLOCK, index // BLOCK)
+    actual = whole[block] | (partial[block] & mask.mask_mod(0, 0, index[:, None], index))
+    assert torch.equal(actual[: len(tree), : len(tree)], expected)
+    assert actual.any(1).all()  # a filler row that saw nothing would give NaN
+    assert (partial | whole).float().mean() < 0.4
+    assert whole.any() == (window != 5)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+def test_the_compiled_forward_equals_the_plain_path(model_of):
+    sequences, model = tiny.branching_sequences(scale=12), tiny.load(model_of("capped"))
+    model.backend = FlexAttention
+    expected = tiny.load(model_of("capped"), forward="plain").infer(sequences, Outputs(), 10**6)
+    for result, plain in zip(model.infer(sequences, Outputs(), 10**6), expected, strict=True):
+        assert_close(result.logprobs, plain.logprobs, atol=1e-4, rtol=1e-4)
+
+
+def test_a_kernel_that_fails_at_load_gives_way_to_the_portable_one(llama, monkeypatch, capsys):
+    # FlexAttention really has no backward pass on a CPU.
+    monkeypatch.setattr(probe, "_candidates", lambda device: [FlexAttention, SegmentAttention])
+    assert tiny.load(llama).backend is SegmentAttention
+    assert "Using slower attention" in capsys.readouterr().err
+
+
+def test_it_does_not_run_uncompiled_which_would_hold_all_scores(llama, monkeypatch, capsys):
+    monkeypatch.setattr(probe, "_candidates", lambda device: [FlexAttention, SegmentAttention])
+    with torch._dynamo.config.patch(disable=True):
+        assert tiny.load(llama).backend is SegmentAttention
+    assert "compiler is turned off" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""All that test files share. No test file imports another."""
