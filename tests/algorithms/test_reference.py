@@ -31,7 +31,7 @@ def test_the_reference_equals_the_policy_at_step_1_in_16_bits(offline, grpo, mon
 def test_every_architectures_reference_rounds_as_its_policy(offline, model_of, monkeypatch, architecture):
     monkeypatch.setattr("burnish.model.hardware._is_fast", lambda *_: True)
     job = loaded(offline, model=model_of(architecture), method="dpo", precision="bf16")
-    reference = job.run.engines["reference"].model
+    reference = job.algorithm.reference.model
     models, sequences = (job.policy.model, reference), tiny.branching_sequences()
     assert torch.equal(*(torch.cat([r.logprobs for r in own.infer(sequences, Outputs(), 999)]) for own in models))
     assert torch.bfloat16 in {weight.dtype for weight in reference.network.parameters()}
