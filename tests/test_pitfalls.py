@@ -448,10 +448,10 @@ def test_a_checkpoint_without_one_ranks_shard_gives_way_to_the_one_before(elsewh
     shards = sorted(Path("run/checkpoints/step-4/optimizer").glob("*.safetensors"))
     assert len(shards) == 2
     shards[1].unlink()
-    outcome = burnish.train(elsewhere.runs["sharded"], output="run")
+    outcome = burnish.train(elsewhere.runs["sharded"], output="run", steps=5)  # a finished run needs no optimizer
     notes = capsys.readouterr().err
     assert f"{shards[1].name} is missing" in notes and "Resuming from step 2." in notes
-    assert column(outcome, "loss") == approx(column(elsewhere.ranks["sharded"][0].outcome, "loss"), abs=1e-5)
+    assert column(outcome, "loss")[:4] == approx(column(elsewhere.ranks["sharded"][0].outcome, "loss"), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["reward", "critic"])
