@@ -7,7 +7,7 @@ from pathlib import Path
 from burnish.cli.outputs import output_file
 from burnish.errors import InputError
 from burnish.reporting.report import is_report, read_page, render, reported_runs, shows_private_text
-from burnish.training.files import write_text
+from burnish.store.files import write_text
 from burnish.training.run_folder import RunFolder
 
 

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from burnish.config.text import cache_home
 from burnish.observe.terminal import logger
+from burnish.store.files import new_folder
 
 
 def make_private(folder: Path) -> None:
@@ -34,16 +35,10 @@ def fill_once(folder: Path, write: Callable[[Path], None]) -> None:
     if folder.is_dir():  # without the lock, so that a full cache may be read-only
         return
     with locked(folder):
-        if folder.is_dir():
-            return
-        draft = folder.with_name(f".unfinished-{folder.name}")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(0o700)
-        try:
-            write(draft)
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        if not folder.is_dir():
+            with new_folder(folder) as draft:
+                draft.chmod(0o700)
+                write(draft)
 
 
 def clear_cache() -> int:

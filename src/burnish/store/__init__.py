@@ -1,1 +1,1 @@
-"""What a run folder says of itself. Nothing here writes to one."""
+"""What a run folder says of itself. `files` writes safely; the rest only reads."""

@@ -13,7 +13,7 @@ from burnish.observe.logs import file_mode
 from burnish.observe.terminal import logger
 from burnish.store.checkpoints import MANIFEST, TENSOR, Checkpoint, list_checkpoints
 from burnish.store.checksums import checksum
-from burnish.training.files import new_folder, remove_files
+from burnish.store.files import new_folder, remove_files
 
 
 def newest_whole(folder: Path) -> Checkpoint | None:

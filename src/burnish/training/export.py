@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from burnish.errors import BurnishError, InputError
 from burnish.model.portable import make_portable, os_errors, write_json
 from burnish.observe.terminal import logger
+from burnish.store.files import new_folder, unfinished
 from burnish.store.record import saved_config
 from burnish.store.result import has_model, result_in, run_of
 from burnish.store.upgrade import unsaved_prompting
-from burnish.training.files import new_folder, unfinished
 
 if TYPE_CHECKING:
     from burnish.model.info import ModelInfo

@@ -11,11 +11,11 @@ from typing import Any, Self
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.observe.terminal import logger, muted
+from burnish.store import files
 from burnish.store.checksums import weight_files, weights_checksum
 from burnish.store.record import Record
 from burnish.store.result import BASE_CHECKSUM, INPUTS, base_of, has_model, is_run, read_record, result_in
 from burnish.store.upgrade import model_of_earlier_start
-from burnish.training import files
 
 _ADAPTER, _SCORER = "adapter_config.json", "model:"
 

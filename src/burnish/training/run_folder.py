@@ -1,27 +1,26 @@
 """The run folder: its lock, its saved config and record, and its logs. Only what Burnish wrote is ever replaced."""
 
-import fcntl
 import json
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from burnish.config.schema import FORMAT, Config
 from burnish.errors import InputError
 from burnish.observe.logs import StepLog, latest_series, to_line
 from burnish.observe.terminal import logger
 from burnish.reporting.report import is_report, render, shows_private_text
+from burnish.store import files
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.checksums import checksums, has_checksum
 from burnish.store.record import RECORD, Record, saved_config
 from burnish.store.result import INPUTS, has_model, read_record
 from burnish.store.upgrade import named_evaluations
-from burnish.training import files
 from burnish.training.checkpoints import newest_whole, remove_checkpoint
 from burnish.training.inputs import Inputs
 from burnish.training.links import make_links
@@ -110,21 +109,14 @@ class RunFolder:
             return False
         return True
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[object]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o644)
+            return FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
         except OSError as error:
             raise InputError(f"output: cannot write to {self.path}: {error.strerror}.") from error
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
-            yield
-        finally:
-            os.close(descriptor)
 
     def last_checkpoint(self, config: Config, total_steps: int) -> Checkpoint | None:
         """Of a run that has nothing left to do. Only its weights need be whole."""

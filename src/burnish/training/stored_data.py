@@ -15,7 +15,7 @@ from burnish.data.held_out import Masks
 from burnish.data.sources import local_files
 from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
-from burnish.training.files import update_text
+from burnish.store.files import update_text
 
 
 class StoredData:

@@ -34,8 +34,8 @@ from burnish.parallel.torchrun import needs_torchrun_group, torchrun_group
 from burnish.rollout.schedule import TRAINING
 from burnish.sampling.sampler import Sampler
 from burnish.seeds import seed_of
+from burnish.store.files import new_folder, remove_files
 from burnish.store.result import has_model
-from burnish.training.files import new_folder, remove_files
 from burnish.training.inputs import with_results
 from burnish.training.ranks import device_type_for, filled_layout
 from burnish.training.resuming import prompted_as
