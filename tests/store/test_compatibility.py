@@ -72,6 +72,14 @@ def test_a_stored_run_is_prompted_in_the_next_stage_as_it_was_trained(version, c
     assert "Hi." in cli("check", "model=sft-lora", "data=rows.jsonl").out.partition("# First record")[2]
 
 
+@pytest.mark.parametrize(("kind", "name"), [("ppo", "model-q4.safetensors"), ("sft-lora", "model.safetensors")])
+def test_weights_that_a_user_put_beside_format_1s_result_stay(kind, name):
+    unpack(1, kind)
+    Path(kind, "model", name).write_text("mine")
+    burnish.train(kind, steps=4)
+    assert Path(kind, "model", name).read_text() == "mine" and not list(Path(kind).rglob("*.kept-*"))
+
+
 def test_a_newer_format_is_refused(cli):
     unpack(FORMAT, "ppo")
     manifest = Path("ppo/checkpoints/step-3/manifest.json")

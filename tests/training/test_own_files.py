@@ -189,3 +189,45 @@ def test_a_log_can_be_searched_in_any_language_and_has_one_line_per_record():
     log.append([record])
     [line] = log.path.read_text(encoding="utf-8").splitlines()
     assert "北京" in line and line.isprintable() and log.read() == [record]
+
+
+def test_a_users_file_under_a_logs_name_is_neither_cut_nor_deleted(sft, cli):
+    burnish.train(sft, steps=1)
+    for text in (cli("eval", "run").out, '{"prompt": "no line end"}', "loss: 2\n"):
+        Path("run/eval.jsonl").write_text(text)
+        before = snapshot("run")
+        for change in ("steps=1", "steps=2", "afresh=true"):
+            done = cli("train", sft, change)
+            assert done.code == 2 and "eval.jsonl is the run's log" in done.err and snapshot("run") == before
+
+
+@pytest.mark.parametrize("output", ["texts", "texts/run"])
+def test_a_run_among_its_data_does_not_read_its_own_files(sft, output):
+    put("texts", {"a.txt": "Some text. " * 20})
+    keys = sft | {"method": "pretrain", "data": "texts", "output": output, "max_length": 32}
+    burnish.train(keys, steps=1)
+    assert len(burnish.train(keys, steps=2).metrics) == 2
+
+
+@pytest.mark.parametrize("name", ["step-1", "step-2", "eval.jsonl", "report.html"])
+def test_a_stop_while_afresh_deletes_leaves_nothing_of_the_old_run_in_the_new_one(sft, monkeypatch, name):
+    sft |= {"steps": 2, "checkpoint.every": 1, "eval_data": sft["data"], "eval.limit": 1}
+    burnish.train(sft)
+    put("run", THEIRS)
+
+    def stopping(change):
+        def stop_at_name(path, *arguments, **options):
+            if path.name == name:
+                raise KeyboardInterrupt
+            return change(path, *arguments, **options)
+
+        return stop_at_name
+
+    sft |= {"steps": 1, "seed": 5}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", stopping(Path.rename))
+        patch.setattr(Path, "unlink", stopping(Path.unlink))
+        burnish.train(sft, afresh=True)
+    again, elsewhere = burnish.train(sft, afresh=name.startswith("step")), burnish.train(sft, output="elsewhere")
+    assert (tiny.untimed(again.metrics), again.evaluations) == (tiny.untimed(elsewhere.metrics), elsewhere.evaluations)
+    assert steps_kept() == [1] and found("run", THEIRS) == THEIRS

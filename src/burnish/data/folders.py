@@ -22,6 +22,10 @@ _SPLITS = {**_HELD_OUT, "train": ("train", "training", "训练")}
 _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words}
 _EMPTY_WORDS = frozenset({"data", "dataset", "set", "split", "part", "shard", "of", "text", "corpus", "集"})
 _NOT_DATA = re.compile(r"(\.|~\$).*|(readme|licen[cs]e)(\.txt|\.md)?|dataset_infos?\.json|cache-\w+\.arrow", re.I)
+_OF_A_RUN = re.compile(
+    r"checkpoints|model|base|inputs|wandb|tensorboard|config\.yaml|report\.html|(burnish|trace|held_out)\.json"
+    r"|(metrics|eval|statistics|samples|eval_samples|warnings)\.jsonl"
+)
 
 
 class _Name(NamedTuple):
@@ -101,7 +105,8 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         yield from (file for shard in _saved_shards(path) for file in _walk(shard, seen))
     elif path.is_dir():
-        for entry in sorted(path.iterdir()):
+        is_run = (path / ".lock").is_file() and (path / "config.yaml").is_file()  # `output` may lie among the data
+        for entry in sorted(own for own in path.iterdir() if not (is_run and _OF_A_RUN.fullmatch(own.name))):
             is_link_upward = entry.is_symlink() and entry.is_dir() and real.is_relative_to(entry.resolve())
             if not _NOT_DATA.fullmatch(entry.name) and not is_link_upward:
                 yield from _walk(entry, seen)

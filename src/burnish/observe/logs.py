@@ -10,6 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from burnish.errors import InputError
+
 _ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -60,6 +62,10 @@ class StepLog:
     def read(self) -> list[dict[str, Any]]:
         return [record for record, _ in self._whole_lines()]
 
+    def refuse_other_lines(self) -> None:
+        for _ in self._whole_lines():
+            pass
+
     def rewind(self, step: int) -> None:
         """Drops what came after `step`, and a line that a kill cut short."""
         kept = sum(size for record, size in self._whole_lines() if record["step"] <= step)
@@ -79,7 +85,11 @@ class StepLog:
                 try:
                     record = json.loads(line)
                 except ValueError:
-                    return
+                    if b"\0" in line or not line.endswith(b"\n"):  # what a power cut or a kill leaves
+                        return
+                    record = None
+                if not isinstance(record, dict) or "step" not in record:
+                    raise InputError(f"{self.path} is the run's log, but has lines that are not the run's. Move them.")
                 if line.endswith(b"\n"):
                     yield record, len(line)
 

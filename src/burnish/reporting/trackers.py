@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases. The run folder's logs are the record; these get a copy."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import InputError, summarize
+from burnish.urls import with_public_urls
 
 Track = Callable[[int, Mapping[str, Any]], None]
 
@@ -57,6 +59,7 @@ def _wandb(config: Config, first_step: int) -> Iterator[Track]:
     if not identity.exists():
         identity.parent.mkdir(exist_ok=True)
         identity.write_text(hashlib.sha256(f"{folder}{identity.parent.stat().st_mtime_ns}".encode()).hexdigest()[:12])
+    command, sys.argv = sys.argv, list(map(with_public_urls, sys.argv))  # W&B stores and uploads it
     try:
         run = wandb.init(
             project=config.log.project or "burnish",
@@ -73,6 +76,8 @@ def _wandb(config: Config, first_step: int) -> Iterator[Track]:
         raise InputError(
             f"log.trackers: W&B did not start. Log in, or set WANDB_MODE=offline. {summarize(error)}"
         ) from error
+    finally:
+        sys.argv = command
     with run:
         # An axis of our own: W&B's refuses to go back, and a resumed run may repeat steps.
         run.define_metric("*", step_metric="step")

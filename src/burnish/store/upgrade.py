@@ -1,5 +1,6 @@
 """All that is known of format 1: what its run folders do not say, worked out from what they have."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,12 @@ def infer_record(run: Path) -> Record:
         if name.startswith("model/")
     }
     for name in ("model", "base") if config.lora and config.lora.save_base else ("model",):
-        if weights := weight_files(run / name):
-            usual = ["config.json", "generation_config.json", "model.safetensors.index.json", "adapter_config.json"]
-            usual += ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", *copied]
+        is_adapter = name == "model" and config.lora
+        own_name = r"adapter_model\.safetensors" if is_adapter else r"model(-\d+-of-\d+)?\.safetensors"
+        if weights := [file for file in (run / name).glob("*") if re.fullmatch(own_name, file.name)]:
+            usual = ["adapter_config.json"] if is_adapter else ["config.json", "model.safetensors.index.json"]
+            usual += ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+            usual += copied
             record.files[name] = dict.fromkeys(
                 [*(own for own in usual if (run / name / own).is_file()), *(file.name for file in weights)]
             )

@@ -91,6 +91,8 @@ class RunFolder:
                 raise InputError(f"output: {self.path} holds {taken[0]} but no Burnish run. Choose another folder.")
             return None
         if config.afresh:
+            for log in self.logs:
+                log.refuse_other_lines()
             return None
         if not list_checkpoints(self.checkpoints):
             if has_model(self.model) and "model" in self.record().files:
