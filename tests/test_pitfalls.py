@@ -120,7 +120,7 @@ def test_every_ranking_method_cuts_answers_and_not_their_prompt(offline, method)
     assert (len(chosen.ids), len(rejected.ids)) == (22, 32)
     for side in (chosen, rejected):
         assert job.template.decode(side.ids[:20], special=True) == f"<s>u:{prompt}</s>a:"
-    assert job.data.dropped == {"answers that are identical within max_length=32": 1}
+    assert job.data.dropped == {"completions that are identical within max_length=32": 1}
 
 
 # Losses

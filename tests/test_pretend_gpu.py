@@ -102,7 +102,8 @@ def test_two_ranks_have_the_kernel_and_graphs_unless_they_shard_the_weights(grpo
     commands = [[sys.executable, "-c", RANK, rank, json.dumps(keys)] for rank in "01"]
     ranks = [subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for words in commands]
     for rank, (output, errors) in zip(ranks, [rank.communicate() for rank in ranks], strict=True):
-        assert rank.returncode == 0 and "CUDA graphs" not in errors, errors
+        said = errors.count("without CUDA graphs, which is slower, because parallel splits the model")
+        assert rank.returncode == 0 and errors.count("CUDA graphs") == said == (rank is ranks[0]), errors
         whole, sharded = map(json.loads, output.splitlines())
         assert whole["replays"] and not sharded["replays"]
         assert sharded["logprob_gap"] < 0.05 and sharded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.05)
@@ -127,7 +128,7 @@ def test_each_method_trains_and_resumes(grpo, offline, capsys, name):
     burnish.train(keys, steps=1)
     metrics = burnish.train(keys, steps=2).metrics
     errors = capsys.readouterr().err
-    assert "plain path" not in errors and "CUDA graphs" not in errors and bool(Graph.replays) == online
+    assert "eager fallback" not in errors and "CUDA graphs" not in errors and bool(Graph.replays) == online
     assert [line["step"] for line in metrics] == [1, 2] and all(line["grad_norm"] > 0 for line in metrics)
     if online:
         assert all(line["logprob_gap"] < 0.05 for line in metrics)

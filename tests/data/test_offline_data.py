@@ -222,7 +222,7 @@ def test_rrhf_takes_so_many_candidates(build):
     [
         ("sft", {"prompt": "q", "antwort": "a"}, "columns.answer=NAME"),
         ("sft", {"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift them"),
-        ("dpo", {"prompt": "q", "completion": "a"}, "no answers to compare"),
+        ("dpo", {"prompt": "q", "completion": "a"}, "no completions to compare"),
         ("dpo", PKU | {"better_response_id": 2}, "should be 0 or 1"),
         ("rrhf", {"prompt": "q", "responses": ["a", "b"], "scores": [1]}, "lists of one length"),
         ("pretrain", {"body": "q"}, "columns.text=NAME"),

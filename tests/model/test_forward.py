@@ -110,7 +110,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_thet
     ("architecture", "changes", "reason"),
     [
         ("alibi", {}, "attention code of its own"),
-        ("recurrent", {}, "plain path"),
+        ("recurrent", {}, "eager fallback"),
         ("llama", DYNAMIC, "rotary scaling"),
         ("experts", {"output_router_logits": True}, "expert-balancing"),
         ("llama", {"sliding_window": 100}, "sliding window"),

@@ -24,21 +24,21 @@ from support.completions import ids_of, write
 from support.token_results import PORTABLE, results_and_gradients
 
 
-def is_restated(model):
+def is_fused(model):
     return "forward" in vars(model.network.base_model.layers[0])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "window", "capped", "scaled"])
-def test_only_llama_shaped_layers_are_restated(model_of, architecture, capsys):
-    assert is_restated(tiny.load(model_of(architecture))) == (architecture not in ("capped", "scaled"))
-    assert not is_restated(tiny.load(model_of(architecture), forward="plain"))
+def test_only_llama_shaped_layers_are_fused(model_of, architecture, capsys):
+    assert is_fused(tiny.load(model_of(architecture))) == (architecture not in ("capped", "scaled"))
+    assert not is_fused(tiny.load(model_of(architecture), forward="plain"))
     assert "own layers" not in capsys.readouterr().err
 
 
 def test_layers_that_compute_something_else_stay_the_models_own(llama, monkeypatch, capsys):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda heads: heads.flip(-1))
     model, sequences = tiny.load(llama), tiny.branching_sequences()
-    assert not is_restated(model) and "the restated ones differ" in capsys.readouterr().err
+    assert not is_fused(model) and "the fused ones differ" in capsys.readouterr().err
     expected = results_and_gradients(tiny.load(llama, forward="plain"), sequences)
     assert_close(results_and_gradients(model, sequences), expected, atol=1e-5, rtol=1e-4)
 

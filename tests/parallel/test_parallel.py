@@ -143,7 +143,7 @@ def test_other_architectures_and_a_reward_model_that_cannot_split(tmp_path, case
         ("llama", "parallel.tensor=4", "takes the degrees 1, 2."),
         ("gpt2", "parallel.tensor=2", "takes only 1"),
         ("llama", "parallel.pipeline=3", "takes 1 to 2 stages"),
-        ("alibi", "parallel.pipeline=2", "takes the plain path"),
+        ("alibi", "parallel.pipeline=2", "takes the eager fallback"),
         ("llama", "parallel.sequence=true", "needs tensor above 1"),
         ("llama", "parallel.offload=parameters", "needs shard full"),
     ],

@@ -69,9 +69,8 @@ class Dpo:
             return {"reference": reference_spec(setup.policy)}
         # Under `burnish eval` it is another model, which reads the evaluated one's token ids.
         tokenizer = config.tokenizer or (config.model if find_file(config.model, "tokenizer_config.json") else None)
-        return {
-            "reference": replace(setup.policy.spec, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
-        }
+        other = replace(setup.policy.spec, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
+        return {"reference": other}
 
     def __init__(self, run: Run) -> None:
         self.policy, self.reference = run.engines["policy"], run.engines.pop("reference", None)

@@ -64,9 +64,8 @@ class Ppo:
             sequence = episode.sequence
             advantages = self._advantages(sequence, "value", self.loss.kl_rewards(sequence), reward)
             if multiplier := self.shaper.multiplier:
-                costs = self._advantages(
-                    sequence, "cost_value", -self.loss.kl_rewards(sequence), self.shaper.cost(episode)
-                )
+                kl_costs = -self.loss.kl_rewards(sequence)
+                costs = self._advantages(sequence, "cost_value", kl_costs, self.shaper.cost(episode))
                 advantages = multiplier.mix(advantages, costs)
             sequence.attached["advantages"] = advantages
         if self.support and self.config.bspo:

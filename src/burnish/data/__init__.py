@@ -1,1 +1,1 @@
-"""Readers, layouts, templates, batch order and tree packing."""
+"""Readers, row formats, templates, batch order and tree packing."""

@@ -93,7 +93,7 @@ def dataset_rows(label: str, dataset: Any) -> Iterator[Row]:
     restore = _row_restorer(features.arrow_schema, parse_json=False) if features else None
     for number, item in enumerate(dataset, 1):
         where, fields = make_row(f"{label}, row {number}", item)
-        yield Row(where, restore(fields) if restore else {name: without_filler(own) for name, own in fields.items()})
+        yield Row(where, restore(fields) if restore else {name: without_filler(cell) for name, cell in fields.items()})
 
 
 def _row_restorer(schema: Any, *, parse_json: bool = True) -> Callable[[dict[str, Any]], dict[str, Any]]:

@@ -15,12 +15,12 @@ from burnish.store.files import new_folder
 
 def make_private(folder: Path) -> None:
     """Tokens decode to the user's text, and what is cached is trusted when it is read."""
-    for own in (cache_home(), folder) if folder.is_relative_to(cache_home()) else (folder,):
-        own.mkdir(0o700, parents=True, exist_ok=True)
-        if own.stat().st_uid != os.getuid():
-            raise PermissionError(f"{own} belongs to another user")
-        if own.stat().st_mode & 0o077:
-            own.chmod(0o700)
+    for path in (cache_home(), folder) if folder.is_relative_to(cache_home()) else (folder,):
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        if path.stat().st_uid != os.getuid():
+            raise PermissionError(f"{path} belongs to another user")
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o700)
 
 
 @contextmanager

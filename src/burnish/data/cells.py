@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from warnings import catch_warnings
@@ -65,11 +65,15 @@ def parse_cell(text: Any) -> Any:
     return text if next(tokens, None) else value
 
 
+def are_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+
+
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [child for own in children for child in own if isinstance(child, dict | list)]):
+        if not (level := [child for items in children for child in items if isinstance(child, dict | list)]):
             return False
     return True
 

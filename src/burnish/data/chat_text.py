@@ -162,11 +162,8 @@ class ChatText:
     def _shielded(self, history: list[Message], reply: Message, tools: Tools, switch: dict[str, bool]) -> str:
         """With the reply's tags disguised, for templates that cut out whatever is between them."""
         content = reply["content"].replace("<", f"<{_MARK}").replace(">", f"{_MARK}>")
-        return (
-            self._rendered(history, {**reply, "content": content}, tools, switch)
-            .replace(f"<{_MARK}", "<")
-            .replace(f"{_MARK}>", ">")
-        )
+        text = self._rendered(history, {**reply, "content": content}, tools, switch)
+        return text.replace(f"<{_MARK}", "<").replace(f"{_MARK}>", ">")
 
     def _refuse(self, lost: str | None) -> None:
         if lost:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.answers import read_ranking, reply_messages
 from burnish.data.cells import parse_cell
 from burnish.data.conversation import Message
 from burnish.data.errors import RowError
 from burnish.data.fields import Fields
 from burnish.data.layouts import CHAT_COLUMNS, has_prompt
 from burnish.data.prompts import gold_answer, read_question, reward_columns
+from burnish.data.replies import read_ranking, reply_messages
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Completions:
 
 
 def read_completions(fields: Fields, reward_arguments: Sequence[str]) -> Completions:
-    """The first of `completion`, ranked answers, a chat's last reply, `response` and `output` is scored."""
+    """The first of `completion`, ranked completions, a chat's last reply, `response` and `output` is scored."""
     prompt: str | list[Message] = ""
     best = 0
     if "completion" not in fields and (ranking := read_ranking(fields)):
@@ -41,7 +41,7 @@ def read_completions(fields: Fields, reward_arguments: Sequence[str]) -> Complet
                 raise RowError(f"'{column}' is null, so there is nothing to score")
             texts = [_text(reply_messages(fields.take(column, "is scored"), fields))]
         else:
-            raise RowError(f"there is no 'completion' column to score, nor a chat or ranked answers, among {fields}")
+            raise RowError(f"there is no 'completion' column to score, nor a chat or a ranking, among {fields}")
     if prompt:  # with none, only the completion is judged, and no column is missing from a prompt
         fields.close(trains_replies=False, for_rewards=reward_arguments)
     columns = reward_columns(fields, gold_answer(fields))

@@ -100,9 +100,7 @@ class DocumentReader:
     def _in_blocks(self, text: str) -> TokenSequence:
         pieces = iter(partial(io.StringIO(text).readline, PIECE_CHARACTERS), "")
         ids = np.concatenate([self._ids(block) for block in _blocks(pieces) if isinstance(block, Block)])
-        trained = np.ones(len(ids), bool)
-        trained[0] = False
-        return TokenSequence(ids, trained)
+        return TokenSequence.from_parts([], ids)
 
 
 def _text(fields: Fields) -> str:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from burnish.data.answers import REPLY_COLUMNS, continued, read_ranking, reply_messages, split_answers
 from burnish.data.cells import parse_cell
 from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import RowError, Unusable
@@ -11,6 +10,7 @@ from burnish.data.groups import Group
 from burnish.data.layouts import CHAT_COLUMNS, Opening, check_weight, is_undesirable, read_opening
 from burnish.data.messages import are_messages, is_transcript, text_of
 from burnish.data.records import Limits, Record, prompt_tokens_as_text
+from burnish.data.replies import REPLY_COLUMNS, continued, read_ranking, reply_messages, split_completions
 from burnish.data.template import Template
 from burnish.data.token_ids import labelled_ids
 
@@ -36,7 +36,10 @@ class DialogueReader:
             sequences, texts = self._read(instance)
             instance.close(trains_replies=True)
             fields.fates |= instance.fates
-            group, user_texts = group + [own for own in sequences if own.num_trained], user_texts or texts
+            group, user_texts = (
+                group + [sequence for sequence in sequences if sequence.num_trained],
+                user_texts or texts,
+            )
         if not group:
             raise Unusable("no assistant turn or labelled token")
         return Record.of_group(self.limits.fit(group), user_texts, group)
@@ -64,7 +67,7 @@ def read_dialogue(fields: Fields, *, transcripts: bool = True) -> Dialogue | str
     if named == "chosen" or (not named and not has_reply and fields.is_filled("chosen")):
         if not fields.is_filled("chosen"):
             raise Unusable("an empty reply")
-        prompt, [reply] = split_answers(fields, [fields.take("chosen", "is the reply")])
+        prompt, [reply] = split_completions(fields, [fields.take("chosen", "is the reply")])
         return _after(prompt, reply)
     if named == "text" or (not named and not has_reply and chat is None and fields.is_filled("text")):
         if fields.get("text") is None:
@@ -97,7 +100,7 @@ def read_dialogue(fields: Fields, *, transcripts: bool = True) -> Dialogue | str
 def _with_reply(fields: Fields, opening: Opening, column: str, *, replaces_last: bool) -> Dialogue:
     prompt = opening.conversation
     if replaces_last and len(prompt.messages) > 1:
-        if "tgt" in fields and fields.own_name(column) == fields.own_name("tgt"):  # PaddleNLP's lists, by name
+        if "tgt" in fields and fields.names[column] == fields.names["tgt"]:  # PaddleNLP's lists, by name
             return Dialogue(prompt, 1)
         fields.fates["a chat's last reply"] = "gives way to columns.answer"
         prompt = prompt.without_last()
@@ -123,7 +126,7 @@ def _after(prompt: Conversation | None, reply: list[Message]) -> Dialogue | str:
 def _chat_column(fields: Fields, *, has_reply: bool) -> str | None:
     """A named prompt takes a detected chat's place, unless only the chat has a reply."""
     chat = fields.first(CHAT_COLUMNS)
-    if not fields.is_named("prompt") or (chat and fields.own_name(chat) == fields.own_name("prompt")):
+    if not fields.is_named("prompt") or (chat and fields.names[chat] == fields.names["prompt"]):
         return None if chat and fields.is_named("answer") and fields.is_filled("prompt") else chat
     prompt = parse_cell(fields.get("prompt"))
     return None if has_reply else "prompt" if isinstance(prompt, list) or are_messages(prompt) else chat

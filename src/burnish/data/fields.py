@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from burnish.data.cells import BlankCell, Cell, parse_cell
+from burnish.data.cells import BlankCell, Cell, are_objects, parse_cell
 from burnish.data.errors import RowError
 from burnish.data.readers import column_key
 from burnish.errors import suggest
@@ -64,59 +64,52 @@ class Fields:
     def __init__(self, row: Mapping[str, Any], settings: ColumnSettings, where: str = "") -> None:
         self.row, self.settings, self.where = dict(row), settings, where
         self.fates: dict[str, str] = {}  # by the row's own names
-        self._names = {_key(name): name for name in reversed(self.row)}
+        self.names = {_key(name): name for name in reversed(self.row)}  # the row's own, by the standard name
         instances = parse_cell(self.get("instances"))
-        if _are_objects(instances) and len(instances) == 1 and "instances" not in settings.ignored:  # self-instruct
+        if are_objects(instances) and len(instances) == 1 and "instances" not in settings.ignored:  # self-instruct
             self.row |= instances[0]
-            self._names |= {_key(name): name for name in instances[0]}
+            self.names |= {_key(name): name for name in instances[0]}
             self.take("instances", "gives the input and the output")
         request = parse_cell(self.get("input")) if "preferred_output" in self else None
         if isinstance(request, Mapping) and "input" not in settings.ignored:  # OpenAI's pairs
             self.row |= request
-            self._names |= {_key(name): name for name in request}
+            self.names |= {_key(name): name for name in request}
             self.take("input", "holds the conversation")
         named = {standard: self._find(standard, name) for standard, name in settings.named.items()}
         for key in settings.ignored:
-            if key in self._names:
-                self.fates[self._names.pop(key)] = IGNORED
-        self._names |= named
+            if key in self.names:
+                self.fates[self.names.pop(key)] = IGNORED
+        self.names |= named
         self._named = set(named.values())
 
     def _find(self, standard: str, name: str) -> str:
-        if name not in self.row and _key(name) not in self._names:
+        if name not in self.row and _key(name) not in self.names:
             hint = suggest(name, map(str, self.row)).removesuffix(".")
             raise RowError(f"columns.{standard} is '{name}', which is missing. {hint}")
-        return name if name in self.row else self._names[_key(name)]
+        return name if name in self.row else self.names[_key(name)]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self.names
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.row))
 
-    @property
-    def names(self) -> Iterable[str]:
-        return self._names.keys()
-
     def get(self, name: str) -> Any:
         """Looks at a column without using it."""
-        return self.row[self._names[name]] if name in self._names else None
+        return self.row[self.names[name]] if name in self.names else None
 
     def take(self, name: str, fate: str) -> Any:
         """`fate` completes a sentence that starts with the column's name."""
-        if name in self._names:
-            self.fates.setdefault(self._names[name], fate)
+        if name in self.names:
+            self.fates.setdefault(self.names[name], fate)
         return self.get(name)
-
-    def own_name(self, name: str) -> str:
-        return self._names[name]
 
     def is_named(self, *names: str) -> bool:
         """Whether `columns` names any of these. What the user named wins over what is detected."""
         return any(name in self.settings.named for name in names)
 
     def is_taken(self, name: str) -> bool:
-        return self._names.get(name) in self.fates
+        return self.names.get(name) in self.fates
 
     def is_filled(self, name: str) -> bool:
         value = self.get(name)
@@ -124,15 +117,14 @@ class Fields:
 
     def first(self, names: Iterable[str]) -> str | None:
         """Prefers a named column, then a filled one: tables give every row all of the file's columns."""
-        present = (name for name in names if name in self._names)
+        present = (name for name in names if name in self.names)
         return max(present, key=lambda name: (self.is_named(name), self.is_filled(name)), default=None)
 
     def remaining(self, names: Iterable[str]) -> Iterator[str]:
         """Those that hold something, and that are neither taken nor named for another use."""
         for name in names:
-            own = self._names.get(name)
-            is_free = own is not None and own not in self.fates and (own not in self._named or self.is_named(name))
-            value = self.get(name)
+            column, value = self.names.get(name), self.get(name)
+            is_free = column not in self.fates and (column not in self._named or self.is_named(name))
             is_text = name == "input" and isinstance(value, Cell)  # a task's input may well be "[]"
             if is_free and not is_empty(str(value) if is_text else value):
                 yield name
@@ -148,31 +140,31 @@ class Fields:
             if isinstance(part := self.get(name), str) and squeezed(part) in squeezed(text):
                 self.take(name, REPEATED)
             else:
-                own = self._names[name]
+                column = self.names[name]
                 raise RowError(
-                    f"the column '{own}' is not in the text, which is trained as it is. "
-                    f"If it is the reply in SFT, set columns.answer={self._names['text']}. {how_to_ignore(own)}"
+                    f"the column '{column}' is not in the text, which is trained as it is. "
+                    f"If it is the reply in SFT, set columns.answer={self.names['text']}. {how_to_ignore(column)}"
                 )
 
     def instances(self) -> list["Fields"]:
         """A row for each of several inputs and outputs, or else this row."""
         instances = parse_cell(self.get("instances"))
-        if not _are_objects(instances) or len(instances) < 2:
+        if not are_objects(instances) or len(instances) < 2:
             return [self]
         self.take("instances", "gives the inputs and the outputs")
-        return [Fields({**self.row, self.own_name("instances"): [item]}, self.settings) for item in instances]
+        return [Fields({**self.row, self.names["instances"]: [item]}, self.settings) for item in instances]
 
     def close(self, *, trains_replies: bool, for_rewards: Iterable[str] = ()) -> None:
         """Refuses a column that changes what is trained and that nothing took. `for_rewards` are the columns that a
         reward function names as its arguments."""
         essential = _ESSENTIAL | _ESSENTIAL_TO_REPLIES if trains_replies else _ESSENTIAL
-        for name in self.remaining([name for name in self._names if name in essential]):
-            own = self._names[name]
-            if own not in for_rewards:
-                raise RowError(f"the column '{own}' {essential[name].format(name=own)}. {how_to_ignore(own)}")
-        for own, value in self.row.items():
-            if own not in self.fates and not is_empty(value):
-                self.fates[own] = UNUSED
+        for name in self.remaining([name for name in self.names if name in essential]):
+            column = self.names[name]
+            if column not in for_rewards:
+                raise RowError(f"the column '{column}' {essential[name].format(name=column)}. {how_to_ignore(column)}")
+        for column, value in self.row.items():
+            if column not in self.fates and not is_empty(value):
+                self.fates[column] = UNUSED
 
 
 def how_to_ignore(name: str) -> str:
@@ -193,7 +185,3 @@ def as_flag(value: Any) -> bool | None:
     """True or false however a file spells it, or None for any other value."""
     word = str(value).strip().lower()
     return True if word in ("true", "1", "1.0") else False if word in ("false", "0", "0.0") else None
-
-
-def _are_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)

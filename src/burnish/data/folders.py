@@ -106,7 +106,7 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield from (file for shard in _saved_shards(path) for file in _walk(shard, seen))
     elif path.is_dir():
         is_run = (path / ".lock").is_file() and (path / "config.yaml").is_file()  # `output` may lie among the data
-        for entry in sorted(own for own in path.iterdir() if not (is_run and _OF_A_RUN.fullmatch(own.name))):
+        for entry in sorted(item for item in path.iterdir() if not (is_run and _OF_A_RUN.fullmatch(item.name))):
             is_link_upward = entry.is_symlink() and entry.is_dir() and real.is_relative_to(entry.resolve())
             if not _NOT_DATA.fullmatch(entry.name) and not is_link_upward:
                 yield from _walk(entry, seen)
@@ -133,7 +133,7 @@ def _read_name(part: str) -> _Name:
         for word in re.findall(r"[a-z]+|训练|测试|验证|[^\W\d_]", spaced)
     ]
     words = [word for word in words if word not in _EMPTY_WORDS]
-    split = next((split for split, own in _SPLITS.items() if set(own) & set(words)), None)
+    split = next((split for split, known in _SPLITS.items() if set(known) & set(words)), None)
     others = tuple(word for word in words if _SPLIT_OF.get(word) != split or split is None)
     return _Name(split, others, bool(split) and words[0] in _SPLIT_OF, bool(split) and words[-1] in _SPLIT_OF)
 
@@ -166,7 +166,7 @@ def _splits_of(files: list[Path]) -> dict[Path, str | None]:
 
 def _choose(splits: dict[Path, str | None], given: str | None, split: str) -> list[Path]:
     def named(name: str | None) -> list[Path]:
-        return [file for file, own in splits.items() if own == name]
+        return [file for file, found in splits.items() if found == name]
 
     if given:
         word = re.compile(rf"(?<![a-z]){re.escape(given.lower())}(?![a-z])")

@@ -15,7 +15,7 @@ from burnish.data.corpus import Corpus
 from burnish.data.dataset import Dataset, Part, column_settings, read_rows
 from burnish.data.errors import RowError, Unusable
 from burnish.data.fields import CONTEXT_COLUMNS, MASK_COLUMNS, SYSTEM_COLUMNS, ColumnSettings, Fields
-from burnish.data.groups import Group, prompt_key
+from burnish.data.groups import Group, prompt_key, tokens_of
 from burnish.data.held_out import hold_out
 from burnish.data.layouts import KNOWN_COLUMNS, PROMPT_COLUMNS
 from burnish.data.prompts import sequences_of
@@ -67,7 +67,7 @@ def _as_read_then(part: Part[Any], columns: ColumnSettings, reader: Reader | Non
     for number, row in enumerate(read_rows(part.source, columns, "train")):
         digest.update(to_json(_standardised(row.fields, columns, part.source)).encode())
         group = _group(reader, row.fields, columns)
-        changed += _tokens(group) != _tokens(sequences_of(part.records[places[number]]) if number in places else [])
+        changed += tokens_of(group) != tokens_of(sequences_of(part.records[places[number]]) if number in places else [])
         if group:
             keys[number] = prompt_key(group)
     index = np.zeros(len(keys), INDEX)
@@ -96,15 +96,11 @@ def _group(reader: Reader, row: dict[str, Any], columns: ColumnSettings) -> Grou
     others = [name for name in ("instruction", "prompt", "question", "problem", "query", "input") if name not in read]
     ignored = (*(name for name in columns.ignored if name != "label"), *_NOT_READ, *others)
     if "label" in fields and str(fields.get("label")).strip() == "0":  # which was taken for false
-        row = row | {fields.own_name("label"): False}
+        row = row | {fields.names["label"]: False}
     try:
         return sequences_of(reader(Fields(row, replace(columns, ignored=ignored))).value)
     except (RowError, Unusable):
         return []
-
-
-def _tokens(group: Group) -> list[bytes]:
-    return [sequence.ids.tobytes() + sequence.trained.tobytes() for sequence in group]
 
 
 def _lowest_hashes(parts: list[Part[bytes]], share: float) -> list[np.ndarray]:
@@ -116,4 +112,4 @@ def _lowest_hashes(parts: list[Part[bytes]], share: float) -> list[np.ndarray]:
     hashes = [np.array([digests[key] for key in part.records], np.int64) for part in parts]
     distinct, counts = np.unique(np.concatenate(hashes), return_counts=True)
     last = distinct[np.abs(counts.cumsum()[:-1] - share * counts.sum()).argmin()] if len(distinct) > 1 else -1
-    return [own <= last for own in hashes]
+    return [values <= last for values in hashes]

@@ -20,8 +20,8 @@ class TokenSequence:
     stale: bool = False  # whether older weights than the trainer's sampled it
 
     @classmethod
-    def from_parts(cls, prompt: ArrayLike, answer: ArrayLike, score: float = 0.0) -> Self:
-        head, tail = np.asarray(prompt, np.int32), np.asarray(answer, np.int32)
+    def from_parts(cls, prompt: ArrayLike, completion: ArrayLike, score: float = 0.0) -> Self:
+        head, tail = np.asarray(prompt, np.int32), np.asarray(completion, np.int32)
         return cls(np.concatenate([head, tail]), np.arange(len(head) + len(tail)) >= max(1, len(head)), score)
 
     @property
@@ -56,6 +56,11 @@ def ordered_pairs(group: Group) -> list[tuple[int, int]]:
         for low, worse in enumerate(group)
         if better.score > worse.score and not np.array_equal(better.ids, worse.ids)
     ]
+
+
+def tokens_of(group: Group) -> list[tuple[bytes, bytes]]:
+    """Equal for groups that train the same tokens."""
+    return [(sequence.ids.tobytes(), sequence.trained.tobytes()) for sequence in group]
 
 
 def prompt_key(group: Group) -> bytes:

@@ -1,6 +1,6 @@
 """Which rows are held out. The user's own text decides, so every stage and every file holds out the same ones."""
 
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,13 @@ from burnish.data.sources import source_name
 from burnish.errors import InputError
 from burnish.observe.terminal import logger
 
-R = TypeVar("R")
 Masks = list[NDArray[np.bool_]]  # for each part, whether each record is held out
 
 _HASHES = 2**56
 _MOST_CONTINUATIONS = 20
 
 
-def choose_held_out(parts: list[Part[R]], share: float) -> Masks:
+def choose_held_out(parts: list[Part[Any]], share: float) -> Masks:
     """A row is held out if its hash is in the lowest `share` of all hashes, whatever the other rows are."""
     keys = _keys(Dataset(parts))
     is_held = keys < share * _HASHES
@@ -29,7 +28,7 @@ def choose_held_out(parts: list[Part[R]], share: float) -> Masks:
     return np.split(is_held, np.cumsum([len(part.records) for part in parts])[:-1])
 
 
-def hold_out(parts: list[Part[R]], masks: Masks) -> tuple[list[Part[R]], list[Part[R]]]:
+def hold_out(parts: list[Part[Any]], masks: Masks) -> tuple[list[Part[Any]], list[Part[Any]]]:
     """Training and evaluation parts."""
     training = [part.select(np.flatnonzero(~mask)) for part, mask in zip(parts, masks, strict=True)]
     held_out = [part.select(np.flatnonzero(mask)) for part, mask in zip(parts, masks, strict=True)]
@@ -38,7 +37,7 @@ def hold_out(parts: list[Part[R]], masks: Masks) -> tuple[list[Part[R]], list[Pa
     return training, held_out
 
 
-def _keys(data: Dataset[R]) -> NDArray[np.int64]:
+def _keys(data: Dataset[Any]) -> NDArray[np.int64]:
     """The user's first turn, so that the branches of a conversation stay together. Where that turn is a greeting or a
     worked example, which many different conversations start with, all of the user's turns."""
     first, whole = data.column("first_turn"), data.column("all_turns")
@@ -48,7 +47,7 @@ def _keys(data: Dataset[R]) -> NDArray[np.int64]:
     return np.where(np.isin(first, starts[is_common]), whole, first)
 
 
-def report_overlap(data: Dataset[R], eval_data: Dataset[R]) -> None:
+def report_overlap(data: Dataset[Any], eval_data: Dataset[Any]) -> None:
     """A question that is a whole row on one side may open a longer chat on the other."""
     first, whole = data.column("first_turn"), data.column("all_turns")
     is_asked = np.isin(eval_data.column("all_turns"), [first, whole]) | np.isin(eval_data.column("first_turn"), whole)

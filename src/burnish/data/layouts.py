@@ -78,9 +78,9 @@ def read_opening(fields: Fields, column: str | None = None, *, transcripts: bool
     if isinstance(value, list | Mapping):
         return Opening(complete(fields, to_messages(value, fields)), column)
     if not isinstance(value, str):
-        raise RowError(f"'{fields.own_name(column)}' should be text or a list of messages, but is {value!r:.60}")
+        raise RowError(f"'{fields.names[column]}' should be text or a list of messages, but is {value!r:.60}")
     if value.startswith(("[{'role'", '[{"role"')):
-        fields.fates[fields.own_name(column)] = "is the prompt, as text: only a table's cell is read as messages"
+        fields.fates[fields.names[column]] = "is the prompt, as text: only a table's cell is read as messages"
     if not (text := _joined(fields, column, str(value))):
         raise Unusable("empty prompt")
     return Opening(complete(fields, [*_history(fields), {"role": "user", "content": text}]), column, text)
@@ -95,7 +95,7 @@ def _prompt_column(fields: Fields) -> str | None:
 
 def _exchanges(fields: Fields, column: str, value: Any) -> list[Message]:
     """PaddleNLP's `src` and `tgt` are parallel lists. In its pairs, the last prompt is still to be answered."""
-    if "tgt" not in fields or fields.own_name(column).lower() != "src":
+    if "tgt" not in fields or fields.names[column].lower() != "src":
         return []
     prompts, replies = _texts_in(value), _texts_in(fields.get("tgt"))
     if prompts is not None and replies is None and "sort" in fields and not is_empty(fields.get("tgt")):
@@ -129,7 +129,7 @@ def _joined(fields: Fields, column: str, text: str) -> str:
     names = list(_PARTS)
     if fields.is_named("prompt"):  # it takes the place of the other prompts, but not of what goes with one
         names = ["prompt", *CONTEXT_COLUMNS, "input"]
-        if "instruction" in fields and fields.own_name("instruction") != fields.own_name("prompt"):
+        if "instruction" in fields and fields.names["instruction"] != fields.names["prompt"]:
             names.remove("input")
             for name in fields.remaining(("instruction", "input")):
                 fields.take(name, "gives way to columns.prompt")
@@ -138,8 +138,8 @@ def _joined(fields: Fields, column: str, text: str) -> str:
         value = unpack_cell(fields.get(name))
         if not isinstance(value, str | int | float) and not fields.is_named(name):
             continue  # turns or a structure, which others read or refuse
-        part = _flattened(value)
-        is_alpaca = name == "input" and fields.own_name(column).lower() == "instruction"
+        part = "\n\n".join(_leaves(value))
+        is_alpaca = name == "input" and fields.names[column].lower() == "instruction"
         is_question = name in ("question", "problem", "query")
         if not is_alpaca and any(_repeats(part, other, is_question=is_question) for other in parts.values()):
             fields.take(name, REPEATED)
@@ -154,10 +154,6 @@ def _repeats(part: str, text: str, *, is_question: bool = False) -> bool:
     part, text = squeezed(part), squeezed(text)
     is_distinctive = len(part) >= (_SHORT_QUESTION if is_question else _SHORT)
     return part in text if is_distinctive else text == part or text.endswith(f" {part}")
-
-
-def _flattened(value: Any) -> str:
-    return "\n\n".join(_leaves(value))
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -195,7 +191,7 @@ def complete(fields: Fields, messages: list[Message]) -> Conversation:
         elif _is_said(value, said):
             fields.take(name, REPEATED)
         elif name == "context" and fields.is_named(name):
-            messages = _with_context(messages, _flattened(fields.take(name, "joins the prompt")), fields)
+            messages = _with_context(messages, "\n\n".join(_leaves(fields.take(name, "joins the prompt"))), fields)
     if system and messages[0]["role"] == "system":
         system, messages = [*system, messages[0]["content"]], messages[1:]
     if system:
@@ -234,8 +230,8 @@ def _tools(fields: Fields) -> Tools:
         given = parse_cell(fields.take(name, "defines the tools"))
         listed = [parse_cell(tool) for tool in given] if isinstance(given, list) else [given]
         if not all(isinstance(tool, dict) and isinstance(tool.get("function", tool), dict) for tool in listed):
-            own = fields.own_name(name)
-            raise RowError(f"'{own}' should be a list of JSON function definitions. {how_to_ignore(own)}")
+            column = fields.names[name]
+            raise RowError(f"'{column}' should be a list of JSON function definitions. {how_to_ignore(column)}")
         for tool in listed:
             function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
             tools.append(tool if "function" in tool else {"type": "function", "function": function})
@@ -262,7 +258,7 @@ def is_undesirable(fields: Fields) -> bool:
     """KTO's verdict on the reply. Beside other columns than KTO's, a label is a class."""
     is_kto = "completion" in fields or any(name in fields for name in CHAT_COLUMNS)
     for name in fields.remaining(("kto_tag", "label") if is_kto or fields.is_named("label") else ("kto_tag",)):
-        value, own = fields.get(name), fields.own_name(name)
+        value, column = fields.get(name), fields.names[name]
         is_word = str(value).strip().lower() in ("true", "false")
         if (verdict := as_flag(value)) is None:
             continue
@@ -271,7 +267,7 @@ def is_undesirable(fields: Fields) -> bool:
             return not verdict
         if not verdict:
             raise RowError(
-                f"'{own}' is 0, which may be a class or may mark an undesirable reply. "
-                f"Set columns.label={own} to drop such rows, or columns.ignore=[{own}] to train on them"
+                f"'{column}' is 0, which may be a class or may mark an undesirable reply. "
+                f"Set columns.label={column} to drop such rows, or columns.ignore=[{column}] to train on them"
             )
     return False

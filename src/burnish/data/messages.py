@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from burnish.config.fields import as_list
-from burnish.data.cells import Cell, parse_cell
+from burnish.data.cells import Cell, are_objects, parse_cell
 from burnish.data.conversation import Message
 from burnish.data.errors import RowError
 from burnish.data.fields import IGNORED, MEDIA_COLUMNS, ColumnSettings, Fields, as_flag, how_to_ignore, is_empty
@@ -85,9 +85,7 @@ def _from_blocks(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, Mapping) and ("type" in part or "text" in part) for part in content
-    )
+    return are_objects(content) and all("type" in part or "text" in part for part in content)
 
 
 def _message(turn: Mapping[str, Any], fields: Fields) -> Message:
@@ -130,7 +128,7 @@ def _message(turn: Mapping[str, Any], fields: Fields) -> Message:
 
 
 def _content(content: Any, role: str, fields: Fields) -> str:
-    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    is_parts = are_objects(content) and all("type" in part for part in content)
     if role == "tool" and isinstance(content, list | Mapping) and not is_parts:
         return json.dumps(content, ensure_ascii=False)
     if not _are_parts(content):
@@ -165,9 +163,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def text_of(content: Any) -> str:
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("text") is not None for part in content
-    ):
+    if are_objects(content) and all(part.get("text") is not None for part in content):
         return "".join(str(part["text"]) for part in content)
     if not isinstance(content, str | int | float):
         raise RowError(f"expected text, found {content!r:.60}")
@@ -194,8 +190,6 @@ def is_transcript(text: Any) -> bool:
 
 
 def transcript_messages(text: str) -> list[Message]:
-    parts = _SPEAKER.split(text)[1:]
-    return [
-        {"role": _ROLES[role.lower()], "content": said.strip()}
-        for role, said in zip(parts[::2], parts[1::2], strict=True)
-    ]
+    turns = _SPEAKER.split(text)[1:]
+    roles = (_ROLES[speaker.lower()] for speaker in turns[::2])
+    return [{"role": role, "content": said.strip()} for role, said in zip(roles, turns[1::2], strict=True)]

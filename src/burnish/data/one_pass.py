@@ -10,7 +10,7 @@ import numpy as np
 from burnish.data import probes
 from burnish.data.conversation import Message, Tools
 from burnish.data.errors import RowError
-from burnish.data.groups import Group, Ids, TokenSequence
+from burnish.data.groups import Group, Ids, TokenSequence, tokens_of
 from burnish.data.lost_content import MODE_FLAG
 from burnish.data.tree import shared_length
 from burnish.data.turn_by_turn import TurnByTurn
@@ -76,13 +76,13 @@ class OnePass:
         messages, tools = [self._example(kind) for kind in shape], probes.TOOLS if has_tools else None
         trained = [index for index in _replies(messages) if index]
         try:
-            expected = _tokens(self._plain.read(messages, tools, trained))
+            expected = tokens_of(self._plain.read(messages, tools, trained))
         except RowError:
             return None
         ways: list[_Way] = [partial(self._as_one, True), partial(self._as_one, False), self._from_last_prompt]
         for way in ways:
             with suppress(RowError):
-                if _tokens(way(messages, tools, trained, None)) == expected:
+                if tokens_of(way(messages, tools, trained, None)) == expected:
                     return way
         return None
 
@@ -146,10 +146,6 @@ class OnePass:
             return []
         exchanges = ((np.append(ids[: ends[i]], rest), self._plain.alone(messages[i], tools)) for i in trained)
         return self._plain.chained(exchanges, [messages[index] for index in trained], tools, max_length)
-
-
-def _tokens(group: Group) -> list[tuple[bytes, bytes]]:
-    return [(sequence.ids.tobytes(), sequence.trained.tobytes()) for sequence in group]
 
 
 def _replies(messages: list[Message]) -> list[int]:

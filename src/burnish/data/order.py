@@ -1,5 +1,6 @@
 """Which rows make up each batch. A pure function of the seed, so a resumed run needs only a count."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class Order:
         shares = np.array([weight or size for weight, size in zip(weights, sizes, strict=True)], float)
         self._quotas = shares * sum(sizes) / shares.sum()
         self._weighted = any(weights)
-        self._cached: tuple[int, NDArray[np.int64]] | None = None
+        self._rows_of_epoch = lru_cache(1)(self._epoch)
         full, rest = divmod(sum(sizes), batch_size)
         self.batches_per_epoch = full + bool(rest and not drop_last)
         if not self.batches_per_epoch:
@@ -27,9 +28,7 @@ class Order:
     def batch(self, number: int) -> list[int]:
         """Row indices into the sources laid end to end. Batches count from 0 and run on through the epochs."""
         epoch, index = divmod(number, self.batches_per_epoch)
-        if self._cached is None or self._cached[0] != epoch:
-            self._cached = epoch, self._epoch(epoch)
-        return self._cached[1][index * self._batch_size : (index + 1) * self._batch_size].tolist()
+        return self._rows_of_epoch(epoch)[index * self._batch_size : (index + 1) * self._batch_size].tolist()
 
     def _epoch(self, epoch: int) -> NDArray[np.int64]:
         rows, phases = [], []

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from burnish.data.answers import read_ranking
 from burnish.data.cells import Cell, CommaCell, parse_cell
 from burnish.data.conversation import Conversation, Message
 from burnish.data.errors import Unusable
@@ -15,6 +14,7 @@ from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, is_marked_wrong, read_opening
 from burnish.data.messages import is_transcript
 from burnish.data.records import Record
+from burnish.data.replies import read_ranking
 from burnish.data.template import Template
 from burnish.data.token_ids import labelled_ids
 
@@ -87,7 +87,7 @@ def read_question(fields: Fields, column: str | None = None, *, transcripts: boo
     """Of a ranked row, only the prompt is used. Of a worked row, the last reply is taken off."""
     if (not has_prompt(fields) or is_transcript(fields.get("chosen"))) and (ranking := read_ranking(fields)):
         if ranking.prompt is None:
-            raise Unusable("answers with no prompt")
+            raise Unusable("completions with no prompt")
         return Question(ranking.prompt, ranking.prompt.messages)
     opening = read_opening(fields, column, transcripts=transcripts)
     conversation, last = opening.conversation, opening.conversation.messages[-1]
@@ -115,7 +115,7 @@ def gold_answer(fields: Fields, reply: str | None = None) -> Any:
     if column is None or fields.get(column) is None:
         return reply
     gold = fields.take(column, fate)
-    if fields.own_name(column).lower() == "tgt" and isinstance(gold, list):  # PaddleNLP's, one for each exchange
+    if fields.names[column].lower() == "tgt" and isinstance(gold, list):  # PaddleNLP's, one for each exchange
         return reply if reply is not None else gold[0] if len(gold) == 1 else gold or None
     return gold
 

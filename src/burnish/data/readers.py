@@ -1,13 +1,14 @@
 """A file to rows, by the reader for its kind."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 from burnish.config.text import COMPRESSIONS
 from burnish.data.arrow import read_arrow, read_parquet
 from burnish.data.json_files import read_json, read_jsonl
 from burnish.data.rows import FileOptions, Row, column_key, make_row
-from burnish.data.tables import read_csv, read_tsv, read_xlsx
+from burnish.data.tables import read_csv, read_xlsx
 from burnish.errors import InputError
 
 __all__ = ["READERS", "TEXT_KINDS", "Row", "column_key", "file_kind", "is_text", "make_row", "read_rows"]
@@ -18,7 +19,7 @@ READERS: dict[str, Callable[[Path, FileOptions], Iterator[Row]]] = {
     ".ndjson": read_jsonl,
     ".json": read_json,
     ".csv": read_csv,
-    ".tsv": read_tsv,
+    ".tsv": partial(read_csv, delimiters="\t,;|"),
     ".xlsx": read_xlsx,
     ".parquet": read_parquet,
     ".arrow": read_arrow,

@@ -1,9 +1,9 @@
 """What a reader makes of one row, and the lengths that it must fit."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,10 +29,8 @@ class Record:
         return cls(group, user_texts, max(lengths), sum(lengths), trained, lost)
 
 
-class Reader(Protocol):
-    """Its `repr` has every setting that shapes its records, since the cache goes by that."""
-
-    def __call__(self, fields: Fields) -> Record: ...
+# Its `repr` has every setting that shapes its records, since the cache goes by that.
+Reader = Callable[[Fields], Record]
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Limits:
     vocabulary: int
 
     def fit(self, group: Group) -> Group:
-        """Cuts answers at their end. A prompt is never cut, so a group's members keep the same one."""
+        """Cuts completions at their end. A prompt is never cut, so a group's members keep the same one."""
         if all(len(sequence.ids) <= self.max_length for sequence in group):
             return group
         if self.overlong == "drop":

@@ -39,10 +39,10 @@ def source_signature(source: DataSource, split: str, text: bool = False) -> str 
         return None
     stats = [file.stat() for file in found.files]
     facts = [[str(file.absolute()), str(file.resolve())] for file in found.files]
-    times = [(own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in stats]
+    times = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     digest = hashlib.sha256(json.dumps([source.encoding, source.sheet, found.notes, facts, times]).encode())
     # A small file can be written twice within one tick of its file system's clock.
-    if sum(own.st_size for own in stats) <= _MOST_HASHED_BYTES:
+    if sum(stat.st_size for stat in stats) <= _MOST_HASHED_BYTES:
         for file in found.files:
             try:
                 with file.open("rb") as content:
@@ -89,11 +89,11 @@ def _find(source: DataSource, split: str, text: bool) -> Found | None:
         if source.subset or (source.split and is_one_file):
             kind = "subsets" if source.subset else "splits"
             raise InputError(f"{name} has no {kind}. Remove that key from its entry.")
-        if source.subfolder:
-            raise InputError("data: subfolder is for a hub dataset. Remove that key.")
         found = Found([Path(name)], []) if is_one_file else find_files(name, source.split, split, text=text)
     elif isinstance(name, str) and not name.startswith("task:"):
         _check_hub_id(name)
+    if source.subfolder and (found or not isinstance(name, str) or name.startswith("task:")):
+        raise InputError("data: subfolder is for a hub dataset. Remove that key.")
     kinds = {file_kind(file) for file in found.files} if found else set()
     if source.sheet and ".xlsx" not in kinds:
         raise InputError("data: sheet is for an .xlsx file. Remove that key.")
@@ -114,8 +114,6 @@ def _rows(source: DataSource, known: frozenset[str], split: str) -> Iterator[Row
         for file in files:
             yield from read_rows(file, known, source.encoding, source.sheet)
         return
-    if source.subfolder and (not isinstance(path, str) or path.startswith("task:")):
-        raise InputError("data: subfolder is for a hub dataset. Remove that key.")
     if source.subset and (not isinstance(path, str) or path.startswith("task:")):
         raise InputError("data: only a hub dataset has subsets. Remove that key.")
     if not isinstance(path, str):
@@ -146,6 +144,5 @@ def _load_dataset(source: DataSource) -> Any:
     try:
         return datasets.load_dataset(source.path, source.subset, split=source.split, data_dir=source.subfolder)
     except Exception as error:  # the hub's errors have no common base
-        raise InputError(
-            f"'{source.path}' is no local path, and loading it from the hub failed. {summarize(error)}"
-        ) from error
+        reason = summarize(error)
+        raise InputError(f"'{source.path}' is no local path, and loading it from the hub failed. {reason}") from error

@@ -7,7 +7,7 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -124,14 +124,14 @@ class Preparation:
             records.truncate(account.record_bytes)
             index.truncate(account.records * INDEX.itemsize)
             chunks = _chunks(islice(rows, account.rows, None), account)
-            for data, entries, digests, own in map_on_all_cores(self._convert, chunks):
+            for data, entries, digests, of_chunk in map_on_all_cores(self._convert, chunks):
                 entries["start"] += account.record_bytes
                 entries["stop"] += account.record_bytes
                 entries["row"] += account.rows
                 for file, content in ((records, data), (index, entries.tobytes())):
                     file.write(content)
                     file.flush()
-                _merge(account, own, digests)
+                _merge(account, of_chunk, digests)
                 _write_account(folder, account)
                 show(account.rows)
             account.is_complete = True
@@ -226,13 +226,11 @@ def _home(stack: ExitStack) -> Path:
 
 def _read_account(folder: Path) -> Account:
     """An entry whose files are shorter than it says starts again."""
-    try:
+    with suppress(OSError, ValueError, TypeError):
         account = Account(**json.loads((folder / "account.json").read_text(encoding="utf-8")))
         sizes = {"records": account.record_bytes, "index": account.records * INDEX.itemsize}
         if all((folder / name).stat().st_size >= size for name, size in sizes.items()):
             return account
-    except (OSError, ValueError, TypeError):
-        pass
     return Account()
 
 

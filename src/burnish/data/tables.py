@@ -52,10 +52,6 @@ def read_csv(path: Path, options: FileOptions, delimiters: str = ",;\t|") -> Ite
     return _without_total(_with_doubtful_points(_table_rows(records, advice, decimal_commas=delimiter == ";")))
 
 
-def read_tsv(path: Path, options: FileOptions) -> Iterator[Row]:
-    return read_csv(path, options, "\t,;|")
-
-
 def _count_known(cells: Iterable[str], known_columns: Collection[str]) -> int:
     return sum(column_key(cell) in known_columns for cell in cells)
 
@@ -143,9 +139,8 @@ def _with_doubtful_points(rows: Iterator[Row]) -> Iterator[Row]:
         if not ahead:
             return
         for row in ahead:
-            row.fields.update(
-                {n: CommaCell(row.fields[n]) for n in columns if _THOUSANDS_POINT.fullmatch(row.fields[n])}
-            )
+            doubtful = [name for name in columns if _THOUSANDS_POINT.fullmatch(row.fields[name])]
+            row.fields.update({name: CommaCell(row.fields[name]) for name in doubtful})
             yield row
 
 

@@ -96,9 +96,9 @@ class Template:
 
     def _choose(self, prompting: Prompting) -> tuple[dict[str, str], Preamble]:
         """The templates by name. Defaults that a model was saved with hold until they are set again."""
-        own = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
+        templates = self.source if isinstance(self.source, dict) else {"default": self.source or ""}
         sources, saved = {}, Preamble()
-        for name, template in own.items():
+        for name, template in templates.items():
             sources[name], preamble = unwrap(template)
             saved = saved.under(preamble)
         if prompting.chat_template != "auto" or not self.source:
@@ -149,7 +149,8 @@ class Template:
                 lacks_bos = self._text.markers.writes_bos and ids[:1] != self.bos
                 return TokenSequence.from_parts([], [*self.bos * lacks_bos, *ids])
         ids = self.encode(text).tolist()
-        start, end = ([] if own == wanted else wanted for own, wanted in ((ids[:1], self.bos), (ids[-1:], self.eos)))
+        start = [] if ids[:1] == self.bos else self.bos
+        end = [] if ids[-1:] == self.eos else self.eos
         return TokenSequence.from_parts([], [*start, *ids, *end])
 
     def prompt_text(self, conversation: Conversation) -> str:
@@ -159,12 +160,12 @@ class Template:
     def prompt_ids(self, conversation: Conversation) -> Ids:
         return self.encode(self.prompt_text(conversation))
 
-    def after_one_prompt(self, answers: list[list[Message]]) -> list[list[Message]]:
-        """Answers that are compared: if one needs the template's thinking prompt, all follow it."""
+    def after_one_prompt(self, completions: list[list[Message]]) -> list[list[Message]]:
+        """Completions that are compared: if one needs the template's thinking prompt, all follow it."""
         reasoning = self._text.reasoning
-        if reasoning.is_off and any(reasoning.is_in(reasoning.placed(turn)) for turns in answers for turn in turns):
-            return [[{**turn, "thinks": True} for turn in turns] for turns in answers]
-        return answers
+        if reasoning.is_off and any(reasoning.is_in(reasoning.placed(turn)) for turns in completions for turn in turns):
+            return [[{**turn, "thinks": True} for turn in turns] for turns in completions]
+        return completions
 
     def closed_sequence(self, prompt: Conversation, replies: list[Message]) -> TokenSequence:
         """The whole conversation as the template closes it, trained after the prompt."""
@@ -197,11 +198,9 @@ def _is_jinja(choice: str) -> bool:
 def _name(prompting: Prompting) -> str:
     if prompting.chat_template == "auto":
         return f"the chat template of {prompting.tokenizer_name}"
-    return (
-        "the given chat template"
-        if _is_jinja(prompting.chat_template)
-        else f"the chat template {prompting.chat_template}"
-    )
+    if _is_jinja(prompting.chat_template):
+        return "the given chat template"
+    return f"the chat template {prompting.chat_template}"
 
 
 def _date(prompting: Prompting, sources: dict[str, str]) -> date | None:

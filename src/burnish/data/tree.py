@@ -44,11 +44,8 @@ class Tree:
     def padded(self, length: int) -> Self:
         """With one more sequence, which nothing reads."""
         extra = np.arange(length - len(self))
-        ids, positions, ends = (
-            np.append(*pair)
-            for pair in ((self.ids, 0 * extra), (self.positions, extra), (self.ends, 0 * extra + length))
-        )
-        return type(self)(ids, positions, ends, self.paths)
+        ids, ends = np.append(self.ids, np.zeros_like(extra)), np.append(self.ends, np.full_like(extra, length))
+        return type(self)(ids, np.append(self.positions, extra), ends, self.paths)
 
     def segments(self) -> list[tuple[int, int, int]]:
         """Branch-free runs as (start, stop, end): tokens from `start` to `end` attend to those up to `stop`."""
@@ -77,11 +74,11 @@ def pack(units: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
     parts: list[list[int]] = []
     size, previous = 0, np.empty(0, np.int32)
     for index in _depth_first([unit[0] for unit in units]):
-        own = tree_size(units[index])
-        added = own - shared_length(previous, units[index][0])
+        alone = tree_size(units[index])
+        added = alone - shared_length(previous, units[index][0])
         if not parts or (added and size + added > budget):
             parts.append([])
-            size, added = 0, own
+            size, added = 0, alone
         parts[-1].append(index)
         size, previous = size + added, units[index][0]
     return parts
@@ -91,7 +88,7 @@ def pack_evenly(units: Sequence[Sequence[Ids]], budget: int, shares: int) -> lis
     """As `pack`, after cutting the units into this many runs of about equal tokens."""
     order = np.array(_depth_first([unit[0] for unit in units]), np.int64)
     shared = [0, *(shared_length(units[first][0], units[second][0]) for first, second in pairwise(order))]
-    added = np.array([tree_size(units[index]) - own for index, own in zip(order, shared, strict=False)])
+    added = np.array([tree_size(units[index]) - common for index, common in zip(order, shared, strict=False)])
     share_of = np.minimum(shares - 1, (added.cumsum() - added / 2) * shares // max(1, added.sum()))
     runs = (order[share_of == share] for share in range(shares))
     return [run[part].tolist() for run in runs for part in pack([units[index] for index in run], budget)]

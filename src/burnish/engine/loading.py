@@ -16,6 +16,7 @@ from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.networks import random_network
 from burnish.model.partition import check_layout, layers_of, split_dims
+from burnish.model.patches.fused_layers import is_llama_shaped
 from burnish.model.token_rows import is_linear, unwrapped
 from burnish.observe.terminal import logger
 from burnish.parallel.mesh import Mesh, current_mesh
@@ -28,7 +29,7 @@ from burnish.parallel.twin import Findings
 def load_model(
     info: ModelInfo, hardware: Hardware, longest: int, layout: Parallel, resume: Path | None = None
 ) -> Model:
-    """As `model.loading.load_model`, under a layout. A frozen model that cannot take it is whole on every rank."""
+    """Under a parallel layout. A frozen model that cannot take it is whole on every rank."""
     mesh, spec = current_mesh(), info.spec
     is_auxiliary = not spec.trainable and not spec.is_reference
     if is_auxiliary and layout.shard != "full":  # it has no gradients or optimizer to shard
@@ -53,12 +54,16 @@ def _load_part(opened: Model, layout: Parallel, findings: Findings, mesh: Mesh) 
     info, hardware, frozen = opened.info, opened.hardware, not opened.info.spec.trainable
     model, network = MeshModel(**vars(opened), mesh=mesh), opened.network
     if info.spec.heads != "score" and not is_linear(network.get_output_embeddings()):
-        raise InputError("parallel: an adapter on the output layer needs the plain path. Leave it out of lora.targets.")
+        raise InputError(
+            "parallel: an adapter on the output layer needs the eager fallback. Remove it from lora.targets."
+        )
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     if layout.tensor > 1 and is_tied(network) and sum(end is unwrapped(end) for end in ends) == 1:
         raise InputError(
             "parallel.tensor: the adapter changes only one use of the model's tied embedding. Use shard instead."
         )
+    if is_llama_shaped(network) and not info.spec.is_reference:
+        logger.info(f"Running {info.spec.key} without fused layers, which is slower, because parallel splits it.")
     model.backend, network.config._attn_implementation = findings.backend, IMPLEMENTATION
     for name, buffer in network.named_buffers():
         if name in findings.buffers:
@@ -67,12 +72,10 @@ def _load_part(opened: Model, layout: Parallel, findings: Findings, mesh: Mesh) 
 
     stage, dims = Stage(network, mesh.pipeline, findings.before), split_dims(network) if layout.tensor > 1 else {}
     for name, weight in network.named_parameters():
-        place = Placement(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
+        placement = Placement(weight.shape, dims.get(weight), stages=tuple(sorted(stage.holders[weight])))
         if mesh.pipeline.rank in stage.holders[weight]:
-            model.places[name], weight.data = (
-                place,
-                place.cut(weight.data, mesh).clone(memory_format=torch.contiguous_format),
-            )
+            model.places[name] = placement
+            weight.data = placement.cut(weight.data, mesh).clone(memory_format=torch.contiguous_format)
         else:
             weight.requires_grad_(False).data = weight.new_empty(0)
     offload = "parameters" in layout.offload or (frozen and "idle" in layout.offload)
@@ -83,8 +86,8 @@ def _load_part(opened: Model, layout: Parallel, findings: Findings, mesh: Mesh) 
     loading.save_activation_memory(model, stage.layers)
     partial = _split_tensors(model, stage, layout.sequence) if layout.tensor > 1 else set()
     for name, weight in network.named_parameters():
-        if place_ := model.places.get(name):
-            model.places[name] = replace(place_, partial=weight in partial and weight not in dims, sharded=sharded)
+        if held := model.places.get(name):
+            model.places[name] = replace(held, partial=weight in partial and weight not in dims, sharded=sharded)
     if sharded:
         from burnish.parallel.sharding import Sharding
 

@@ -47,7 +47,7 @@ class ModelEngine:
         """The model as it started, frozen. Under LoRA it shares this one's weights."""
         reference = replace(self, info=replace(self.info, spec=self.info.spec.frozen(is_reference=True)))
         if self.model.adapter:
-            reference.model = self.model.as_it_started()
+            reference.model = replace(self.model, stand_ins=self.model.starting_adapter)
             return reference
         if self.info.from_scratch:  # the same random weights
             torch.set_rng_state(self._random_start)

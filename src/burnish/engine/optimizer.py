@@ -1,4 +1,4 @@
-"""AdamW with clipping, whose state is kept by parameter name, so that any layout can take it up."""
+"""AdamW with clipping, whose state is kept by parameter name, so that any parallel layout can take it up."""
 
 import math
 from dataclasses import dataclass
@@ -53,8 +53,8 @@ class Optimizer:
             embedding.sparse = True  # adds the rows that were used to that gradient, not a table of zeros
         exempt = {name for name, part in self._parts.items() if _is_exempt(name, part, settings.no_decay)}
         groups = [
-            {"params": [w for name, w in self._parts.items() if (name not in exempt) == decays], "weight_decay": rate}
-            for decays, rate in ((True, settings.weight_decay), (False, 0.0))
+            {"params": [w for name, w in self._parts.items() if (name not in exempt) == decays], "weight_decay": decay}
+            for decays, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         fused = model.hardware.device.type in ("cpu", "cuda")
         self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
@@ -93,7 +93,7 @@ class Optimizer:
         state = {name: self._adamw.state[part] for name, part in self._parts.items() if part in self._adamw.state}
         if not self._shard.mesh.running or not self._steps:
             return state
-        self._shard.save({(name, kind): own[kind] for name, own in state.items() for kind in _MOMENTS}, folder)
+        self._shard.save({(name, kind): moments[kind] for name, moments in state.items() for kind in _MOMENTS}, folder)
         return {_IN_FOLDER: self._steps}
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:

@@ -63,10 +63,8 @@ class MetricAccumulator:
 
     def metrics(self) -> Metrics:
         means = {name: float(self._mean(term)) for name, term in self.terms.items()}
-        return {
-            **means,
-            "loss": sum((term.weight * means[name] for name, term in self.terms.items() if term.weight), 0.0),
-        }
+        weighted = (term.weight * means[name] for name, term in self.terms.items() if term.weight)
+        return means | {"loss": sum(weighted, 0.0)}
 
 
 def run_pass(

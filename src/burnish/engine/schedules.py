@@ -1,4 +1,4 @@
-"""The learning rate."""
+"""Learning rate schedules."""
 
 import math
 
@@ -8,7 +8,7 @@ _EXPONENTIAL_FACTOR = 0.95  # per step
 
 
 def learning_rate(settings: Optim, done: int, total: int) -> float:
-    """The rate of the update that follows `done` earlier ones, in a run of `total`."""
+    """The learning rate of the update that follows `done` earlier ones, in a run of `total`."""
     assert settings.lr is not None
     peak, floor = settings.lr, settings.min_lr
     warmup = settings.warmup if settings.warmup >= 1 else round(settings.warmup * total, 9)

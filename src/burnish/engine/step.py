@@ -17,7 +17,7 @@ class Update:
 
 
 def optim_step(learning_rates: Mapping[Optimizer, float | None], loss: float, *, statistics: bool = False) -> Update:
-    """Updates every optimizer, or none if the loss or any gradient is not finite. One whose rate is None waits."""
+    """Updates every optimizer, or none if the loss or a gradient is not finite. A learning rate of None skips one."""
     norms = {optimizer: optimizer.gradient_norm() for optimizer in learning_rates}
     is_finite = all(map(math.isfinite, [loss, *norms.values()]))
     metrics, rows = dict[str, float](), dict[str, Any]()

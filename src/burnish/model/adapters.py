@@ -35,7 +35,7 @@ class Adapter:
             if _BY_TOKEN.fullmatch(name):
                 return shape[1] if name.endswith("_A") else shape[0]
         trained = self.settings.get("trainable_token_indices") or []
-        tokens = [token for own in trained.values() for token in own] if isinstance(trained, dict) else trained
+        tokens = [token for listed in trained.values() for token in listed] if isinstance(trained, dict) else trained
         return max(base, max(tokens) + 1) if tokens else None
 
 
@@ -61,9 +61,8 @@ def resolved_lora(lora: Lora, adapter: dict[str, Any] | None) -> Lora:
     """Fills in what is unset. An adapter that is trained further keeps its shape."""
     if adapter is None:
         rank = lora.rank or _DEFAULT_RANK
-        return lora.updated(
-            {"rank": rank, "alpha": lora.alpha or 2.0 * rank, "targets": lora.targets or ["all-linear"]}
-        )
+        alpha, targets = lora.alpha or 2.0 * rank, lora.targets or ["all-linear"]
+        return lora.updated({"rank": rank, "alpha": alpha, "targets": targets})
     targets = adapter["target_modules"]
     shape = {
         "rank": adapter["r"],
@@ -109,9 +108,8 @@ def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_toke
         config.trainable_token_indices = {name: list(new_tokens) for name in free} or None
     elif isinstance(config.trainable_token_indices, dict) and config.task_type == "SEQ_CLS":  # it has no output layer
         trained = config.trainable_token_indices.items()
-        config.trainable_token_indices = {key: own for key, own in trained if _matches(names[0], key)} or None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about names and layouts that PEFT corrects itself
+        config.trainable_token_indices = {key: rows for key, rows in trained if _matches(names[0], key)} or None
+    with warnings.catch_warnings(action="ignore"):  # about names and weight layouts that PEFT corrects itself
         wrapper = peft.get_peft_model(network, config)
     for weight in network.parameters():
         if weight.requires_grad:  # PEFT's copies of whole layers have the base's type, and would round what is loaded
@@ -134,9 +132,8 @@ def _matches(layer: str, target: str) -> bool:
 
 def _check_targets(network: Any, targets: list[str]) -> None:
     """PEFT complains only if no target at all matches."""
-    layers = [
-        name for name, m in network.named_modules() if isinstance(m, torch.nn.Linear | Conv1D | torch.nn.Embedding)
-    ]
+    adaptable = torch.nn.Linear | Conv1D | torch.nn.Embedding
+    layers = [name for name, module in network.named_modules() if isinstance(module, adaptable)]
     for target in targets if targets != ["all-linear"] else ():
         if not any(_matches(name, target) for name in layers):
             leaves = {name.rpartition(".")[2] for name in layers}
@@ -152,11 +149,11 @@ def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) 
         saved = {name: tensor for name, tensor in saved.items() if ".score." not in name}
     if network.get_output_embeddings() is None:
         saved = {name: tensor for name, tensor in saved.items() if not re.search(r"\.(lm_head|embed_out)\.", name)}
-    own, whole = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False), wrapper.state_dict()
+    trained, whole = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False), wrapper.state_dict()
     may_be_new = (".score.", ".trainable_tokens_delta") if adds_tokens else (".score.",)
-    if missing := [name for name in own if name not in saved and not any(part in name for part in may_be_new)]:
+    if missing := [name for name in trained if name not in saved and not any(part in name for part in may_be_new)]:
         raise InputError(f"The adapter {path} does not fit its base model: it lacks {missing[0]}.")
-    places = {name.replace(".default", ""): tensor for name, tensor in whole.items()} | own
+    places = {name.replace(".default", ""): tensor for name, tensor in whole.items()} | trained
     for name, tensor in saved.items():
         if name not in places:
             raise InputError(f"The adapter {path} has weights that its base model has no place for: {name}.")
@@ -166,8 +163,9 @@ def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) 
                 f"not {list(places[name].shape)}."
             )
     # Beside a resized embedding, PEFT stores second copies of some trained tensors. They are in neither mapping.
-    changes = {name: tensor for name, tensor in saved.items() if name in whole and name not in own}
-    peft.set_peft_model_state_dict(wrapper, {name: saved.get(name, tensor) for name, tensor in own.items()} | changes)
+    changes = {name: tensor for name, tensor in saved.items() if name in whole and name not in trained}
+    tensors = {name: saved.get(name, tensor) for name, tensor in trained.items()}
+    peft.set_peft_model_state_dict(wrapper, tensors | changes)
     if lost := [name for name, tensor in changes.items() if not torch.equal(whole[name], tensor.to(whole[name]))]:
         raise InputError(
             f"The adapter {path} has its own {lost[0]} and a different output layer, but its base model ties the two. "

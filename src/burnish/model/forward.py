@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,14 +22,12 @@ from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import sent
 
 Backend = Callable[[Tree, torch.device], Attention]
-
-
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """A micro-batch, and what becomes of its results."""
+    """Sequences that run together, and what becomes of its results."""
 
     sequences: Sequence[TokenSequence]
     finish: Callable[[list[TokenResults]], Tensor | None]  # returns the loss, if there is one
@@ -40,7 +38,7 @@ class Model:
     network: Any  # a stock Transformers model
     info: ModelInfo
     hardware: Hardware
-    backend: Backend | None = None  # None takes the plain path
+    backend: Backend | None = None  # None takes the eager fallback
     adapter: Any = None  # PEFT's wrapper of `network`, if an adapter is trained
     starting_adapter: dict[torch.nn.Parameter, Tensor] = field(default_factory=dict)
     base_changes: dict[str, Tensor] = field(default_factory=dict)  # frozen weights that are saved with the adapter
@@ -79,10 +77,6 @@ class Model:
         inputs |= {} if read is None else {"burnish_read": read}
         with self.hardware.autocast():
             return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state.squeeze(0)
-
-    def as_it_started(self) -> Self:
-        """Under LoRA, the reference: the same network with its starting adapter, and no second copy."""
-        return replace(self, stand_ins=self.starting_adapter)
 
     @contextmanager
     def adapter_dropout(self, on: bool) -> Iterator[None]:
@@ -135,7 +129,7 @@ class Model:
         results = [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
         if outputs.values:
             values = self._spread(self._values(hidden), np.concatenate(parents), list(map(len, parents)))
-            results = [replace(result, values=own) for result, own in zip(results, values, strict=True)]
+            results = [replace(result, values=part) for result, part in zip(results, values, strict=True)]
         return results
 
     def _predict(
@@ -190,7 +184,7 @@ class Model:
         return pack([inputs_of(unit, outputs) for unit in units], budget)
 
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
-        """Runs each job, and accumulates its loss's gradient unless gradients are off."""
+        """Runs each micro-batch, and accumulates its loss's gradient unless gradients are off."""
         for micro_batch in micro_batches:
             with self.dropout_of(micro_batch):
                 results = self.run(micro_batch.sequences, outputs)
@@ -203,11 +197,9 @@ class Model:
         self, parts: Sequence[Sequence[TokenSequence]], outputs: Outputs
     ) -> dict[TokenSequence, TokenResults]:
         """Of these micro-batches, without gradients."""
-        results: dict[TokenSequence, TokenResults] = {}
-        self.execute(
-            [MicroBatch(part, lambda found: results.update((r.sequence, r) for r in found)) for part in parts], outputs
-        )
-        return results
+        results: list[TokenResults] = []
+        self.execute([MicroBatch(part, results.extend) for part in parts], outputs)
+        return {result.sequence: result for result in results}
 
     def standing_in(self) -> AbstractContextManager[None]:
         return swapped(self.stand_ins)
@@ -232,12 +224,11 @@ class Model:
     @torch.no_grad()
     def infer_groups(self, groups: Sequence[Group], outputs: Outputs, budget: int) -> list[TokenResults]:
         """Keeps each group that fits in one micro-batch, so that its prompt is computed once."""
-        units = [
-            u for g in groups for u in ([g] if self.cost(g, outputs) <= budget else [[sequence] for sequence in g])
-        ]
-        parts = [
-            [sequence for index in part for sequence in units[index]] for part in self.split(units, budget, outputs)
-        ]
+        units: list[Group] = []
+        for group in groups:
+            units += [group] if self.cost(group, outputs) <= budget else [[sequence] for sequence in group]
+        packed = self.split(units, budget, outputs)
+        parts = [[sequence for index in indices for sequence in units[index]] for indices in packed]
         with self.standing_in(), self.on_device():
             results = self.results_of(parts, outputs)
         return [results[sequence] for group in groups for sequence in group]

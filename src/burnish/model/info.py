@@ -74,25 +74,22 @@ def loading(path: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the hub's, the tokenizers' and safetensors' errors have no common base
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"The model '{path}' has code of its own. Set trust_remote_code=true to run it."
-            ) from error
-        if "gated repo" in str(error):
-            raise InputError(
-                f"The model '{path}' is gated. Accept its terms on the hub, and run: hf auth login"
-            ) from error
-        if "above report" in str(error):  # which `quiet` has hidden
-            raise InputError(f"The model '{path}' does not fit its config.json: {_unconverted(error)}") from error
+        raise InputError(_explained(error, path)) from error
+
+
+def _explained(error: Exception, path: str) -> str:
+    if "trust_remote_code" in str(error):
+        return f"The model '{path}' has code of its own. Set trust_remote_code=true to run it."
+    if "gated repo" in str(error):
+        return f"The model '{path}' is gated. Accept its terms on the hub, and run: hf auth login"
+    if "above report" not in str(error):
         place = "the folder" if Path(path).exists() else "the hub (there is no such folder)"
-        raise InputError(f"Cannot load the model '{path}' from {place}. {summarize(error)}") from error
-
-
-def _unconverted(error: Exception) -> str:
-    """Transformers names the weights that it could not join or split only in its log, and in the raising frame."""
+        return f"Cannot load the model '{path}' from {place}. {summarize(error)}"
+    # Transformers names the weights that it could not join or split only in its hidden log, and in the raising frame.
     reports = (frame.f_locals.get("loading_info") for frame, _ in traceback.walk_tb(error.__traceback__))
     names = sorted({name for report in reports for name in getattr(report, "conversion_errors", ())})
-    return f"the tensors for {names[0] if names else 'a weight'} are incomplete or have other shapes."
+    problem = f"the tensors for {names[0] if names else 'a weight'} are incomplete or have other shapes"
+    return f"The model '{path}' does not fit its config.json: {problem}."
 
 
 def find_file(path: str, name: str) -> str | None:
@@ -131,14 +128,14 @@ def read_model_info(spec: ModelSpec) -> ModelInfo:
     if model_config.is_encoder_decoder:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
     text_config = model_config.get_text_config()
-    own_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
-    tokenizer_path = model_folder(spec.tokenizer) if spec.tokenizer else own_tokenizer
+    model_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
+    tokenizer_path = model_folder(spec.tokenizer) if spec.tokenizer else model_tokenizer
     tokenizer, stored = read_tokenizer(tokenizer_path, trust), text_config.vocab_size
     from_scratch, new_tokens = _starts_from_scratch(spec, path), range(0)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
     else:
-        new_tokens = _grow_vocabulary(spec, text_config, tokenizer, adapter, own_tokenizer)
+        new_tokens = _grow_vocabulary(spec, text_config, tokenizer, adapter, model_tokenizer)
     if spec.heads != "language":
         model_config.num_labels = 1
     if spec.lora:
@@ -182,8 +179,8 @@ def _starts_from_scratch(spec: ModelSpec, path: str) -> bool:
     return from_scratch
 
 
-def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter: Adapter | None, own: str) -> range:
-    """Gives every token a row in the embedding, and returns the new tokens. `own` has the model's own tokenizer."""
+def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter: Adapter | None, folder: str) -> range:
+    """Gives every token a row in the embedding, and returns the new tokens. `folder` has the model's own tokenizer."""
     adapted = adapter.vocabulary(text_config.vocab_size) if adapter else None
     rows, needed = adapted or text_config.vocab_size, len(tokenizer)
     # Gemma 3's text models have their family's image token, and some tokenizer classes make up an unknown token.
@@ -200,7 +197,7 @@ def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter:
     text_config.vocab_size = max(rows, needed)
     if spec.lora and spec.tokenizer and not adapted:  # many embeddings have spare rows, which nothing has trained
         with suppress(InputError):
-            rows = min(rows, len(read_tokenizer(own, spec.trust_remote_code)))
+            rows = min(rows, len(read_tokenizer(folder, spec.trust_remote_code)))
     return range(rows, needed)
 
 
@@ -216,10 +213,8 @@ def _processor_files(path: str) -> dict[str, str]:
 
 
 def _fit_to_tokenizer(text_config: Any, tokenizer: Any) -> None:
-    if text_config.vocab_size < len(tokenizer):
-        logger.info(
-            f"The model's vocabulary grows from {text_config.vocab_size} to the tokenizer's {len(tokenizer)} tokens."
-        )
+    if (rows := text_config.vocab_size) < len(tokenizer):
+        logger.info(f"The model's vocabulary grows from {rows} to the tokenizer's {len(tokenizer)} tokens.")
         text_config.vocab_size = len(tokenizer)
     text_config.bos_token_id, text_config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     # The pad token's embedding gets no gradient, which a token that is also BOS or EOS needs.

@@ -20,8 +20,9 @@ from burnish.model.partition import layers_of
 from burnish.model.patches.elementwise import patch_elementwise_ops
 from burnish.model.patches.fused_layers import fuse_layers
 from burnish.model.patches.gradient_checkpointing import checkpoint_layers
-from burnish.model.patches.probe import choose_path
+from burnish.model.patches.probe import find_backend, reason_in_config
 from burnish.model.spec import ModelSpec
+from burnish.observe.terminal import logger
 
 
 def load_model(
@@ -33,7 +34,8 @@ def load_model(
     narrow = rounded_by_autocast(model.network) if is_reference else None
     settle_weights(model, narrow=narrow)
     if not info.spec.eager:
-        choose_path(model, longest)
+        if reason := reason_in_config(model, longest) or find_backend(model, longest):
+            logger.info(f"This model takes the eager fallback, which is slower, because {reason}.")
         fuse_layers(model)
     save_activation_memory(model)
     if rests_on_host:
@@ -53,7 +55,7 @@ def open_model(info: ModelInfo, hardware: Hardware, resume: Path | None, dtype: 
     network, wrapper, changes = assemble(source, dtype)
     model = Model(network.eval(), info, hardware, adapter=wrapper, base_changes=changes)  # eval(): no dropout
     if not lora:
-        set_trainable(network, info.spec)
+        _set_trainable(network, info.spec)
         return model
     model.starting_adapter = {weight: weight.data.clone() for weight in model.trainable().values()}
     if resume:
@@ -144,7 +146,18 @@ def assemble(info: ModelInfo, dtype: torch.dtype | str) -> tuple[Any, Any, dict[
     return network, wrapper, changes
 
 
-def set_trainable(network: Any, spec: ModelSpec) -> None:
+def skeleton_of(info: ModelInfo) -> Any:
+    """The network and its adapter, with no weights."""
+    with torch.device("meta"), loading(info.path):
+        skeleton = random_network(info)
+        if info.spec.lora:
+            add_adapter(skeleton, info.spec.lora, info.adapter.settings if info.adapter else None)
+        else:
+            _set_trainable(skeleton, info.spec)
+    return skeleton
+
+
+def _set_trainable(network: Any, spec: ModelSpec) -> None:
     network.requires_grad_(spec.trainable)
     if spec.freeze_backbone and spec.trainable:
         network.base_model.requires_grad_(False)

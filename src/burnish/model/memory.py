@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
-
 from burnish.config.layout import Parallel
 from burnish.errors import InputError
-from burnish.model.adapters import add_adapter
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
-from burnish.model.info import ModelInfo, loading
-from burnish.model.loading import set_trainable
-from burnish.model.networks import random_network
+from burnish.model.info import ModelInfo
+from burnish.model.loading import skeleton_of
 from burnish.model.output_layer import KEPT_LOGITS
 from burnish.model.partition import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_eager_fallback
 from burnish.model.patches.probe import reason_in_config
@@ -41,14 +37,7 @@ class MemoryEstimate:
     def of(
         cls, info: ModelInfo, hardware: Hardware, layout: Parallel, *, reference: bool = False, samples: bool = False
     ) -> Self:
-        spec = info.spec
-        with torch.device("meta"):
-            skeleton = random_network(info)
-            if spec.lora:
-                with loading(info.path):
-                    add_adapter(skeleton, spec.lora, info.adapter.settings if info.adapter else None)
-            else:
-                set_trainable(skeleton, spec)
+        spec, skeleton = info.spec, skeleton_of(info)
         check_layout(skeleton, info.path, layout)
         if layout.divides_weights:
             reason = "forward is plain" if spec.eager else None
@@ -72,9 +61,8 @@ class MemoryEstimate:
         activations = per_layer + inputs * layers if spec.gradient_checkpointing else per_layer * layers
         activations += 4 * width * WAVE_PER_STAGE * layout.pipeline * min(2, layout.pipeline - 1)  # what stages send
         cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
-        weights, optimizer, copy, gathered = _state_bytes(
-            count_share(skeleton, layout), spec, hardware, layout, samples
-        )
+        counts = count_share(skeleton, layout)
+        weights, optimizer, copy, gathered = _state_bytes(counts, spec, hardware, layout, samples)
         working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.spec.heads != "score")
         return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
 
@@ -88,7 +76,7 @@ class MemoryEstimate:
         return 0.85 * self.capacity - sum(self.table(0, 0).values())
 
     def micro_tokens(self, longest: int) -> int:
-        """Room for a shared prompt and its answers, if that fits."""
+        """Room for a shared prompt and its completions, if that fits."""
         efficient = _CPU_ACTIVATIONS / self.activations_per_token if self.hardware.device.type == "cpu" else 16384
         wanted = max(min(efficient, 16384), 2 * longest)
         return max(128, int(min(wanted, 0.6 * self._free / self.activations_per_token)))
@@ -105,7 +93,7 @@ class MemoryEstimate:
             "critics and reward models": self.others,
             "runtime and buffers": self.working,
             "activations": micro_tokens * self.activations_per_token,
-            "sampler cache": cache_tokens * self.cache_per_token,
+            "KV cache": cache_tokens * self.cache_per_token,
         }
 
 
@@ -133,13 +121,11 @@ def _state_bytes(
 
 
 def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel) -> int:
-    """On one rank. A model that cannot take the layout is whole there."""
-    with torch.device("meta"):
-        skeleton = random_network(info)
+    """On one rank. A model that cannot take the parallel layout is whole there."""
+    skeleton = skeleton_of(info)
     try:
         check_layout(skeleton, info.path, layout)
     except InputError:
         layout = Parallel()
-    return (
-        count_share(skeleton, layout).total * hardware.dtype.itemsize // (layout.data if layout.shard == "full" else 1)
-    )
+    shards = layout.data if layout.shard == "full" else 1
+    return count_share(skeleton, layout).total * hardware.dtype.itemsize // shards

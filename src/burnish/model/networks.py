@@ -1,4 +1,4 @@
-"""Building the Transformers network that a info describes, with a score head where it asks for one."""
+"""Building the Transformers network that a `ModelInfo` describes, with a score head where it asks for one."""
 
 import copy
 import re

@@ -40,11 +40,9 @@ class OutputLayer:
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each target's log-prob, and each row's entropy or an empty tensor."""
         kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
+        settings, local_targets = (self, temperature, entropy, kept), targets - self.first_token
         with torch.autocast(hidden.device.type, enabled=False):
-            settings = (self, temperature, entropy, kept)
-            return _Tiled.apply(
-                hidden.to(self.dtype), self.linear.weight, self.linear.bias, targets - self.first_token, settings
-            )
+            return _Tiled.apply(hidden.to(self.dtype), self.linear.weight, self.linear.bias, local_targets, settings)
 
 
 def _tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
@@ -99,20 +97,17 @@ class _Tiled(torch.autograd.Function):
         normalizer, ctx.kept = torch.full_like(picked, -torch.inf), {}
         for rows, columns in _tiles(hidden, len(weight)):
             raw = _raw(layer, hidden[rows], columns)
-            pick, own, *mean = _tile_summary(layer, temperature, raw, targets[rows] - columns.start, wants_entropy)
+            pick, tile_lse, *mean = _tile_summary(layer, temperature, raw, targets[rows] - columns.start, wants_entropy)
             picked[rows] += pick
             if wants_entropy:
-                mean_logit[rows].lerp_(mean[0], torch.sigmoid(own - normalizer[rows]))
-            normalizer[rows] = torch.logaddexp(normalizer[rows], own)
+                mean_logit[rows].lerp_(mean[0], torch.sigmoid(tile_lse - normalizer[rows]))
+            normalizer[rows] = torch.logaddexp(normalizer[rows], tile_lse)
             if (room := room - raw.numel()) >= 0:
                 ctx.kept[rows.start, columns.start] = raw
         if layer.ranks:
             picks, means, normalizers = layer.ranks.stack(torch.stack([picked, mean_logit, normalizer])).unbind(1)
-            picked, mean_logit, normalizer = (
-                picks.sum(0),
-                (means * normalizers.softmax(0)).sum(0),
-                normalizers.logsumexp(0),
-            )
+            picked, normalizer = picks.sum(0), normalizers.logsumexp(0)
+            mean_logit = (means * normalizers.softmax(0)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, normalizer, mean_logit)
         ctx.set_materialize_grads(False)
         return picked - normalizer, normalizer - mean_logit if wants_entropy else picked.new_empty(0)

@@ -89,7 +89,7 @@ def check_layout(network: Any, path: str, settings: Parallel) -> None:
 def refuse_eager_fallback(path: str, reason: str | None) -> None:
     if reason:
         raise InputError(
-            f"parallel: {path} takes the plain path, because {reason}. "
+            f"parallel: {path} takes the eager fallback, because {reason}. "
             "Use only parallel.data, with shard none or optimizer."
         )
 
@@ -111,11 +111,11 @@ def count_share(network: Any, settings: Parallel) -> Counts:
     embedding, output = network.get_input_embeddings(), network.get_output_embeddings()
     if settings.pipeline > 1 and output is not None and output.weight is not embedding.weight:
         ends = [weight for weight in ends if weight is not output.weight]  # no stage has both
-    own = layers[: len(stage_layers(len(layers), settings.pipeline, 0))]
-    weights = [*ends, *(weight for layer in own for weight in layer.parameters())]
+    held = layers[: len(stage_layers(len(layers), settings.pipeline, 0))]
+    weights = [*ends, *(weight for layer in held for weight in layer.parameters())]
 
     def count(some: list[nn.Parameter]) -> int:
         return sum(weight.numel() // (settings.tensor if weight in dims else 1) for weight in some)
 
     total, trained = count(weights), count([weight for weight in weights if weight.requires_grad])
-    return Counts(total, trained, count(ends), (total - count(ends)) // max(1, len(own)))
+    return Counts(total, trained, count(ends), (total - count(ends)) // max(1, len(held)))

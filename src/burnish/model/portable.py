@@ -16,7 +16,7 @@ _NEOX_ROPE_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "ro
 
 def make_portable(folder: Path) -> None:
     """Only adds or renames keys in ways that Transformers 5 reads as before."""
-    for name, rewrite in (("config.json", _restate_config), ("tokenizer_config.json", _restate_tokenizer)):
+    for name, rewrite in (("config.json", _backport_config), ("tokenizer_config.json", _backport_tokenizer)):
         if (file := folder / name).is_file():
             settings = json.loads(file.read_text(encoding="utf-8-sig"))
             rewrite(settings, folder)
@@ -40,11 +40,11 @@ def os_errors(folder: Path) -> Iterator[None]:
         raise
 
 
-def _restate_config(config: dict[str, Any], folder: Path) -> None:
+def _backport_config(config: dict[str, Any], folder: Path) -> None:
     """Transformers 4 ignores `rope_parameters` and other new names, and would take its defaults."""
     for part in config.values():
         if isinstance(part, dict) and "rope_parameters" in part:
-            _restate_config(part, folder)
+            _backport_config(part, folder)
     rope, kind = config.get("rope_parameters") or {}, config.get("model_type", "")
     if kind.startswith("qwen3") and "num_local_experts" in config:
         config["num_experts"] = config.pop("num_local_experts")
@@ -64,7 +64,7 @@ def _restate_config(config: dict[str, Any], folder: Path) -> None:
     config["rope_scaling"] = None if scaling.get("rope_type") == "default" else scaling
 
 
-def _restate_tokenizer(settings: dict[str, Any], folder: Path) -> None:
+def _backport_tokenizer(settings: dict[str, Any], folder: Path) -> None:
     kind = settings.get("tokenizer_class")
     # With this key, Transformers 4's Llama class wants SentencePiece's file, which is no longer saved.
     if kind == "LlamaTokenizer" and settings.get("add_prefix_space") is not None:

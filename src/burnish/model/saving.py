@@ -27,15 +27,13 @@ def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | Non
 
 def save_network(network: Any, info: ModelInfo, folder: Path) -> None:
     # Transformers loads generation settings that it then refuses to save. They are the user's, so they are kept.
-    settings = network.generation_config if network.can_generate() else None
+    settings = getattr(network, "generation_config", None)
+    network.generation_config = settings and transformers.GenerationConfig()
     try:
-        if settings:
-            network.generation_config = transformers.GenerationConfig()
         with quiet():
             network.save_pretrained(folder)
     finally:
-        if settings:
-            network.generation_config = settings
+        network.generation_config = settings
     save_beside_weights(network, info, folder)
 
 
@@ -52,7 +50,7 @@ def save_beside_weights(network: Any, info: ModelInfo, folder: Path) -> None:
 
 def save_generation_config(settings: Any, eos_ids: frozenset[int], folder: Path) -> None:
     settings = copy.deepcopy(settings)
-    own = [token for token in as_list(settings.eos_token_id) if token in eos_ids]
-    if added := sorted(eos_ids - set(own)):
-        settings.eos_token_id, settings._from_model_config = own + added, False
+    declared = [token for token in as_list(settings.eos_token_id) if token in eos_ids]
+    if added := sorted(eos_ids - set(declared)):
+        settings.eos_token_id, settings._from_model_config = declared + added, False
     settings.to_json_file(folder / "generation_config.json", use_diff=True)

@@ -27,7 +27,7 @@ def whiten(parts: list[Tensor]) -> list[Tensor]:
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """One answer's advantages and returns. `values` are of the states before its tokens; the last state's is 0."""
+    """One completion's advantages and returns. `values` are of the states before its tokens; the last state's is 0."""
     deltas = rewards.double() + gamma * pad(values.double()[1:], (0, 1)) - values
     backwards = accumulate(reversed(deltas.tolist()), lambda later, delta: delta + gamma * lam * later)
     estimates = values.new_tensor(list(backwards)).flip(0)
@@ -45,12 +45,8 @@ def overlength(length: int, limit: int, buffer: int | None) -> float:
 
 
 def _center(rewards: Tensor, scale: bool, epsilon: float) -> Tensor:
-    if is_flat(rewards):  # a mean of equal numbers can round, and scaling would blow that up
+    if (rewards == rewards[:1]).all():  # a mean of equal numbers can round, and scaling would blow that up
         return torch.zeros(len(rewards))
     rewards = rewards.double()
     centered = rewards - rewards.mean()
     return (centered / (rewards.std() + epsilon) if scale else centered).float()
-
-
-def is_flat(rewards: Tensor) -> bool:
-    return bool((rewards == rewards[:1]).all())

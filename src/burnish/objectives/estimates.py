@@ -14,13 +14,11 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
     """For the mean, at 95%: Wilson's if every value is 0 or 1, else the normal one."""
-    if (count := len(values)) < 2:
-        return None
-    mean = statistics.fmean(values)
-    if set(values) <= {0, 1}:
-        centre, spread = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
-        return (centre - spread) / (1 + _Z**2 / count), (centre + spread) / (1 + _Z**2 / count)
-    return normal_interval(values)
+    if len(values) < 2 or not set(values) <= {0, 1}:
+        return normal_interval(values)
+    mean, count = statistics.fmean(values), len(values)
+    centre, spread = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
+    return (centre - spread) / (1 + _Z**2 / count), (centre + spread) / (1 + _Z**2 / count)
 
 
 def normal_interval(values: Sequence[float]) -> tuple[float, float] | None:

@@ -3,7 +3,7 @@
 _OPTIMIZER = ("lr", "grad_norm", "loss_scale")
 LOOP_METRICS = frozenset(
     {"step", "seconds", "skipped", "tokens", "computed_tokens", "records", "data"}
-    | {learner + name for learner in ("", "critic_", "cost_critic_") for name in _OPTIMIZER}
+    | {prefix + name for prefix in ("", "critic_", "cost_critic_") for name in _OPTIMIZER}
 )
 _SAMPLING_METRICS = frozenset(
     {"reward", "reward_low", "reward_high", "cost", "unsafe", "no_answer", "timed_out", "failed", "resampled"}

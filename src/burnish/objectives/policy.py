@@ -56,10 +56,10 @@ def _average(per_token: Tensor, weight: float, results: list[TokenResults], sett
 
 def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens: int) -> dict[str, Term]:
     logprobs = torch.cat([result.logprobs for result in results])
-    # A round that feeds one step is on-policy: the old log-probs are these.
+    # A rollout batch that feeds one step is on-policy: the old log-probs are these.
     old = _attached(results, "old_logprobs") if "old_logprobs" in results[0].sequence.attached else logprobs.detach()
     log_ratio, advantages = logprobs - old, _attached(results, "advantages")
-    if settings.ratio == "sequence":  # its value is the answer's mean, and its gradient each token's own
+    if settings.ratio == "sequence":  # its value is the completion's mean, and its gradient each token's own
         means = [part.mean().expand(len(part)) for part in log_ratio.detach().split(_lengths(results))]
         log_ratio = torch.cat(means) + (logprobs - logprobs.detach())
     stale = results[0].sequence.stale

@@ -52,7 +52,7 @@ def _pair_losses(scores: Tensor, signs: Tensor | None) -> list[Tensor]:
 
 
 def _compared_scores(first: TokenResults, second: TokenResults) -> Tensor:
-    """From the first token that differs to the later end. Past its end, the shorter answer holds its last score."""
+    """From the first token that differs to the later end. Past its end, the shorter completion holds its last score."""
     start = shared_length(first.sequence.ids, second.sequence.ids)
     span = torch.arange(start, max(len(first.scores), len(second.scores)), device=first.scores.device)
     return torch.stack([result.scores[span.clamp(max=len(result.scores) - 1)] for result in (first, second)])
@@ -77,16 +77,13 @@ class Normalizer:
             self.variance = self.momentum * self.variance + (1 - self.momentum) * variance
         elif self.kind == "running":
             shift = mean - self.mean
-            self.variance = (
-                self.variance * self.count + variance * size + shift**2 * self.count * size / total
-            ) / total
+            squares = self.variance * self.count + variance * size + shift**2 * self.count * size / total
+            self.variance = squares / total
             self.mean += shift * size / total
         self.count = total
 
     def apply(self, score: Any, *, center: bool) -> Any:
-        """A cost is not centred, since its sign says whether the answer is safe."""
-        return (
-            score
-            if self.kind == "none" or not self.applies
-            else (score - self.mean * center) / (self.variance**0.5 + 1e-8)
-        )
+        """A cost is not centred, since its sign says whether the completion is safe."""
+        if self.kind == "none" or not self.applies:
+            return score
+        return (score - self.mean * center) / (self.variance**0.5 + 1e-8)

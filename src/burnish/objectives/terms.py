@@ -72,9 +72,8 @@ def count_units(groups: Iterable[Group], *, ranked: bool = False) -> Counter[str
         counts.update({"token": tokens, f"token/{group[0].source}": tokens, "sequence": len(group), "group": 1})
         if ranked:
             top = max(sequence.score for sequence in group)
-            counts.update(
-                pair=len(ordered_pairs(group)), best_token=sum(s.num_trained for s in group if s.score == top)
-            )
+            counts["pair"] += len(ordered_pairs(group))
+            counts["best_token"] += sum(sequence.num_trained for sequence in group if sequence.score == top)
     return counts
 
 

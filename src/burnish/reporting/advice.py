@@ -117,7 +117,7 @@ def memory_advice(config: Config, table: dict[str, int]) -> str:
         "activations": f"{fewer}, a lower max_length, or parallel.tensor with parallel.sequence"
         if config.recompute
         else f"recompute=true or {fewer}",
-        "sampler cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
+        "KV cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
     }
     largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
     return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)

@@ -12,8 +12,7 @@ from burnish.config.rewards import RewardPart
 from burnish.config.sections import Rollout
 from burnish.data.template import Template
 from burnish.engine.loading import load_model
-from burnish.model.allocator import settle_heap
-from burnish.model.hardware import Hardware, choose_hardware
+from burnish.model.hardware import Hardware, choose_hardware, settle_heap
 from burnish.model.info import ModelInfo, read_model_info
 from burnish.model.memory import MemoryEstimate
 from burnish.model.networks import stored_buffers

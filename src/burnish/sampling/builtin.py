@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,18 +22,10 @@ from burnish.sampling.kv_cache import KVCache
 from burnish.sampling.samples import Sample, SamplingParams
 from burnish.sampling.weights import prepared_weights
 
-# Bounds the logits, at rows x vocabulary, where the cache alone would allow more rows.
+# Bounds the logits, at rows x vocabulary, where the KV cache alone would allow more rows.
 _MOST_ROWS = {"cpu": 128, "cuda": 1024}
-_MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the cache budget does not cover
+_MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the KV cache budget does not cover
 _STEPS_AHEAD = 16  # that a GPU takes before the host reads the tokens. What follows a sample's end is dropped.
-
-
-class Decoder(Protocol):
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
-        """The final hidden state of one new token per row. Its keys and values are stored at `slots`."""
-
-    def project(self, states: Tensor) -> Tensor:
-        """Through the output layer's weights."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +33,14 @@ class StockDecoder:
     model: Model
 
     def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
+        """The final hidden state of one new token per row. Its keys and values are stored at `slots`."""
         return self.model.hidden_states(ids, positions, cache.decoding(slots, positions))
 
     def project(self, states: Tensor) -> Tensor:
         return self.model.project(states)
+
+
+Decoder = StockDecoder | CompiledDecoder
 
 
 class TreeSampler:
@@ -56,6 +51,8 @@ class TreeSampler:
         # A graph cannot hold the hooks and streams with which ranks exchange the parts of divided weights.
         graphed = self.on_device and not getattr(model, "sharding", None) and mesh_of(model).tensor.size == 1
         self.recorder = Recorder(model.hardware.device) if graphed else None
+        if self.on_device and not graphed:
+            logger.info("Sampling without CUDA graphs, which is slower, because parallel splits the model.")
         if self.on_device and (reason := self._probe_device()):
             self.on_device, self.recorder = False, None
             logger.info(f"Sampling without CUDA graphs and the attention kernel, which is slower, because {reason}.")
@@ -99,14 +96,14 @@ class TreeSampler:
         except Exception as error:  # compilers raise anything
             return f"decoding raised {summarize(error)}"
         self.recorder = decoder.recorder
-        gaps = [(own - other).norm() / other.norm() for own, other in zip(actual, expected, strict=True)]
+        gaps = [(found - other).norm() / other.norm() for found, other in zip(actual, expected, strict=True)]
         gap, allowed = float(torch.stack(gaps).max()), 2e-3 if model.hardware.dtype == torch.float32 else 0.05
         return None if gap < allowed else f"their results differ from the model's own by {gap:.2g}"
 
     @torch.inference_mode()
     def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         decoder: Decoder = CompiledDecoder(self.model) if self.compiled else StockDecoder(self.model)
-        # Prompts take at most half of the cache at a time, so that answers have the rest.
+        # Prompts take at most half of the KV cache at a time, so that completions have the rest.
         waves = pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS))
         with nullcontext() if self.compiled else prepared_weights(self.model):
             for wave in waves:
@@ -146,7 +143,7 @@ class TreeSampler:
     def _finish_on_device(
         self, samples: list[Sample], params: SamplingParams, cache: KVCache, prompt_states: Tensor
     ) -> None:
-        """A sample keeps its row of the cache until it ends, and the host reads several steps' tokens at a time."""
+        """A sample keeps its row of the KV cache until it ends, and the host reads several steps' tokens at a time."""
         model, decoder = self.model, GraphDecoder(self.model, cache, self.recorder)
         leaves = {sample: int(path[-1]) for sample, path in zip(samples, cache.tree.paths, strict=True)}
         paths = {leaves[sample]: index for index, sample in enumerate(samples)}  # one for each distinct prompt
@@ -183,7 +180,7 @@ class TreeSampler:
 
 
 def _release_finished(running: list[tuple[Sample, Indices]], cache: KVCache) -> bool:
-    """Moves the last rows into the gaps, so that the running ones stay a slice of the cache."""
+    """Moves the last rows into the gaps, so that the running ones stay a slice of the KV cache."""
     finished = [row for row, (sample, _) in enumerate(running) if sample.finished]
     for row in reversed(finished):
         last = running.pop()

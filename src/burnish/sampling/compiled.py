@@ -1,6 +1,6 @@
-"""Builds decode.c for this processor, and hands it a model's weights and the sampler's cache.
+"""Builds decode.c for this processor, and hands it a model's weights and the sampler's KV cache.
 
-It restates model code, so the sampler uses it only after it has matched the model's own.
+It rewrites model code, so the sampler uses it only after it has matched the model's own.
 """
 
 from ctypes import byref, c_double, c_int64, c_void_p
@@ -89,14 +89,14 @@ class CompiledDecoder:
         )
 
     def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
-        """The final hidden state of one new token for each of the cache's seated rows."""
+        """The final hidden state of one new token for each of the KV cache's seated rows."""
         if cache is not self._cache:
             self._point_at(cache)
         first, rows, states = self._layers[0], len(ids), self._backbone.embed_tokens(ids)
         cos, sin = (part[0].contiguous() for part in self._backbone.rotary_emb(states, positions[None]))
         tiles = _to_tiles(states)
-        buffers = [torch.zeros(len(tiles) * _LANES, own.inputs) for own in (first.query, first.output, first.down)]
-        buffers += [torch.empty(rows, own.outputs) for own in (first.query, first.key, first.value)]
+        buffers = [torch.zeros(len(tiles) * _LANES, proj.inputs) for proj in (first.query, first.output, first.down)]
+        buffers += [torch.empty(rows, proj.outputs) for proj in (first.query, first.key, first.value)]
         tensors = (slots.contiguous(), positions.contiguous(), cache.paths, cos, sin, tiles, *buffers)
         sizes = (rows, cache.layers[0].prompt_keys.shape[1], cache.layers[0].keys.shape[2], cache.paths.shape[1])
         step = _Step(*sizes, *(tensor.data_ptr() for tensor in tensors))

@@ -52,8 +52,8 @@ def choose(
 def append_all(samples: Sequence[Sample], steps: Sequence[Drawn], params: SamplingParams) -> None:
     """With one wait for the device."""
     tokens, logprobs = torch.stack([torch.stack(part, 1).double() for part in zip(*steps, strict=True)]).tolist()
-    for sample, *own in zip(samples, tokens, logprobs, strict=True):
-        for token, logprob in zip(*own, strict=True):
+    for sample, *drawn in zip(samples, tokens, logprobs, strict=True):
+        for token, logprob in zip(*drawn, strict=True):
             if not sample.finished:
                 params.append(sample, int(token), _finite(logprob))
 
@@ -102,7 +102,7 @@ def _from_blocks(
 
 
 def _penalize(logits: Tensor, samples: Sequence[Sample], ahead: Sequence[Drawn], penalty: float) -> Tensor:
-    """Lowers every token of the prompt and of the answer so far, as Transformers and vLLM do."""
+    """Lowers every token of the prompt and of the completion so far, as Transformers and vLLM do."""
     seen = np.empty((len(samples), max(len(s.prompt) + len(s.ids) for s in samples)), np.int64)
     for row, sample in zip(seen, samples, strict=True):
         row[:] = sample.prompt[0]  # repeating a token changes nothing

@@ -1,4 +1,4 @@
-"""The plain path's sampler: the model's own `generate` and cache, with our draw."""
+"""The eager fallback's sampler: the model's own `generate` and KV cache, with our draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class EagerSampler:
 
     def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
         network = self.model.network
-        own, network.generation_config = network.generation_config, GenerationConfig()  # nothing may leak in
+        original, network.generation_config = network.generation_config, GenerationConfig()  # nothing may leak in
         try:
             # Prompts of one length need no padding, which some of these models cannot mask.
             for length, group in groupby(sorted(samples, key=lambda s: len(s.prompt)), lambda s: len(s.prompt)):
@@ -29,7 +29,7 @@ class EagerSampler:
                 for start in range(0, len(alike), rows):
                     self._finish(alike[start : start + rows], params)
         finally:
-            network.generation_config = own
+            network.generation_config = original
 
     def _finish(self, samples: list[Sample], params: SamplingParams) -> None:
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class EagerSampler:
             return torch.full((len(ids),), all(sample.finished for sample in samples), device=ids.device)
 
         prompts = torch.stack([self.model.tensor(sample.prompt) for sample in samples])
-        # Sampling needs no balancing loss, and Transformers 5.17 fails to compute one beside a cache.
+        # Sampling needs no balancing loss, and Transformers 5.17 fails to compute one beside a KV cache.
         routed = getattr(self.model.network.config, "output_router_logits", False)
         with self.model.hardware.autocast():
             self.model.network.generate(

@@ -81,12 +81,12 @@ class Row(NamedTuple):
     token: int
     slot: int  # how many tokens of the completion come before it
     position: int
-    home: int  # its row in the cache
+    home: int  # its row in the KV cache
     path: int  # of its prompt, among the tree's. Rows with the same one read the prompt together.
 
 
 class GraphDecoder:
-    """The model's layers on fixed buffers. Its graphs hold addresses, so it serves one cache in one rollout."""
+    """The model's layers on fixed buffers. Its graphs hold addresses, so it serves one KV cache in one rollout."""
 
     def __init__(self, model: Model, cache: KVCache, recorder: Recorder | None) -> None:
         self._model, self._cache, device = model, cache, model.hardware.device
@@ -121,7 +121,7 @@ class GraphDecoder:
         return self._replays.get(rows, step)()[: self._rows]
 
     def _step(self, rows: int) -> Tensor:
-        """Reads nothing that changes but the buffers and the cache. Running it twice stores the same keys twice."""
+        """Reads nothing that changes but the buffers and the KV cache. Running it twice stores the same keys twice."""
         from burnish.sampling import paged  # Triton comes only with PyTorch's builds for GPUs
 
         table, layers = self._table[:rows], iter(self._cache.layers)

@@ -1,4 +1,4 @@
-"""The sampler's keys and values: prompts once, as a tree, and one row per running sample for its answer."""
+"""The sampler's keys and values: prompts once, as a tree, and one row per running sample for its completion."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from burnish.objectives.transfer import sent
 # Neighbouring rows attend together to the union of their prompts. More rows mean fewer calls and more masked work.
 _ROWS_PER_CALL = {"cpu": 32, "cuda": 128}
 
-_Biases = tuple[Tensor, Tensor]  # added to the scores on the prompts, and on each row's answer
+_Biases = tuple[Tensor, Tensor]  # added to the scores on the prompts, and on each row's completion
 _Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tensor]]  # the output and its log weight
 
 
@@ -46,15 +46,14 @@ class KVCache:
         self.paths = torch.empty(0, 0, dtype=torch.int64)  # [rows, depth]: where in the tree each row's prompt is
         self._seated: Sequence[Indices] = ()
         self._spans: list[_Span] = []
-        self.width = 1  # the longest running answer. The sampler sets it, since reading it from the slots would wait.
+        self.width = 1  # the longest running completion. The sampler sets it, since reading the slots would wait.
 
     def filling(self, attention: Attention) -> Attention:
         """Wraps the tree's attention to keep each layer's keys and values."""
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            keys, values = (
-                part.new_zeros(self.rows, len(part), self.new_tokens, part.shape[-1]) for part in (key, value)
-            )
+            shape = self.rows, len(key), self.new_tokens
+            keys, values = key.new_zeros(*shape, key.shape[-1]), value.new_zeros(*shape, value.shape[-1])
             self.layers.append(LayerKVCache(key.contiguous(), value.contiguous(), keys, values, scoring))
             return attention(query, key, value, scoring)
 
@@ -91,8 +90,8 @@ class KVCache:
         def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
             prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
             hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
-            on_prompt, on_answer = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
-            return on_prompt.repeat(repeats, 1), on_answer[:, None, None]
+            on_prompt, on_completion = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
+            return on_prompt.repeat(repeats, 1), on_completion[:, None, None]
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = self.layers[next(layers)]
@@ -114,17 +113,17 @@ class KVCache:
 def _attend(
     query: Tensor, layer: LayerKVCache, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
 ) -> Tensor:
-    """All rows attend to the prompts in one call and each to its own answer in another. The two merge by weight."""
+    """All rows attend to the prompts in one call and each to its own completion in another. The two merge by weight."""
     heads, rows, dim = query.shape
     shared = query.reshape(1, len(layer.prompt_keys), -1, dim)
-    own = shared.view(shared.shape[1], -1, rows, dim).permute(2, 0, 1, 3)
+    by_row = shared.view(shared.shape[1], -1, rows, dim).permute(2, 0, 1, 3)
     prompt = (layer.prompt_keys[None, :, span.tokens], layer.prompt_values[None, :, span.tokens])
-    answer = (layer.keys[span.rows, :, :width], layer.values[span.rows, :, :width])
+    completion = (layer.keys[span.rows, :, :width], layer.values[span.rows, :, :width])
     from_prompt, prompt_weight = kernel(shared, *prompt, biases[0], scoring)
-    from_answer, answer_weight = kernel(own, *answer, biases[1], scoring)
-    shape = own.shape[1:3]
-    share = torch.sigmoid(prompt_weight.view(*shape, rows).permute(2, 0, 1) - answer_weight)[..., None]
-    merged = from_answer.lerp(from_prompt.view(*shape, rows, -1).permute(2, 0, 1, 3), share.to(query.dtype))
+    from_completion, completion_weight = kernel(by_row, *completion, biases[1], scoring)
+    shape = by_row.shape[1:3]
+    share = torch.sigmoid(prompt_weight.view(*shape, rows).permute(2, 0, 1) - completion_weight)[..., None]
+    merged = from_completion.lerp(from_prompt.view(*shape, rows, -1).permute(2, 0, 1, 3), share.to(query.dtype))
     return merged.reshape(rows, heads, -1).transpose(0, 1)
 
 

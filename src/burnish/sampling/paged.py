@@ -143,22 +143,22 @@ def _merge(
     PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_PARTS: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    own, key_head, key_heads = row * tl.num_programs(1) + head, head // SHARED, tl.num_programs(1) // SHARED
+    member, key_head, key_heads = row * tl.num_programs(1) + head, head // SHARED, tl.num_programs(1) // SHARED
     dims, value_dims, some = tl.arange(0, PADDED_DIM), tl.arange(0, PADDED_VALUE_DIM), tl.arange(0, PADDED_PARTS)
-    own_query = tl.load(query + own * DIM + dims, dims < DIM, 0.0)
+    new_query = tl.load(query + member * DIM + dims, dims < DIM, 0.0)
     new_key = tl.load(key + (row * key_heads + key_head) * DIM + dims, dims < DIM, 0.0)
     value += key_head * head_stride + row * row_stride
     new_value = tl.load(value + value_dims * dim_stride, value_dims < VALUE_DIM, 0.0)
-    scores = tl.load(log_weights + own * part_count + some, some < part_count, float("-inf"))
-    mixtures = _load(parts, own * part_count + some, some < part_count, VALUE_DIM, PADDED_VALUE_DIM)
+    scores = tl.load(log_weights + member * part_count + some, some < part_count, float("-inf"))
+    mixtures = _load(parts, member * part_count + some, some < part_count, VALUE_DIM, PADDED_VALUE_DIM)
     slot, position, home = tl.load(table + 4 * row), tl.load(table + 4 * row + 1), tl.load(table + 4 * row + 2)
 
-    new_score = _capped(tl.sum(own_query.to(tl.float32) * new_key.to(tl.float32)) * scale, CAP)
+    new_score = _capped(tl.sum(new_query.to(tl.float32) * new_key.to(tl.float32)) * scale, CAP)
     top = tl.maximum(tl.max(scores), new_score)
     weights, new_weight = tl.exp(scores - top), tl.exp(new_score - top)
     mixed = tl.sum(weights[:, None] * mixtures, 0) + new_weight * new_value.to(tl.float32)
     mixed /= tl.sum(weights) + new_weight
-    tl.store(output + own * VALUE_DIM + value_dims, mixed.to(output.dtype.element_ty), value_dims < VALUE_DIM)
+    tl.store(output + member * VALUE_DIM + value_dims, mixed.to(output.dtype.element_ty), value_dims < VALUE_DIM)
 
     place, stores = (home * key_heads + key_head) * new_tokens + slot, (position > 0) & (head % SHARED == 0)
     tl.store(keys + place * DIM + dims, new_key, stores & (dims < DIM))

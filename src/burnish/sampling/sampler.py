@@ -1,5 +1,6 @@
 """From prompts to completions, whichever backend draws the tokens."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,22 +12,21 @@ from burnish.data.template import Template
 from burnish.model.forward import Model
 from burnish.parallel.model import mesh_of
 from burnish.sampling.builtin import TreeSampler
-from burnish.sampling.dummy import DummySampler
 from burnish.sampling.eager import EagerSampler
-from burnish.sampling.samples import Sample, SamplerBackend, SamplingParams
+from burnish.sampling.samples import Sample, SamplingParams
 
 
 class Sampler:
     """Reads the model's weights as they are at each call."""
 
     def __init__(self, model: Model, template: Template, cache_tokens: int, engine: str = "builtin") -> None:
-        def build() -> SamplerBackend:
+        def build() -> TreeSampler | EagerSampler:
             if model.backend:
                 return TreeSampler(model, model.backend, cache_tokens)
             return EagerSampler(model, cache_tokens)
 
         self._model, self._max_length, self.template, self.mesh = model, model.info.max_length, template, mesh_of(model)
-        self._backend = DummySampler(model.info.vocabulary) if engine == "dummy" else model.gathered(build)
+        self._backend = self._fill_at_random if engine == "dummy" else model.gathered(build)
 
     def generate(
         self, prompts: Sequence[Ids], settings: Rollout, seed: tuple[int, ...], first_place: int = 0
@@ -51,6 +51,15 @@ class Sampler:
             return list(share)
 
         return self._model.gathered(lambda: self.mesh.data.spread(samples, finish))
+
+    def _fill_at_random(self, samples: Sequence[Sample], params: SamplingParams) -> None:
+        """The dummy backend: completions of full length, to profile the trainer without waiting for a sampler."""
+        vocabulary = self._model.info.vocabulary
+        for sample in samples:
+            # Their first tokens differ, so that the tree shares nothing of them.
+            rest = sample.random.integers(vocabulary, size=sample.limit - 1).tolist()
+            sample.ids, sample.finished = [sample.number % vocabulary, *rest], True
+            sample.logprobs = [-math.log(vocabulary)] * sample.limit
 
     def _text(self, sample: Sample, params: SamplingParams) -> str:
         """With the special tokens that carry meaning, such as <think>, and without those that only frame a text."""

@@ -1,8 +1,7 @@
 """What a sampler is asked for and what it returns, whichever engine draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -59,8 +58,3 @@ class SamplingParams:
         """The last token may run past the stop string. The text ends with the stop string itself."""
         ends = [text.rindex(stop) + len(stop) for stop in self.settings.stop if stop in text]
         return text[: max(ends)] if ends else text
-
-
-class SamplerBackend(Protocol):
-    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
-        """Finishes every sample with the policy's current weights."""

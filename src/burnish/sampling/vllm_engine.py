@@ -15,17 +15,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.config.sections import Rollout
 from burnish.data.template import Template
 from burnish.errors import InputError, SamplingError
-from burnish.model.adapters import add_adapter
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
-from burnish.model.networks import random_network
+from burnish.model.loading import skeleton_of
 from burnish.model.token_rows import end_names
 from burnish.parallel.mesh import Mesh
 from burnish.sampling import vllm_process, weight_sync
@@ -44,9 +42,8 @@ def check_vllm(rollout: Rollout, info: ModelInfo, longest: int, *, runs_here: bo
             f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
         )
     tensors = info.adapter.shapes if info.adapter else {}
-    others = [
-        name for name in tensors if not name.endswith(("lora_A.weight", "lora_B.weight")) and ".score." not in name
-    ]
+    low_rank = ("lora_A.weight", "lora_B.weight")
+    others = [name for name in tensors if not name.endswith(low_rank) and ".score." not in name]
     if info.spec.lora and (info.new_tokens or others):
         raise InputError(
             f"rollout.engine: vLLM takes only an adapter's low-rank matrices, and this one also has "
@@ -101,29 +98,19 @@ class _VllmSampler(Sampler):
     def _finish(self, samples: list[Sample], params: SamplingParams) -> list[Sample]:
         rollout = params.settings
         # Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits.
-        shared = {
-            "n": 1,
-            "temperature": float(rollout.temperature > 0),
-            "top_p": rollout.top_p,
-            "top_k": rollout.top_k,
-            "min_p": 0,
-        }
+        shared = {"n": 1, "temperature": float(rollout.temperature > 0), "logprobs": 0, "skip_special_tokens": False}
+        shared |= {"top_p": rollout.top_p, "top_k": rollout.top_k, "min_p": 0}
         shared |= {"repetition_penalty": rollout.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
-        ends = {
-            "ignore_eos": True,
-            "stop_token_ids": sorted(params.eos_ids),
-            "stop": rollout.stop,
-            "detokenize": bool(rollout.stop),
-        }
+        stop_tokens = {"ignore_eos": True, "stop_token_ids": sorted(params.eos_ids)}
+        stop_texts = {"stop": rollout.stop, "detokenize": bool(rollout.stop)}
         settings = [
-            {**shared, **ends, "logprobs": 0, "skip_special_tokens": False, "seed": int(sample.random.integers(2**62))}
+            {**shared, **stop_tokens, **stop_texts, "seed": int(sample.random.integers(2**62))}
             | {"max_tokens": sample.limit, "min_tokens": min(rollout.min_new_tokens, sample.limit)}
             for sample in samples
         ]
-        answers = self._process.call(
-            "sample", [s.prompt.tolist() for s in samples], settings, rollout.temperature or 1.0
-        )
-        for sample, tokens in zip(samples, answers, strict=True):
+        prompts = [sample.prompt.tolist() for sample in samples]
+        completions = self._process.call("sample", prompts, settings, rollout.temperature or 1.0)
+        for sample, tokens in zip(samples, completions, strict=True):
             for token, logprob in tokens:
                 if not sample.finished:
                     params.append(sample, token, logprob)
@@ -142,10 +129,7 @@ class VllmEngine:
         self._loads = self._rank = 0
         self._received: dict[str, int] = {}  # each tensor's checksum as it came
         self._written: dict[str, tuple[int, int]] = {}  # and as vLLM should hold it, with its size
-        with torch.device("meta"):
-            self._skeleton = random_network(info)
-            if info.spec.lora:
-                add_adapter(self._skeleton, info.spec.lora, info.adapter.settings if info.adapter else None)
+        self._skeleton = skeleton_of(info)
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         self._loads += 1
@@ -170,11 +154,8 @@ class VllmEngine:
             for name, tensor in bucket.items():
                 self._record(name, tensor, tensor)
             named = revert_weight_conversion(self._skeleton, bucket)  # as a checkpoint has them
-            save_file(
-                {name: tensor.contiguous() for name, tensor in named.items()},
-                folder / f"model-{index}.safetensors",
-                {"format": "pt"},
-            )
+            tensors = {name: tensor.contiguous() for name, tensor in named.items()}
+            save_file(tensors, folder / f"model-{index}.safetensors", {"format": "pt"})
         config = copy.deepcopy(self._info.config)
         config.architectures = [type(self._skeleton).__name__]
         tied = not all(f"{end}.weight" in self._written for end in end_names(self._skeleton))
@@ -211,10 +192,8 @@ class VllmEngine:
             share = rollout.gpu_share or (0.4 if self._shares_gpu else 0.85)
             options |= {"gpu_memory_utilization": share, "enable_sleep_mode": self._shares_gpu}
         if self._info.spec.lora:
-            options |= {
-                "enable_lora": True,
-                "max_lora_rank": next((r for r in _LORA_RANKS if r >= self._rank), 512),
-            }
+            most_rank = next((rank for rank in _LORA_RANKS if rank >= self._rank), _LORA_RANKS[-1])
+            options |= {"enable_lora": True, "max_lora_rank": most_rank}
         return options
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:

@@ -40,18 +40,15 @@ class Extension:
         self.reload_weights(weights_path=folder)
         embeddings = [module.weight for module in modules if type(module).__name__ == "VocabParallelEmbedding"]
         for module in modules:
-            if type(module).__name__ == "ParallelLMHead" and any(module.weight is own for own in embeddings):
+            if type(module).__name__ == "ParallelLMHead" and any(module.weight is table for table in embeddings):
                 module.quant_method.process_weights_after_loading(module)
 
     def burnish_checksums(self, names: list[str], dtype: str) -> dict[str, tuple[int, int]]:
         """The sum of the bits and the size of each tensor that vLLM has not fused or packed away."""
         model = self.model_runner.get_model()
         held = dict(model.named_parameters()) | dict(model.named_buffers())
-        return {
-            name: (checksum(held[name], dtype), held[name].numel())
-            for name in names
-            if name in held and held[name].numel()
-        }
+        present = [name for name in names if name in held and held[name].numel()]
+        return {name: (checksum(held[name], dtype), held[name].numel()) for name in present}
 
     def burnish_adapter_checksums(self, number: int, dtype: str) -> dict[str, int]:
         """From the slot that the layers multiply by. A fused layer has one slice for each of its parts."""
@@ -71,11 +68,9 @@ class Server:
     def start(self, options: dict[str, Any]) -> None:
         from vllm import LLM
 
-        self._llm, self._adapter, self._asleep = (
-            LLM(**options, worker_extension_cls="burnish_vllm.Extension"),
-            None,
-            False,
-        )
+        self._llm = LLM(**options, worker_extension_cls="burnish_vllm.Extension")
+        self._adapter: Any = None
+        self._asleep = False
 
     def _awake(self) -> Any:
         if self._asleep:
@@ -108,7 +103,7 @@ class Server:
             ranks = call("burnish_adapter_checksums", args=(self._adapter.lora_int_id, dtype))
             copies = [count for count in range(1, len(ranks) + 1) if len(ranks) % count == 0]
             for name in written.keys() & ranks[0].keys():
-                found[name] = sum(own[name] for own in ranks) in [written[name][0] * count for count in copies]
+                found[name] = sum(sums[name] for sums in ranks) in [written[name][0] * count for count in copies]
             return found
         # A weight is whole on every rank, or split so that the sums add up. A vocabulary is padded with zeros.
         ranks = call("burnish_checksums", args=(list(written), dtype))
@@ -116,22 +111,24 @@ class Server:
             expected, size = written[name]
             if held >= size:
                 found[name] = first == expected
-            elif sum(own[name][1] for own in ranks) == size or "embed" in name:
-                found[name] = sum(own[name][0] for own in ranks) == expected
+            elif sum(sums[name][1] for sums in ranks) == size or "embed" in name:
+                found[name] = sum(sums[name][0] for sums in ranks) == expected
         return found
 
     def _generate(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
         from vllm import SamplingParams
 
         self._awake().collective_rpc("burnish_set_temperature", args=(temperature,))
-        inputs, parameters = [{"prompt_token_ids": ids} for ids in prompts], [SamplingParams(**own) for own in settings]
+        inputs, parameters = (
+            [{"prompt_token_ids": ids} for ids in prompts],
+            [SamplingParams(**keys) for keys in settings],
+        )
         return self._llm.generate(inputs, parameters, lora_request=self._adapter, use_tqdm=False)
 
     def sample(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
-        answers = (output.outputs[0] for output in self._generate(prompts, settings, temperature))
-        return [
-            [(token, row[token].logprob) for token, row in zip(a.token_ids, a.logprobs, strict=True)] for a in answers
-        ]
+        completions = (output.outputs[0] for output in self._generate(prompts, settings, temperature))
+        steps = (zip(completion.token_ids, completion.logprobs, strict=True) for completion in completions)
+        return [[(token, row[token].logprob) for token, row in pairs] for pairs in steps]
 
     def logprobs(self, ids: list[int]) -> list[float]:
         [output] = self._generate([ids], [{"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}], 1.0)

@@ -31,7 +31,7 @@ Bucket = dict[str, tuple[np.ndarray, torch.dtype]]  # integer views, which trave
 
 
 class StaleWeights(SamplingError):
-    """Not worth a retry: a new producer would take its weights in the same way."""
+    """Not worth a retry: a new rollout worker would take its weights in the same way."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ class Version:
         gaps, spread = np.abs(np.subtract(logprobs, self.probe_logprobs)), float(np.std(self.probe_logprobs))
         gap = float(gaps.max())
         agrees = gap <= _EXACT_TOLERANCE if exact else gaps.mean() <= max(_ROUNDED_TOLERANCE, spread / 10)
-        problems = [f"the checksum of {name} differs" for name, own in checksums.items() if own != self.checksums[name]]
-        problems = problems[:1] + [f"its log-probs differ by {gap:.2g}"] * (not agrees)
+        wrong = next((name for name, held in checksums.items() if held != self.checksums[name]), None)
+        problems = [f"the checksum of {wrong} differs"] if wrong else []
+        problems += [] if agrees else [f"its log-probs differ by {gap:.2g}"]
         if problems:
             raise StaleWeights(
                 f"The sampler does not have the weights of step {self.number}: {', and '.join(problems)}."

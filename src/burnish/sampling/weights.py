@@ -44,9 +44,8 @@ def prepared_weights(model: Model) -> Iterator[None]:
     """Packs the weights on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
     dtype, pack = model.hardware.dtype, can_pack(model)
     # A layer whose `forward` someone else replaced is left alone.
-    layers: list[Any] = [
-        m for m in model.network.modules() if type(m) in (nn.Linear, Conv1D) and "forward" not in vars(m)
-    ]
+    linears: list[Any] = [module for module in model.network.modules() if type(module) in (nn.Linear, Conv1D)]
+    layers = [layer for layer in linears if "forward" not in vars(layer)]
     try:
         for layer in (layer for layer in layers if layer.weight.numel()):  # another stage's layer has no weights
             if pack:

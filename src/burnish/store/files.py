@@ -57,7 +57,7 @@ def _move_files(draft: Path, folder: Path) -> None:
         target = folder / name
         if os.path.lexists(target):
             spares = (target.with_name(f"{target.name}.kept-{number}") for number in count(1))
-            spare = target.rename(next(own for own in spares if not os.path.lexists(own)))
+            spare = target.rename(next(path for path in spares if not os.path.lexists(path)))
             logger.info(f"{target} was not as Burnish wrote it, so it is kept as {spare.name}.")
         target.parent.mkdir(parents=True, exist_ok=True)
         (draft / name).rename(target)

@@ -1,8 +1,8 @@
-"""Where a step's batch comes from, and the source of the offline methods: a dataset."""
+"""Where the offline methods' batches come from: a dataset. `RolloutBatches` has the same four methods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from burnish.algorithms.interface import Algorithm, Batch
 from burnish.data.dataset import Dataset
@@ -20,17 +20,6 @@ class Evaluation:
     metrics: Metrics
     samples: Samples = field(default_factory=list)
     by_prompt: dict[str, float] = field(default_factory=dict)  # mean rewards, by the prompt's place in its file
-
-
-class Batches(Protocol):
-    def next(self, step: int) -> tuple[Batch, Metrics, Samples]:
-        """If this raises, `state` must still describe the step before."""
-
-    def evaluate(self, steps_done: int) -> Evaluation: ...
-
-    def state(self) -> dict[str, Any]: ...
-
-    def restore(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)

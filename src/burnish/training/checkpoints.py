@@ -40,10 +40,9 @@ def save_checkpoint(
         state = write(draft)
         ranks.wait()
         names = ranks.once(lambda: _write_state(state, draft, private))
-        files = dict(ranks.spread(names, lambda own: [(name, checksum(draft / name)) for name in own]))
-        ranks.once(
-            lambda: (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, **facts, "files": files}, indent=1))
-        )
+        files = dict(ranks.spread(names, lambda some_names: [(name, checksum(draft / name)) for name in some_names]))
+        manifest = json.dumps({"format": FORMAT, **facts, "files": files}, indent=1)
+        ranks.once(lambda: (draft / MANIFEST).write_text(manifest))
         ranks.once(lambda: remove_checkpoint(checkpoint, names))  # one of this step that was found damaged
         ranks.once(finishing.close)
     return checkpoint
@@ -61,7 +60,7 @@ def _write_state(state: dict[str, Any], draft: Path, private: bool) -> list[str]
         tensors[name] = tensor.cpu() if tensor._base is None and tensor.is_contiguous() else tensor.cpu().clone()
         return {TENSOR: name}
 
-    (draft / "state.json").touch(file_mode(private))  # the state may hold a round's prompts and answers
+    (draft / "state.json").touch(file_mode(private))  # the state may hold prompts and completions
     (draft / "state.json").write_text(json.dumps(state, default=set_aside), encoding="utf-8")
     save_file(tensors, draft / "state.safetensors")
     shutil.copymode(draft / "state.json", draft / "state.safetensors")

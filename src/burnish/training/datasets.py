@@ -2,21 +2,23 @@
 
 import hashlib
 import pickle
+from collections import Counter
+from functools import partial
 from typing import Any
 
 from burnish.config.rewards import RewardPart
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.data.corpus import load_corpus
-from burnish.data.dataset import Dataset, Part, column_settings, load_part
+from burnish.data.dataset import Dataset, Part, column_settings, load_part, report_drops
 from burnish.data.dialogues import DialogueReader
 from burnish.data.format1 import read_as_format1
 from burnish.data.groups import Group, prompt_key
 from burnish.data.held_out import choose_held_out, hold_out, report_overlap
-from burnish.data.prompts import sequences_of
+from burnish.data.prompts import Prompt, sequences_of
 from burnish.data.readers import is_text
 from burnish.data.records import Limits, Reader
-from burnish.data.sources import local_files
+from burnish.data.sources import local_files, source_name
 from burnish.data.template import Template
 from burnish.errors import InputError
 from burnish.model.info import PRETRAINING_LENGTH
@@ -25,8 +27,9 @@ from burnish.parallel.mesh import alone
 from burnish.rewards.mixture import Reward
 from burnish.rewards.rules import default_rule
 from burnish.store.checkpoints import Checkpoint
-from burnish.training.gold_answers import with_readable_gold
 from burnish.training.stored_data import StoredData
+
+_MOST_DROPPED = 0.2  # of a source. More means that the rule or the column is the wrong one
 
 
 class Datasets:
@@ -41,19 +44,13 @@ class Datasets:
         reward: Reward | None,
         training: bool,
     ) -> None:
-        self._config, self._template, self._limits, self._reader, self._reward = (
-            config,
-            template,
-            limits,
-            reader,
-            reward,
-        )
+        self._config, self._template, self._limits = config, template, limits
+        self._reader, self._reward = reader, reward
         self.ptx = Dataset(list(map(self._read_ptx, config.ptx.data))) if config.ptx and training else None
         seed, split = config.seed, config.eval.split
         whole = [self._read(source, "train" if training or split else "test") for source in config.data]
-        self.stored = StoredData(
-            config, whole, lambda: read_as_format1(whole, config.columns, reader, split, seed), training=training
-        )
+        as_format1 = partial(read_as_format1, whole, config.columns, reader, split, seed)
+        self.stored = StoredData(config, whole, as_format1, training=training)
         parts = self._usable(whole)
         evaluated = self._usable([self._read(source, "test") for source in config.eval_data or () if training])
         held_out = [part.in_proportion(seed) for part in evaluated]
@@ -88,7 +85,7 @@ class Datasets:
         if self._reward and not self._reward.parts:
             self._reward.add(RewardPart(source=_default_rule(parts)))
         parts = [part.without_repeats(_prompt_key) if part.source.unique else part for part in parts]
-        return [with_readable_gold(part, self._reward) for part in parts] if self._reward else parts
+        return [_with_readable_gold(part, self._reward) for part in parts] if self._reward else parts
 
     @property
     def fingerprint(self) -> str:
@@ -132,3 +129,23 @@ def _default_rule(parts: list[Part[Any]]) -> str:
         raise InputError("'reward' is missing, and the data has no answer column. Set reward=file.py:function.")
     logger.info(f"No reward is set, so the rule {rule} is used, which suits the gold answers.")
     return rule
+
+
+def _with_readable_gold(part: Part[Prompt], reward: Reward) -> Part[Prompt]:
+    """Drops the rows whose gold answer the reward cannot read whole."""
+    dropped, reasons, first = [], Counter[str](), dict[str, str]()
+    for index, prompt in enumerate(part.records):
+        if reason := reward.unreadable_gold(prompt.columns):
+            dropped.append(index)
+            reasons[reason] += 1
+            first.setdefault(reason, f"{prompt.where}: {prompt.columns.get('answer')!r:.40}")
+    if not dropped:
+        return part
+    if len(dropped) > max(1, _MOST_DROPPED * len(part.records)) or len(dropped) == len(part.records):
+        listed = "; ".join(f"{count} have {reason} (first at {first[reason]})" for reason, count in reasons.items())
+        raise InputError(
+            f"Of the {len(part.records)} rows of {source_name(part.source)}, {listed}. "
+            "Correct them, choose another reward, or name the gold answers' column with columns.answer."
+        )
+    report_drops(source_name(part.source), len(part.records) - len(dropped), reasons, first)
+    return part.without(dropped, reasons)

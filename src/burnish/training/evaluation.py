@@ -60,7 +60,7 @@ def _reference(config: Config) -> str:
         return info.path
     raise InputError(
         f"DPO's figures compare a model with the one that it started from, and {config.model} names none. "
-        "Name it with eval.against=MODEL, or evaluate the run itself. method=rrhf ranks answers without a reference."
+        "Name it with eval.against=MODEL, or evaluate the run itself. method=rrhf needs no reference."
     )
 
 

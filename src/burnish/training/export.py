@@ -4,9 +4,8 @@ import errno
 import json
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from burnish.errors import BurnishError, InputError
 from burnish.model.portable import make_portable, os_errors, write_json
@@ -15,9 +14,6 @@ from burnish.store.files import new_folder, unfinished
 from burnish.store.record import saved_config
 from burnish.store.result import has_model, result_in, run_of
 from burnish.store.upgrade import unsaved_prompting
-
-if TYPE_CHECKING:
-    from burnish.model.info import ModelInfo
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Small tensors that 16-bit releases keep in float32: routers' biases, whose rounding picks other experts, and decays.
@@ -54,11 +50,10 @@ def export(
         raise BurnishError(f"The export to {target} failed, and left nothing there: {reason}.") from error
 
 
-def copy_model(source: Path, target: Path, precision: str = "fp32") -> None:
-    with new_folder(target) as draft:
-        _copy_contents(source, draft)
-        narrow_weights(draft, precision)
-        make_portable(draft)
+def copy_model(source: Path, draft: Path, precision: str) -> None:
+    _copy_contents(source, draft)
+    narrow_weights(draft, precision)
+    make_portable(draft)
 
 
 def _copy_contents(source: Path, target: Path) -> None:
@@ -87,7 +82,7 @@ def narrow_weights(folder: Path, precision: str) -> None:
         size += sum(value.nbytes for value in tensors.values())
     if (file := folder / "config.json").exists():
         config, name = json.loads(file.read_text(encoding="utf-8-sig")), str(dtype).removeprefix("torch.")
-        for part in (config, *(own for own in config.values() if isinstance(own, dict))):
+        for part in (config, *(section for section in config.values() if isinstance(section, dict))):
             part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
         write_json(file, config | {"dtype": name})
     if (file := folder / "model.safetensors.index.json").exists():
@@ -146,17 +141,3 @@ def _model_in(source: Path) -> Path:
     if model.parent.parent == source / "checkpoints":
         logger.info(f"Exporting step {model.parent.name.removeprefix('step-')}.")
     return model
-
-
-def save_base(info: "ModelInfo", target: Path) -> None:
-    """The model under an adapter, so that the run folder holds all that the adapter needs."""
-    import torch
-
-    from burnish.model.networks import pretrained_network
-    from burnish.model.saving import save_network
-
-    if (target / "config.json").exists():
-        return
-    with new_folder(target) as draft:
-        base = replace(info, spec=replace(info.spec, heads="language"))
-        save_network(pretrained_network(base, torch.float32)[0], info, draft)

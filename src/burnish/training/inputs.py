@@ -76,8 +76,8 @@ class Inputs:
             named = Path(model_of_earlier_start(name) if record and not record.weights else name)
             folder = result_in(named) or named
         self.given[key] = name
-        own = {key: folder} | ({f"{key}/base": base} if key != "tokenizer" and (base := _local_base(folder)) else {})
-        for part, place in own.items():
+        places = {key: folder} | ({f"{key}/base": base} if key != "tokenizer" and (base := _local_base(folder)) else {})
+        for part, place in places.items():
             self.folders[part] = place
             self.weights[part] = "" if key == "tokenizer" else weights_checksum(place)
             if record and record.weights.get(part, self.weights[part]) != self.weights[part]:
@@ -85,8 +85,8 @@ class Inputs:
                     f"{key.partition('.')[0]}: {place} no longer has the weights that {self.run} started from. "
                     "Restore them, choose another output, or start again with afresh=true."
                 )
-        if any(map(_run_that_holds, own.values())):
-            for part, place in own.items():
+        if any(map(_run_that_holds, places.values())):
+            for part, place in places.items():
                 if part == key or _run_that_holds(place):
                     self.kept[part] = self._name_of_copy(place, self.weights[part])
 
@@ -123,11 +123,9 @@ class Inputs:
     def keep(self) -> None:
         for key in sorted(self.kept, reverse=True):  # a base before its adapter
             if not (copy := self.run / INPUTS / self.kept[key]).is_dir():
+                source, hidden = self.folders[key], shutil.ignore_patterns(".*")
                 with files.new_folder(copy) as draft:
-                    hidden = shutil.ignore_patterns(".*")
-                    shutil.copytree(
-                        self.folders[key], draft, ignore=hidden, copy_function=files.link_or_copy, dirs_exist_ok=True
-                    )
+                    shutil.copytree(source, draft, ignore=hidden, copy_function=files.link_or_copy, dirs_exist_ok=True)
                     if f"{key}/base" in self.folders:
                         self._name_base(draft, f"{key}/base")
 

@@ -57,12 +57,9 @@ class Job(ExitStack):
         self.has_reference = any(spec.is_reference for spec in specs.values())
         self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
         self.plan = plan(config, self.data, self._memory(config, hardware), longest)
-        found = {
-            "lora": info.spec.lora,
-            "template_date": self.template.date,
-            "reward": self.reward and self.reward.parts,
-        }
-        self.config = config = config.updated(self.plan.settings() | found)
+        found = {"lora": info.spec.lora, "template_date": self.template.date}
+        rewards = {"reward": self.reward and self.reward.parts}
+        self.config = config = config.updated(self.plan.settings() | found | rewards)
 
         self.order = Order(
             self.data, config.batch_size, seed=config.seed, shuffle=config.shuffle, drop_last=config.drop_last
@@ -108,12 +105,10 @@ class Job(ExitStack):
     def scorer_of(self, spec: ModelSpec) -> ModelScorer | None:
         """The reward that is this frozen model too, so that it is loaded once."""
         scorers = self.reward.trained_on() if self.reward and not spec.trainable else ()
-        return next(
-            (scorer for scorer in scorers if isinstance(scorer, ModelScorer) and scorer.path == spec.path), None
-        )
+        return next((each for each in scorers if isinstance(each, ModelScorer) and each.path == spec.path), None)
 
     def _memory(self, config: Config, hardware: Hardware) -> MemoryEstimate:
-        layout, scores_here = config.parallel, not config.rollout.workers
+        layout, scores_here, samples = config.parallel, not config.rollout.workers, config.is_online
         others = self.reward.memory() if self.reward and scores_here else 0
         for info in self.others.values():
             if info.spec.trainable:
@@ -121,16 +116,12 @@ class Job(ExitStack):
                 others += estimate.weights + estimate.optimizer
             elif not (scores_here and self.scorer_of(info.spec)):
                 others += frozen_bytes(info, hardware, layout)
-        policy = MemoryEstimate.of(
-            self.policy, hardware, layout, reference=self.has_reference, samples=config.is_online
-        )
+        policy = MemoryEstimate.of(self.policy, hardware, layout, reference=self.has_reference, samples=samples)
         return replace(policy, others=others)
 
     def _check_rl(self, reward: Reward) -> None:
-        config = self.config
+        config, plan = self.config, self.plan
         reward.check((prompt.where, prompt.columns) for data in (self.data, self.held_out or ()) for prompt in data)
         tight = int((self.data.column("longest") > self.policy.max_length - config.rollout.max_new_tokens).sum())
         note_rl_surprises(config, tight, self.total_steps, training=self.training)
-        check_samplers(
-            config.rollout, self.policy, self.plan.hardware, self.plan.longest, config.parallel, config.cluster
-        )
+        check_samplers(config.rollout, self.policy, plan.hardware, plan.longest, config.parallel, config.cluster)

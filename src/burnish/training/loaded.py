@@ -11,7 +11,7 @@ from burnish.algorithms.interface import OptimizerSpec, Run
 from burnish.algorithms.ptx import PretrainingMix
 from burnish.data.order import Order
 from burnish.engine.model_engine import ModelEngine
-from burnish.model.allocator import settle_heap
+from burnish.model.hardware import settle_heap
 from burnish.model.info import ModelInfo
 from burnish.observe.trace import Trace
 from burnish.parallel.mesh import current_mesh
@@ -21,7 +21,7 @@ from burnish.rollout.local import LocalRollouts, Rollouts
 from burnish.rollout.remote import RemoteRollouts
 from burnish.rollout.worker import WorkerSetup
 from burnish.sampling.sampler import Sampler
-from burnish.training.batches import Batches, DatasetBatches
+from burnish.training.batches import DatasetBatches
 from burnish.training.job import Job
 from burnish.training.rollout_batches import RolloutBatches
 
@@ -45,7 +45,7 @@ class LoadedJob:
             trusts_samples=job.plan.trusts_samples,
         )
         self.algorithm = job.algorithm(self.run)
-        self.batches: Batches = DatasetBatches(job, self.algorithm)
+        self.batches: DatasetBatches | RolloutBatches = DatasetBatches(job, self.algorithm)
         if job.reward:
             self.batches = RolloutBatches(job, self.algorithm, self._rollouts(job.reward))
         settle_heap(job.plan.hardware)

@@ -26,12 +26,9 @@ class Plan:
 
     def settings(self) -> dict[str, Any]:
         """As the keys that would have asked for them."""
-        chosen = {
-            "precision": self.hardware.precision,
-            "batch_size": self.batch_size,
-            "micro_tokens": self.micro_tokens,
-        }
-        return chosen | ({"rollout.cache_tokens": self.cache_tokens} if self.cache_tokens else {})
+        sizes = {"batch_size": self.batch_size, "micro_tokens": self.micro_tokens}
+        kv_cache = {"rollout.cache_tokens": self.cache_tokens} if self.cache_tokens else {}
+        return {"precision": self.hardware.precision, **sizes, **kv_cache}
 
     def memory_table(self) -> dict[str, int]:
         return self.memory.table(max(self.micro_tokens, self.longest), self.cache_tokens or 0)
@@ -40,7 +37,7 @@ class Plan:
 def plan(config: Config, data: Dataset[Any], memory: MemoryEstimate, longest: int) -> Plan:
     """Every rank gets the first one's budgets."""
     budgets = current_mesh().world.once(lambda: (memory.micro_tokens(longest), memory.cache_tokens()))
-    samples_here = config.is_online and not config.rollout.has_own_model  # a worker sizes its own cache
+    samples_here = config.is_online and not config.rollout.has_own_model  # a worker sizes its KV cache
     _note_idle_settings(config, memory.hardware)
     return Plan(
         memory.hardware,
@@ -87,9 +84,9 @@ def note_rl_surprises(config: Config, tight_prompts: int, total_steps: int, *, t
             f"{tight_prompts} prompts leave less than rollout.max_new_tokens within max_length, so they end there."
         )
     if rl.refill and config.epochs and training:
-        logger.info("Refilling draws further prompts, so epochs sets the number of steps, not of passes over the data.")
+        logger.info("Dynamic sampling draws further prompts, so epochs sets only the number of steps.")
     if rollout.max_staleness and not rollout.lead:
-        logger.info("A round's own steps use up rollout.max_staleness, so producers and the trainer will take turns.")
+        logger.info("One rollout batch uses up rollout.max_staleness, so the workers and the trainer take turns.")
     if rollout.engine == "dummy":
         logger.info("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
     if config.method == "grpo" and rl.kl_in == "reward" and not config.kl:

@@ -34,25 +34,17 @@ def on_ranks(work: Callable[[Job], T], prepare: Prepare, config: Config) -> T:
             return _as_rank(work, prepare, config)
     if dist.is_initialized() and (layout.needs_group or config.cluster.address):  # the caller's own process group
         return _as_rank(work, prepare, config)
+    as_rank = partial(_as_rank, work, prepare, checked=True)
     if config.cluster.address:
         check_ray()
         prepare(config.updated({"device": "cpu"})).close()  # this machine may have no GPU
-        return launch_on_cluster(
-            partial(_as_rank, work, prepare, config, checked=True), config.cluster, layout, config.device
-        )
+        return launch_on_cluster(partial(as_rank, config), config.cluster, layout, config.device)
     if not layout.needs_group:
         return _run(work, prepare(config))
     device_type = device_type_for(config, layout.ranks)
     with prepare(config) as job:  # bad input is refused once, before any process starts
-        preload = [
-            "burnish.training.start",
-            job.algorithm.__module__,
-            *_model_modules(job),
-            *["peft"] * bool(config.lora),
-        ]
-    return launch(
-        partial(_as_rank, work, prepare, job.config, checked=True), layout.ranks, device_type, layout.timeout, preload
-    )
+        preload = _modules_needed(job)
+    return launch(partial(as_rank, job.config), layout.ranks, device_type, layout.timeout, preload)
 
 
 def _as_rank(work: Callable[[Job], T], prepare: Prepare, config: Config, *, checked: bool = False) -> T:
@@ -96,6 +88,7 @@ def device_type_for(config: Config, local_ranks: int) -> str:
     return device.type
 
 
-def _model_modules(job: Job) -> list[str]:
+def _modules_needed(job: Job) -> list[str]:
     module = type(job.policy.config).__module__
-    return [module.replace("configuration_", "modeling_")] if module.startswith("transformers.models.") else []
+    modeling = [module.replace("configuration_", "modeling_")] if module.startswith("transformers.models.") else []
+    return ["burnish.training.start", job.algorithm.__module__, *modeling, *(["peft"] if job.config.lora else [])]

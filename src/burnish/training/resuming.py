@@ -71,7 +71,7 @@ def _can_take(key: str, saved: Config, config: Config) -> bool:
     if key in ("steps", "epochs"):
         return not config.was_given("steps") and not config.was_given("epochs")
     if key == "eval_data":
-        named = [own for source in saved.eval_data or () for own in (source.path, source.layout)]
+        named = [value for source in saved.eval_data or () for value in (source.path, source.layout)]
         return not config.eval.split and not any(str(name).startswith(IN_MEMORY) for name in named)
     if key in _EVALUATION:
         return config.evaluates

@@ -34,6 +34,7 @@ class RolloutBatches:
         return len(self._batches) * self._job.config.rollout.passes - self._age
 
     def next(self, step: int) -> tuple[Batch, Metrics, Samples]:
+        """If this raises, `state` still describes the step before."""
         self._schedule.submit_ahead(step, self._steps_in_hand)
         samples = []
         if not self._steps_in_hand:
@@ -76,12 +77,8 @@ class RolloutBatches:
         }
 
     def evaluate(self, steps_done: int) -> Evaluation:
-        config, data, ids, reward = (
-            self._job.config,
-            self._job.held_out,
-            self._job.datasets.evaluated_ids(),
-            self._job.reward,
-        )
+        config, data, reward = self._job.config, self._job.held_out, self._job.reward
+        ids = self._job.datasets.evaluated_ids()
         assert data and reward
         size, training_temperature = config.eval.samples, config.rollout.temperature
         temperature = training_temperature if config.eval.temperature is None else config.eval.temperature

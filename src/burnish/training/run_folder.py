@@ -22,6 +22,7 @@ from burnish.store.record import RECORD, Record, saved_config
 from burnish.store.result import INPUTS, has_model, read_record
 from burnish.store.upgrade import named_evaluations
 from burnish.training.checkpoints import newest_whole, remove_checkpoint
+from burnish.training.export import copy_model
 from burnish.training.inputs import Inputs
 from burnish.training.links import make_links
 from burnish.training.origin import Origin
@@ -63,9 +64,6 @@ class RunFolder:
         label = self.origin.evaluated
         lines = latest_series(named_evaluations(self.evaluations.read(), self.path, config, label))
         return [line for line in lines if line.get("fingerprint") == label.get("fingerprint")]
-
-    def has_evaluated(self, config: Config, step: int) -> bool:
-        return any(line["step"] == step for line in self.current_evaluations(config))
 
     def edited_functions(self) -> list[str]:
         before = self.record().functions
@@ -125,7 +123,8 @@ class RunFolder:
         newest = list_checkpoints(self.checkpoints)[-1:]
         if not newest or newest[0].step != total_steps or newest[0].damage("model/"):
             return None
-        return newest[0] if not config.evaluates or self.has_evaluated(config, total_steps) else None
+        evaluated = (line["step"] for line in self.current_evaluations(config))
+        return newest[0] if not config.evaluates or total_steps in evaluated else None
 
     def resume_point(self, total_steps: int) -> Checkpoint | None:
         for draft in files.unfinished(self.checkpoints, "step-*"):
@@ -183,22 +182,23 @@ class RunFolder:
             record = self.record()
             self.write_record(replace(record, files=record.files | {name: written}))
 
-    def has_result(self, step: int, precision: str) -> bool:
-        record = self.record()
+    def write_result(self, checkpoint: Checkpoint, precision: str) -> None:
+        """Copies the checkpoint's model to `model/`, unless that is there and whole."""
+        record, step = self.record(), checkpoint.step
         needed = (name for name in record.files.get("model", ()) if name.endswith((".safetensors", "config.json")))
-        return (record.step, record.precision) == (step, precision) and all((self.model / n).exists() for n in needed)
-
-    def mark_result(self, step: int, precision: str) -> None:
-        self.write_record(replace(self.record(), step=step, precision=precision))
+        if (record.step, record.precision) != (step, precision) or not all((self.model / n).exists() for n in needed):
+            with self.replacing("model") as draft:
+                copy_model(checkpoint.path / "model", draft, precision)
+            self.write_record(replace(self.record(), step=step, precision=precision))
 
     def _remove_written(self, name: str) -> None:
         record = self.record()
         if name == "model":
             self.write_record(replace(record, step=None))
         written = record.files.get(name, {})
-        unedited = [own for own in written if has_checksum(self.path / name / own, written[own])]
+        unedited = [file for file in written if has_checksum(self.path / name / file, written[file])]
         # Without its config, nothing loads what is left of a model.
-        files.remove_files(self.path / name, sorted(unedited, key=lambda own: not own.endswith("config.json")))
+        files.remove_files(self.path / name, sorted(unedited, key=lambda file: not file.endswith("config.json")))
 
     def _clear(self) -> None:
         record, checkpoints = self.record(), list_checkpoints(self.checkpoints)

@@ -4,15 +4,20 @@ import errno
 import os
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+from safetensors import SafetensorError
+
 from burnish.config.schema import Config
 from burnish.errors import BurnishError
+from burnish.model.networks import pretrained_network
+from burnish.model.saving import save_network
 from burnish.observe.terminal import logger, muted
 from burnish.parallel.mesh import current_mesh
 from burnish.store.result import has_model, run_of
-from burnish.training.export import save_base
 from burnish.training.inputs import Inputs, refuse_output_in_model
 from burnish.training.job import Job
 from burnish.training.origin import Origin, evaluation_label, function_digests, has_private_data
@@ -66,17 +71,14 @@ def _prepare_training(folder: RunFolder, saved: Config | None, config: Config) -
 
 
 def _train(folder: RunFolder, job: Job) -> Outcome:
-    from safetensors import SafetensorError
-
     config, hardware = job.config, job.plan.hardware
     if job.held_out is not None:
         folder.origin.evaluated = evaluation_label(config, job.held_out.fingerprint)
     with ExitStack() as stack:
         current_mesh().world.once(lambda: stack.enter_context(folder.locked()))
-        where = f"{hardware.device}" + f" x {config.parallel.ranks}" * (config.parallel.ranks > 1)
-        logger.info(
-            f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {hardware.precision} on {where}"
-        )
+        where = f"{hardware.precision} on {hardware.device}"
+        ranks = f" x {config.parallel.ranks}" if config.parallel.ranks > 1 else ""
+        logger.info(f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {where}{ranks}")
         try:
             outcome = train(job, folder)
             if config.lora and config.lora.save_base:
@@ -89,9 +91,11 @@ def _train(folder: RunFolder, job: Job) -> Outcome:
 
 
 def _save_base(job: Job, folder: RunFolder) -> None:
+    """The model under an adapter, so that the run folder holds all that the adapter needs."""
     if not has_model(folder.path / "base"):
+        base = replace(job.policy, spec=replace(job.policy.spec, heads="language"))
         with folder.replacing("base") as draft:
-            save_base(job.policy, draft)
+            save_network(pretrained_network(base, torch.float32)[0], job.policy, draft)
 
 
 def _is_failed_write(error: OSError, folder: Path) -> bool:

@@ -16,6 +16,7 @@ from burnish.data.sources import local_files
 from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
 from burnish.store.files import update_text
+from burnish.store.record import saved_config
 
 
 class StoredData:
@@ -52,9 +53,7 @@ class StoredData:
         )
         if self._rows:
             if not is_recognised:
-                logger.warning(
-                    "its rows now read so differently that some of the held-out ones may have changed sides."
-                )
+                logger.warning("its rows now read so differently that some held-out ones may have changed sides.")
             fingerprints = [part.fingerprint for part in self._parts]
             update_text(self._file, json.dumps({"data": fingerprints, "rows": self._rows}))
         return True
@@ -62,10 +61,11 @@ class StoredData:
     def _is_older_than(self, checkpoint: Checkpoint) -> bool:
         """Files that have not changed since hold the same rows, even if a corrected reader finds others in them."""
         config, saved = self._config, (checkpoint.path / "manifest.json").stat().st_mtime
-        stored = read_config_file(self._file.parent)
-        files = [local_files(source, "train", text=config.method == "pretrain") for source in config.data]
-        is_same_source = stored.get("data") == config.as_dict()["data"] and not any(s.layout for s in config.data)
-        return is_same_source and all(own and max(file.stat().st_mtime for file in own) <= saved for own in files)
+        stored = saved_config(self._file.parent)
+        if not stored or stored.as_dict()["data"] != config.as_dict()["data"] or any(s.layout for s in config.data):
+            return False
+        by_source = [local_files(source, "train", text=config.method == "pretrain") for source in config.data]
+        return all(files and max(file.stat().st_mtime for file in files) <= saved for files in by_source)
 
 
 def _is_format1(run: Path) -> bool:

@@ -17,7 +17,6 @@ from burnish.signals import stop_requests
 from burnish.store.checkpoints import Checkpoint
 from burnish.store.upgrade import upgrade
 from burnish.training.checkpoints import prune, save_checkpoint
-from burnish.training.export import copy_model
 from burnish.training.job import Job
 from burnish.training.loaded import LoadedJob
 from burnish.training.optimizers import Optimizers
@@ -50,7 +49,7 @@ def train(job: Job, folder: RunFolder) -> Outcome:
     else:
         last = Trainer(job, folder, last).fit()
     if last and last.step == total:
-        once(lambda: _write_result(folder, last, config.save_precision))
+        once(lambda: folder.write_result(last, config.save_precision))
     elif last:
         logger.info(f"save is false, so {folder.path} has no weights from after step {last.step}.")
     return once(lambda: Outcome(folder.path, folder.model, folder.metrics.read(), folder.current_evaluations(config)))
@@ -66,13 +65,6 @@ def _starting_point(job: Job, folder: RunFolder) -> tuple[Checkpoint | None, boo
             f"resume, start a new run from it with model={folder.path} and another output, or set afresh=true."
         )
     return checkpoint, bool(last)
-
-
-def _write_result(folder: RunFolder, checkpoint: Checkpoint, precision: str) -> None:
-    if not folder.has_result(checkpoint.step, precision):
-        with folder.replacing("model") as draft:
-            copy_model(checkpoint.path / "model", draft, precision)
-        folder.mark_result(checkpoint.step, precision)
 
 
 class Trainer:
@@ -105,12 +97,10 @@ class Trainer:
             self.run_logger.warn(self.step, {"edited_function": text})
 
     def fit(self) -> Checkpoint | None:
-        config = self.config
+        config, data = self.config, self.job.data
         with stop_requests() as stop, self.run_logger.opened(self.step):
             if self.step == 0:
-                self.run_logger.warn(
-                    0, dropped_rows(sum(part.kept for part in self.job.data.parts), self.job.data.dropped)
-                )
+                self.run_logger.warn(0, dropped_rows(sum(part.kept for part in data.parts), data.dropped))
             if self.ranks.once(self.owes_evaluation):
                 self.ranks.once(lambda: self.folder.eval_samples.rewind(self.step - 1))
                 self.evaluate()
@@ -168,10 +158,10 @@ class Trainer:
         batch, described, samples = self.loaded.batches.next(step)
         self.between_steps = False  # the batches have moved on, and the weights have not
         measured = self.loaded.algorithm.backward(batch, step)
-        rates = self.optimizers.learning_rates(config.start_step + self.step, config.start_step + self.total)
+        lrs = self.optimizers.learning_rates(config.start_step + self.step, config.start_step + self.total)
         every = config.log.statistics_every
         with self.trace.span("update"):
-            update = optim_step(rates, measured["loss"], statistics=bool(every) and step % every == 0)
+            update = optim_step(lrs, measured["loss"], statistics=bool(every) and step % every == 0)
             for hook in self.loaded.run.after_update if update.applied else ():
                 hook()
 

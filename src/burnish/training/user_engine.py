@@ -24,8 +24,7 @@ from burnish.engine.model_engine import ModelEngine
 from burnish.engine.passes import Loss, Metrics
 from burnish.engine.step import optim_step
 from burnish.errors import InputError
-from burnish.model.allocator import settle_heap
-from burnish.model.hardware import choose_hardware, tf32_products
+from burnish.model.hardware import choose_hardware, settle_heap, tf32_products
 from burnish.model.info import read_model_info
 from burnish.model.memory import MemoryEstimate
 from burnish.objectives.terms import Objective, Outputs, TokenResults

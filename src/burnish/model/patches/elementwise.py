@@ -1,4 +1,4 @@
-"""Norms and gates, which take no matrix product to get back and are about 40% of a Llama's activations."""
+"""Elementwise ops: norms and gates take no matrix product to get back, and are about 40% of a Llama's activations."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model.kernels.elementwise import Gate, Norm
-from burnish.model.patches.gradient_checkpointing import recomputed
+from burnish.model.patches.gradient_checkpointing import checkpointed
 
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -24,7 +24,7 @@ def patch_elementwise_ops(network: Any, *, kernels: bool) -> None:
 
 
 def _norm(module: Any, *arguments: Any, **keywords: Any) -> Tensor:
-    return recomputed(type(module).forward, module, *arguments, **keywords)
+    return checkpointed(type(module).forward, module, *arguments, **keywords)
 
 
 def _kernel_norm(module: Any, hidden_states: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _kernel_gated(block: Any, inputs: Tensor) -> Tensor:
 
 def _through(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
     # Recomputation stops at the last tensor that was saved, which is before the down projection multiplies.
-    return recomputed(lambda *both: block.down_proj(combine(*both)), block.gate_proj(inputs), block.up_proj(inputs))
+    return checkpointed(lambda *both: block.down_proj(combine(*both)), block.gate_proj(inputs), block.up_proj(inputs))
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Llama-shaped layers, restated as two halves that work token by token, with attention in between.
+"""Fused layers: each Llama-shaped layer as two halves that work token by token, with attention in between.
 
 A half can be compiled whatever the attention is, and the last layer's second half runs only on the tokens that are
 read. The halves call the model's own projections, norms and feed-forward block, and so its adapters too.
@@ -56,7 +56,7 @@ def fuse_layers(model: Model) -> None:
     if failure:
         for layer in layers:
             vars(layer).pop("forward", None)
-        logger.info(f"Running the model's own layers, which is slower, because the restated ones {failure}.")
+        logger.info(f"Running the model's own layers, which is slower, because the fused ones {failure}.")
 
 
 def _forward(
@@ -84,11 +84,11 @@ def _forward(
 @fused
 def _before_attention(layer: Any, rotate: Any, states: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """Queries, keys and values, as [tokens, heads, dim]."""
-    own, normed = layer.self_attn, layer.input_layernorm(states)
-    projected = _projected(own, (own.q_proj, own.k_proj, own.v_proj), normed)
-    query, key, value = (part.unflatten(1, (-1, own.head_dim)) for part in projected)
-    if hasattr(own, "q_norm"):
-        query, key = own.q_norm(query), own.k_norm(key)
+    attn, normed = layer.self_attn, layer.input_layernorm(states)
+    projected = _projected(attn, (attn.q_proj, attn.k_proj, attn.v_proj), normed)
+    query, key, value = (part.unflatten(1, (-1, attn.head_dim)) for part in projected)
+    if hasattr(attn, "q_norm"):
+        query, key = attn.q_norm(query), attn.k_norm(key)
     return [rotate(query, cos, sin).to(value.dtype), rotate(key, cos, sin).to(value.dtype), value]
 
 

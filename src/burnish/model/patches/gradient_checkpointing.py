@@ -1,4 +1,4 @@
-"""Trading computation in the backward pass for memory."""
+"""Gradient checkpointing trades computation in the backward pass for memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,16 +14,15 @@ from burnish.errors import InputError
 def checkpoint_layers(network: Any, layers: list[Any] | None = None) -> None:
     """Keeps only each layer's input. Transformers' own switch needs training mode, which turns dropout on."""
     names = network._no_split_modules or ()
-    layers = layers or [
-        m for m in network.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names
-    ]
+    marked = (m for m in network.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names)
+    layers = layers or list(marked)
     if not layers:
         raise InputError("recompute: this model does not mark its layers. Set recompute=false.")
     for layer in layers:
-        layer.forward = partial(recomputed, layer.forward)
+        layer.forward = partial(checkpointed, layer.forward)
 
 
-def recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
     return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)

@@ -24,18 +24,13 @@ from burnish.objectives.terms import Outputs
 from burnish.observe.terminal import logger
 
 
-def choose_path(model: Model, longest: int) -> None:
-    if reason := reason_in_config(model, longest) or find_backend(model, longest):
-        logger.info(f"This model takes the plain path, which is slower, because {reason}.")
-
-
 @unfused()
 def find_backend(model: Model, longest: int) -> str | None:
     """Gives the model the fastest back end that agrees with its own forward, or returns why none does."""
     sequences = _sequences(model.info.vocabulary, longest)
     with torch.no_grad():
         expected = _outputs(model, sequences)
-    own = model.network.config._attn_implementation
+    original = model.network.config._attn_implementation
     model.network.config._attn_implementation = IMPLEMENTATION
     failures: list[str] = []
     for backend in _candidates(model.hardware):
@@ -45,7 +40,7 @@ def find_backend(model: Model, longest: int) -> str | None:
                 logger.info(f"Using slower attention, because the fastest kernel failed: {failures[0]}.")
             return None
         failures.append(reason)
-    model.network.config._attn_implementation = own
+    model.network.config._attn_implementation = original
     return failures[-1]
 
 
