@@ -495,6 +495,6 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
         monkeypatch.setattr(name, lambda value: value)
     monkeypatch.setattr(Sampler, "generate", generate)
     done = cli("train", grpo | {"rollout.workers": 1})
-    assert done.code == 1 and "producer 0 failed 3 times in a row. The last time: ZeroDivisionError" in done.err
+    assert done.code == 1 and "rollout worker 0 failed 3 times in a row. The last time: ZeroDivisionError" in done.err
     assert [own.end.call_count for own in teams] == [1, 1, 1]
     assert Path("run/checkpoints/step-1").is_dir()

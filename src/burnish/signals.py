@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from burnish.errors import Interrupted, SamplingError
 from burnish.observe.terminal import is_muted
 
+STOPS = (signal.SIGINT, signal.SIGTERM)
 _MESSAGE = b"\nSaving and stopping after this step. Ctrl-C again stops without saving.\n"
 _GRACE_SECONDS = 5.0  # that a scorer gets once a stop is requested, well within a scheduler's usual 30
 
@@ -47,22 +48,30 @@ def request_stop() -> None:
 
 
 @contextmanager
+def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Has `handler` take Ctrl-C and SIGTERM. Only the main thread can."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in STOPS if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """The first signal sets the event. A second Ctrl-C stops at once; the last checkpoint stays whole."""
-    requested = _requested
 
     def handle(number: int, _: object) -> None:
-        if requested.is_set() and number == signal.SIGINT:
+        if _requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
-        requested.set()
+        _requested.set()
         with suppress(OSError):  # not print, which cannot be re-entered
             os.write(2, b"" if is_muted() else _MESSAGE)
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-    try:
-        yield requested
-    finally:
-        requested.clear()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with handling_stops(handle):
+        try:
+            yield _requested
+        finally:
+            _requested.clear()

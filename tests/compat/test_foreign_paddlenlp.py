@@ -55,7 +55,7 @@ def test_a_rendered_src_is_sampled_from_as_it_is_and_its_label_is_sent_as_text(c
     tiny.write_jsonl(Path("sums/train.jsonl"), [{"src": "[user] 3 + 4? [bot]", "tgt": label}] * 2)
     Path("job.yaml").write_text(PADDLE_YAML)
     small = {"model": llama, "batch_size": 2, "rollout.max_new_tokens": 3, **ON_CPU}
-    assert "\n<s>[user] 3 + 4? [bot][[the sampled answer]]" in succeed(cli("check", "job.yaml", small)).out
+    assert "\n<s>[user] 3 + 4? [bot][[the sampled completion]]" in succeed(cli("check", "job.yaml", small)).out
     requests = []
 
     def answer(body):
@@ -80,7 +80,7 @@ def test_a_model_keeps_the_template_that_its_prompts_were_rendered_with(cli, tmp
     tiny.write_jsonl(Path("sums.jsonl"), [{"src": src, "tgt": "7"}] * 2)
     job = write_json("job.json", TODAY | {"actor_model_name_or_path": model, "train_datasets": "sums.jsonl"})
     small = {"reward": f"{tiny.__file__}:checksum", "rollout.max_new_tokens": 3, **ON_CPU}
-    assert f"\n{src}[[the sampled answer]]" in succeed(cli("check", job, small)).out
+    assert f"\n{src}[[the sampled completion]]" in succeed(cli("check", job, small)).out
     succeed(cli("train", job, small))
     saved = transformers.AutoTokenizer.from_pretrained("out/policy")
     assert saved.apply_chat_template(question, add_generation_prompt=True, tokenize=False) == src

@@ -1,6 +1,7 @@
 """Other tools' settings to ours. tests/compat/dialects lists each tool's documented keys."""
 
 import math
+import runpy
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from pytest import approx
 from burnish import InputError
 from burnish.compat.datasets import sources_of
 from burnish.compat.dialects import DIALECTS
-from burnish.compat.table import markdown
 from burnish.config.loading import load_config
 from burnish.engine.schedules import learning_rate
 
@@ -28,6 +28,7 @@ from support.foreign import (
 )
 
 HERE = Path(__file__).parent
+markdown = runpy.run_path(str(HERE.parents[1] / "scripts" / "dialect_tables.py"))["markdown"]
 
 
 def rows_of(dialect):

@@ -35,7 +35,7 @@ def build(llama):
 def shown(job, index=0):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
     marked = [_marked(sequence, job.template) for sequence in sequences_of(job.data[index])]
-    return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
+    return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled completion]]") for text in marked]
 
 
 SUPERVISED = {

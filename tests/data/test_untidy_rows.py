@@ -41,7 +41,7 @@ def build(llama):
 def shown(job):
     """Trained tokens are in [[ ]], and a bar ends each turn."""
     marked = [_marked(sequence, job.template) for sequence in sequences_of(job.data[0])]
-    return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled answer]]") for text in marked]
+    return [text.removeprefix("<s>").replace("</s>", "|").removesuffix("[[the sampled completion]]") for text in marked]
 
 
 OPENAI_PAIR = {"input": {"messages": [Q], "tools": []}, "preferred_output": [A], "non_preferred_output": [B]}

@@ -87,5 +87,5 @@ def test_producers_on_one_node_feed_two_trainer_ranks_on_another(nodes, grpo):
     )
     assert nodes(sys.executable, "-m", "burnish", "train", "job.yaml").returncode == 0
     actors = {event["args"].get("actor") for event in json.loads(Path("run/trace.json").read_text())}
-    assert actors >= {"trainer 0", "trainer 1", "producer 0", "producer 1"}
+    assert actors >= {"trainer 0", "trainer 1", "rollout worker 0", "rollout worker 1"}
     assert_same_curve(burnish.train(keys), burnish.train(keys, output="alone"))

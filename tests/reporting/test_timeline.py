@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,10 +40,14 @@ def test_the_bottleneck_is_named_with_its_setting(staleness, sampling, training,
     )
 
 
-def test_the_command_finds_the_newest_run_of_any_method(offline, cli):
+def test_the_command_finds_the_newest_run_of_any_method_and_needs_matplotlib_only_to_draw(offline, cli, monkeypatch):
     assert cli("timeline").code == 2
     burnish.train(offline, method="dpo", output="runs/a")
     done = cli("timeline")
     assert done.out.startswith("trainer 0: busy") and "infer" in done.out
     assert Path("runs/a/timeline.png").is_file()
     assert cli("timeline", "--output", "no/such/folder.png").code == 2
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    without = cli("timeline", "--output", "other.png")
+    assert (without.code, without.out) == (0, done.out)
+    assert "the extra timeline" in without.err and not Path("other.png").exists()

@@ -74,7 +74,11 @@ def test_two_producers_give_the_in_process_run_on_loopback_and_leave_no_process(
     assert_same_curve(remote, burnish.train(keys, output="alone", objective=watching))
 
     done = cli("timeline", "run", "--visualization", "who.png")
-    assert [line.split(":")[0] for line in done.out.splitlines()[:3]] == ["producer 0", "producer 1", "trainer 0"]
+    assert [line.split(":")[0] for line in done.out.splitlines()[:3]] == [
+        "rollout worker 0",
+        "rollout worker 1",
+        "trainer 0",
+    ]
     assert Path("who.png").read_bytes().startswith(b"\x89PNG")
     events = [event for event in json.loads(Path("run/trace.json").read_text()) if event["ph"] == "X"]
     assert {"sample", "score", "send", "wait", "sync", "train", "update", "save"} <= {event["name"] for event in events}
@@ -153,7 +157,7 @@ def test_a_killed_or_silent_producer_is_replaced_and_costs_no_prompt(keys, capsy
 def test_repeated_failure_stops_with_the_cause_and_a_checkpoint_that_skips_no_prompt(keys):
     reward = faulty(dict.fromkeys((3, 4, 5), "die"))
     keys |= {"reward": reward, "steps": 4, "rollout": {"workers": 1, "max_staleness": 1}}
-    with pytest.raises(BurnishError, match=r"producer 0 failed 3 times in a row.*process died"):
+    with pytest.raises(BurnishError, match=r"rollout worker 0 failed 3 times in a row.*process died"):
         burnish.train(keys)
     assert Path("run/checkpoints/step-2").is_dir()
     burnish.train(keys)
@@ -237,7 +241,7 @@ def test_under_torchrun_only_this_nodes_ranks_take_its_gpus_and_cores(grpo, monk
 def test_a_producer_uses_tf32_when_the_trainer_does(grpo):
     setup = setup_of(load_config(grpo | {"tf32": True}))
     state = {"worker": SimpleNamespace(run=lambda *_: torch.backends.cuda.matmul.fp32_precision)}
-    assert pool._run_in_actor(setup, "producer 0", "", state, SimpleNamespace(seed=(0,), first_place=0), None) == "tf32"
+    assert pool._run_in_actor(setup, "worker", "", state, SimpleNamespace(seed=(0,), first_place=0), None) == "tf32"
 
 
 BREAKS_ITS_PRODUCER = """
@@ -256,7 +260,7 @@ def test_a_producer_that_raises_on_its_second_batch_is_named_and_no_process_is_l
     Path("breaks.py").write_text(BREAKS_ITS_PRODUCER)
     before = set(psutil.Process().children(recursive=True))
     done = cli("train", grpo | {"reward": "breaks.py:reward", "rollout.workers": 1})
-    assert done.code == 1 and "producer 0 failed" in done.err and "ZeroDivisionError" in done.err
+    assert done.code == 1 and "rollout worker 0 failed" in done.err and "ZeroDivisionError" in done.err
     assert time.time() - Path("failed").stat().st_mtime < 30
     assert Path("run/checkpoints/step-1").is_dir()
     left = [child.pid for child in set(psutil.Process().children(recursive=True)) - before]

@@ -60,8 +60,8 @@ def _columns(job: Job) -> dict[str, dict[str, list[str]]]:
 def _described(columns: dict[str, dict[str, list[str]]]) -> str:
     lines = [
         f"{f'{source}: ' * (len(columns) > 1)}{column} {', or in other rows '.join(fates)}"
-        for source, own in columns.items()
-        for column, fates in own.items()
+        for source, by_column in columns.items()
+        for column, fates in by_column.items()
     ]
     return "\n".join(lines) or "none"
 
@@ -73,4 +73,4 @@ def _marked(sequence: TokenSequence, template: Template) -> str:
         if len(part) > _SAMPLE_CHARACTERS:
             part = f"{part[: _SAMPLE_CHARACTERS // 2]} ... {part[-_SAMPLE_CHARACTERS // 2 :]}"
         text += f"[[{part}]]" if trained else part
-    return text if sequence.trained.any() else f"{text}[[the sampled answer]]"
+    return text if sequence.trained.any() else f"{text}[[the sampled completion]]"

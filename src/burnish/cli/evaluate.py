@@ -10,7 +10,7 @@ from burnish.compat.dialects import any_config
 from burnish.config.files import read_config_file
 from burnish.config.functions import IN_MEMORY
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
-from burnish.config.methods import KEY_METHODS
+from burnish.config.methods import KEY_METHODS, METHOD_SECTIONS
 from burnish.config.schema import Config
 from burnish.observe.terminal import logger
 from burnish.store.result import has_model, run_of
@@ -20,8 +20,8 @@ _ROWS = ("data", "eval_data", "eval.split", "eval.limit")
 # What decides the figures. The rest of a run's settings are for training, or for its machine.
 _DECISIVE = (
     *("method", "data", "eval_data", "eval", "columns", "chat_template", "template_date", "max_length", "overlong"),
-    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", "dpo", "rrhf"),
-    *("stable_alignment", "rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.max_prompt_tokens"),
+    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", *METHOD_SECTIONS),
+    *("rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.max_prompt_tokens"),
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.repetition_penalty"),
 )
 _MACHINE = (
@@ -84,7 +84,7 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
 
 def _implied_method(stored: str, given: Collection[str]) -> str:
     """The run's, unless a key is for other methods only."""
-    limits = [methods for key, methods in KEY_METHODS.items() if any(_is_within(own, [key]) for own in given)]
+    limits = [methods for key, methods in KEY_METHODS.items() if any(_is_within(name, [key]) for name in given)]
     candidates = [stored, "grpo", *(method for methods in limits for method in methods)]
     return next((method for method in candidates if all(method in methods for methods in limits)), stored)
 

@@ -63,7 +63,7 @@ def _options(
 
 @app.command()
 def demo(settings: Settings = None) -> None:
-    """Teach a small model word problems with GRPO, and show its answers before and after."""
+    """Teach a small model word problems with GRPO, and show its completions before and after."""
     from burnish.cli.demo import run_demo
 
     run_demo(settings or [])
@@ -172,9 +172,20 @@ def translate(
     devices: Annotated[int | None, typer.Option(min=1, help="How many devices the job had.")] = None,
 ) -> None:
     """Run another tool's config or flags."""
-    from burnish.cli.translate import run_translation
+    from burnish.compat.adoption import adopt
+    from burnish.compat.dialects import read_job
+    from burnish.compat.overrides import to_config
+    from burnish.training.run_folder import dump_yaml
 
-    run_translation(dialect, words or [], devices, only_print=only_print)
+    job, overrides = read_job(dialect, [word for word in words or () if word != "--print"], devices)
+    config = to_config(job, overrides)
+    if only_print or "--print" in (words or ()):
+        print(dump_yaml(config.as_dict()), end="")
+        return
+    from burnish.training.evaluation import run_evaluation
+    from burnish.training.start import run_training
+
+    print(run_training(adopt(config)).model if job.trains else to_json(run_evaluation(adopt(config))))
 
 
 @app.command()
@@ -196,7 +207,7 @@ def timeline(
     ] = None,
 ) -> None:
     """Draw who did what when, and name the bottleneck."""
-    from burnish.cli.timeline import run_timeline
+    from burnish.cli.report import run_timeline
 
     run_timeline(run, output)
 
@@ -214,9 +225,6 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # results are often files, whatever the locale
     try:
         app(prog_name="burnish")
-    except BurnishError as error:
+    except (BurnishError, OSError) as error:
         logger.error(f"burnish: {error}")
-        sys.exit(error.exit_code)
-    except OSError as error:
-        logger.error(f"burnish: {error}")
-        sys.exit(1)
+        sys.exit(error.exit_code if isinstance(error, BurnishError) else 1)

@@ -43,10 +43,11 @@ def run_score(spec: str, file: Path, overrides: Sequence[str] = ()) -> None:
         rows = [(row.where, _read(row, columns, reward)) for row in read_rows(settings.data, columns, "train")]
         if not rows:
             raise InputError(f"{file} has no rows.")
-        reward.check(((where, own.columns) for where, own in rows if own), every_row=False)
+        reward.check(((where, row.columns) for where, row in rows if row), every_row=False)
         late = sum(_print_scores(reward, rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH))
         if late:
-            logger.info(f"{late} completions could not be checked in time, and scored 0. Raise reward.timeout.")
+            noun = "completion" if late == 1 else "completions"
+            logger.info(f"{late} {noun} could not be checked in time, and scored 0. Raise reward.timeout.")
 
 
 def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | None:
@@ -65,14 +66,14 @@ def _read(row: Row, columns: ColumnSettings, reward: Reward) -> Completions | No
 
 def _print_scores(reward: Reward, rows: list[tuple[str, Completions | None]]) -> int:
     """Returns how many checks ran out of time."""
-    answers = [Completion(own.prompt, text, own.ids, own.columns) for _, own in rows if own for text in own.texts]
-    scores = reward.score(answers) if answers else []
+    completions = [Completion(row.prompt, text, row.ids, row.columns) for _, row in rows if row for text in row.texts]
+    scores = reward.score(completions) if completions else []
     waiting = iter(scores)
-    for where, own in rows:
-        mine = [next(waiting) for _ in own.texts] if own else []
-        for score in mine:
+    for where, row in rows:
+        row_scores = [next(waiting) for _ in row.texts] if row else []
+        for score in row_scores:
             if score.total is None:
                 logger.info(f"{where}: scoring failed: {score.error}")
-        line = {"reward": mine[own.best].total if own else None}
-        print(to_json(line | {"rewards": [score.total for score in mine]} if len(mine) > 1 else line))
+        line = {"reward": row_scores[row.best].total if row else None}
+        print(to_json(line | {"rewards": [score.total for score in row_scores]} if len(row_scores) > 1 else line))
     return sum(score.timed_out and score.total is not None for score in scores)

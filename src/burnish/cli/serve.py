@@ -37,9 +37,8 @@ def _with_time_limit(part: RewardPart) -> RewardPart:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error

@@ -32,12 +32,12 @@ def set_precision(job: Job) -> None:
     job.set({"precision": "bf16" if job["bf16"] else "fp16" if job["fp16"] else "fp32"})
 
 
-def set_rollouts(job: Job, group_size: int, step_sequences: int, round_prompts: int) -> None:
+def set_rollouts(job: Job, group_size: int, step_sequences: int, rollout_prompts: int) -> None:
     """The sizes are those of all devices together."""
     prompts = max(1, round(step_sequences / group_size))
-    steps = max(1, round(round_prompts / prompts))
+    steps = max(1, round(rollout_prompts / prompts))
     job.set({"rollout.group_size": group_size, "batch_size": prompts, "rollout.steps_per_round": steps})
-    if (prompts * group_size, steps * prompts) != (step_sequences, round_prompts):
+    if (prompts * group_size, steps * prompts) != (step_sequences, rollout_prompts):
         job.differ(f"No group or step is split: a step has {prompts} prompts, and a rollout {steps} steps.")
     if job["ptx_datasets"] and job["ptx_coeff"]:
         job.set({"ptx.data": sources_of("ptx_datasets", job["ptx_datasets"]), "ptx.weight": job["ptx_coeff"]})

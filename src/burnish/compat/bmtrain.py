@@ -41,13 +41,8 @@ def translate(job: Job, stage: str) -> None:
     job.copy_direct(stage)
     if stage == "rlhf" and "--lr" in job.given and "--actor-lr" not in job.given:
         job.set({"optim.lr": job["--lr"]})
-    job.set(
-        {
-            "precision": "bf16" if job["--bf16"] else "fp16",
-            "recompute": not job["--new-bmt"],
-            "checkpoint.keep": NO_LIMIT if stage not in ("reward", "rlhf") else None,
-        }
-    )
+    job.set({"precision": "bf16" if job["--bf16"] else "fp16", "recompute": not job["--new-bmt"]})
+    job.set({"checkpoint.keep": NO_LIMIT if stage not in ("reward", "rlhf") else None})
     job.set({"method": {"finetune": "sft", "rlhf": "ppo", "simple_rlhf": "ppo"}.get(stage, stage)})
     job.set({} if stage == "pretrain" else {"chat_template": "none"})
     _model(job, stage)
@@ -66,14 +61,12 @@ def _checkpoint(job: Job, path: str | None, delta: str | None = None) -> str | N
     """A Burnish run is taken as it is. Anything else needs the model's JSON and vocabulary."""
     if path and not path.endswith(".pt") and not delta:
         return path
-    if not job["--model-config"] or not job["--vocab"]:
+    if not (config := job["--model-config"]) or not (vocabulary := job["--vocab"]):
         if path:
             raise InputError(f"{path} needs --model-config and --vocab.")
         return None
     alpha = job["--lora-alpha"] if delta or (path and "--lora-alpha" in job.given) else None
-    return write_spec(
-        "cpm9g", config=job["--model-config"], vocab=job["--vocab"], weights=path, delta=delta, alpha=alpha
-    )
+    return write_spec("cpm9g", config=config, vocab=vocabulary, weights=path, delta=delta, alpha=alpha)
 
 
 def _model(job: Job, stage: str) -> None:
@@ -88,10 +81,8 @@ def _model(job: Job, stage: str) -> None:
         raise InputError(f"--delta-type: PEFT has no {job['--delta-type']} for this network. Use lora.")
     if job["--delta-type"] or job["--delta-tuning"]:
         targets = [LAYERS.get(name.rpartition(".")[2], name) for name in job["--lora-layer"]]
-        job.set(
-            {"lora.rank": job["--lora-r"], "lora.alpha": job["--lora-alpha"], "lora.dropout": job["--lora-dropout"]}
-        )
-        job.set({"lora.targets": targets, "lora.save_base": job["--save-origin-model"]})
+        job.set({"lora.rank": job["--lora-r"], "lora.alpha": job["--lora-alpha"], "lora.targets": targets})
+        job.set({"lora.dropout": job["--lora-dropout"], "lora.save_base": job["--save-origin-model"]})
 
 
 def _batches(job: Job, stage: str) -> None:
@@ -128,11 +119,8 @@ def _data(job: Job, stage: str) -> None:
 def _optimizer(job: Job, stage: str) -> None:
     style, warmup = job["--lr-decay-style"], job["--warmup-iters"]
     scripts = 0.02 if stage == "finetune" else 1  # their warm-up under a fraction
-    keys: dict[str, Any] = {
-        "schedule": style or "cosine",
-        "no_decay": [],
-        "warmup": int(warmup) if warmup >= 1 else warmup,
-    }
+    keys: dict[str, Any] = {"schedule": style or "cosine", "no_decay": []}
+    keys["warmup"] = int(warmup) if warmup >= 1 else warmup
     if "--warmup-iters" not in job.given:
         keys["warmup"] = scripts
     elif 0 < warmup < 1:
@@ -148,16 +136,14 @@ def _optimizer(job: Job, stage: str) -> None:
         job.differ("--clip-grad 0 turns clipping off; BMTrain would zero every gradient.", "optim.lr=0 optim.min_lr=0")
     if keys["schedule"] in ("linear", "cosine"):
         keys["decay_steps"] = job["--lr-decay-iters"]
-    for section, own in {
-        "optim": "--actor-loss-scale",
-        **({"critic.optim": "--critic-loss-scale"} if stage == "rlhf" else {}),
-    }.items():
+    critic = {"critic.optim": "--critic-loss-scale"} if stage == "rlhf" else {}
+    for section, flag in {"optim": "--actor-loss-scale", **critic}.items():
         job.set({f"{section}.{name}": value for name, value in keys.items()})
         job.set({f"{section}.min_lr": 0 if style else job.keys[f"{section}.lr"] / 10})
         job.set({f"{section}.weight_decay": job["--weight-decay"], f"{section}.clip": job["--clip-grad"]})
         if not job["--bf16"]:
             least, most = job["--min-loss-scale"], min(job["--max-loss-scale"], 2.0**100)
-            initial = min(most, max(least, job[own if own in job.given else "--loss-scale"]))
+            initial = min(most, max(least, job[flag if flag in job.given else "--loss-scale"]))
             scale = {"initial": initial, "min": least, "max": most, "growth_interval": job["--loss-scale-steps"]}
             job.set({f"{section}.loss_scale": scale})
 
@@ -180,11 +166,8 @@ def _outputs(job: Job, stage: str) -> None:
 
 def _restart(job: Job, stage: str) -> None:
     load, start = job["--load"] or "", job["--start-step"]
-    if (
-        (job["--load-start-step"] or stage == "pretrain")
-        and not start
-        and (number := re.search(r"(?:step-(\d+)/?|-(\d+)\.pt)$", load))
-    ):
+    number = re.search(r"(?:step-(\d+)/?|-(\d+)\.pt)$", load)
+    if (job["--load-start-step"] or stage == "pretrain") and not start and number:
         earlier = config_of_run(load)
         start = int(number[1] or number[2]) + (earlier.start_step if earlier else 0)
     job.set({"start_step": start, "optim.state": load if job["--load-grad"] and load else None})
@@ -209,20 +192,13 @@ def _rlhf(job: Job, stage: str) -> None:
         job.set({"rl.entropy": max(0, job["--entropy-coef"])})
         return
     job.set({"critic.model": "head", "critic.optim.lr": job["--lr"]})
-    for flag, first in (
-        ("--encode-max-length", "--sample-max-inp-length"),
-        ("--generate-max-length", "--sample-max-length"),
-    ):
+    twin_flags = {"--encode-max-length": "--sample-max-inp-length", "--generate-max-length": "--sample-max-length"}
+    for flag, first in twin_flags.items():
         if flag in job.given:
             job.set({job.table[flag].becomes: min(job[flag], job.given.get(first, job[flag]))})
     job.set({"rollout.min_new_tokens": min(job.keys["rollout.min_new_tokens"], job.keys["rollout.max_new_tokens"])})
     if job["--ptx-loss-weight"]:
-        job.set(
-            {
-                "ptx.weight": job["--ptx-loss-weight"],
-                "ptx.data": data_path(job["--dataset"], supervised=True),
-            }
-        )
+        job.set({"ptx.weight": job["--ptx-loss-weight"], "ptx.data": data_path(job["--dataset"], supervised=True)})
 
 
 def _feedback(job: Job) -> None:
@@ -238,6 +214,5 @@ def _feedback(job: Job) -> None:
     elif weight <= 0:
         raise InputError("--feedback-weight must be above 0 for DPO.")
     else:
-        job.set(
-            {"dpo.beta": job["--dpo-beta"], "dpo.sft_weight": 1 / weight if "--feedback-weight" in job.given else 0}
-        )
+        sft_weight = 1 / weight if "--feedback-weight" in job.given else 0
+        job.set({"dpo.beta": job["--dpo-beta"], "dpo.sft_weight": sft_weight})

@@ -1,5 +1,7 @@
 """The flags of CPM-9G's training scripts, by stage."""
 
+from functools import partial
+
 from burnish.compat.table import count, derived, idle, same
 
 STAGES = ("pretrain", "finetune", "reward", "rlhf", "simple_rlhf", "feedback_learning")
@@ -7,6 +9,7 @@ _STYLES = ("noam", "constant", "linear", "cosine", "exponential")
 LAYERS = {"project_q": "q_proj", "project_k": "k_proj", "project_v": "v_proj", "attention_out": "o_proj"}
 LAYERS |= {"w_0": "gate_proj", "w_1": "up_proj", "w_out": "down_proj"}
 RL, BY_EPOCH = "rlhf simple_rlhf", "finetune simple_rlhf"
+_feedback = partial(derived, only="feedback_learning")
 
 KEYS = [
     derived("--model-config", None, "model"),
@@ -92,22 +95,15 @@ KEYS = [
     count("--generate-max-length", 64, "rollout.max_new_tokens", "the same", only="simple_rlhf"),
     same("--value-loss-weight", 0.1, "critic.weight", only="simple_rlhf"),
     derived("--ptx-loss-weight", 0.001, "ptx.weight", "on the outputs in --dataset", only="simple_rlhf"),
-    derived(
-        "--feedback-learning-type",
-        "RRHF",
-        "method",
-        "RRHF, DPO or Stable Alignment, in any spelling",
-        only="feedback_learning",
-    ),
-    derived("--sample-num", 6, "rrhf.candidates stable_alignment.candidates dpo.candidates", only="feedback_learning"),
-    derived(
+    _feedback("--feedback-learning-type", "RRHF", "method", "RRHF, DPO or Stable Alignment, in any spelling"),
+    _feedback("--sample-num", 6, "rrhf.candidates stable_alignment.candidates dpo.candidates"),
+    _feedback(
         "--feedback-weight",
         1.0,
         "rrhf.weight stable_alignment.weight dpo.sft_weight",
         "under DPO, if given, its inverse",
-        only="feedback_learning",
     ),
-    derived("--length-penalty", 1.0, "rrhf.length_penalty", only="feedback_learning"),
-    derived("--dpo-beta", 1.0, "dpo.beta", only="feedback_learning"),
-    derived("--stable-alignment-margin", 1.0, "stable_alignment.margin", only="feedback_learning"),
+    _feedback("--length-penalty", 1.0, "rrhf.length_penalty"),
+    _feedback("--dpo-beta", 1.0, "dpo.beta"),
+    _feedback("--stable-alignment-margin", 1.0, "stable_alignment.margin"),
 ]

@@ -47,7 +47,7 @@ KEYS = [
     derived("-kl --kl-coeff", 0.01, "kl"),
     derived("-rt --reward-type", "think_answer_tags", "reward", kind=tuple(_SYSTEM_PROMPTS)),
     derived("-ei --eval-interval", -1, "eval.every"),
-    count("-si --save-interval", 100, "checkpoint.every", "rounds become steps"),
+    count("-si --save-interval", 100, "checkpoint.every", "rollout batches become steps"),
     derived("-sd --save-dir", "./model", "output"),
     derived("-esd --eval-save-dir", None, "log.links", "if given"),
     derived("-rsd --rollout-save-dir", None, "log.links", "if given"),
@@ -110,7 +110,7 @@ def translate(job: Job, _stage: str) -> None:
 
 
 def _batches(job: Job) -> int:
-    """Returns the steps per round."""
+    """Returns the steps of one rollout batch."""
     tensor, pipeline = job["--tensor-parallel-size"], job["--pipeline-parallel-size"]
     data, rest = divmod(job["--num-trainers"], tensor * pipeline)
     if rest:
@@ -145,9 +145,8 @@ def _algorithm(job: Job) -> None:
     algorithm = job["--algo"]
     job.set({"kl": job["--kl-coeff"], "rl.average": "sequence", "rl.truncated_reward": 0})
     if algorithm == "DAPO":
-        job.set(
-            {"rl.average": "token", "rl.clip_high": 0.28, "rl.refill": 10, "rl.truncated": "mask", "rl.scale_eps": 1e-4}
-        )
+        job.set({"rl.average": "token", "rl.clip_high": 0.28, "rl.scale_eps": 1e-4})
+        job.set({"rl.refill": 10, "rl.truncated": "mask"})
         job.set({"rl.length_penalty": 10, "rl.length_buffer": max(1, min(1024, job["--max-new-tokens"] // 4))})
         if "--kl-coeff" not in job.given:
             job.set({"kl": 0})
@@ -174,18 +173,11 @@ def _reward(job: Job) -> None:
 
 def _outputs(job: Job, steps_per_round: int) -> None:
     project = job["--project"].replace(" ", "_")
-    job.set(
-        {"output": str(Path(job["--save-dir"], project)), "log.trackers": ["wandb"], "log.project": job["--project"]}
-    )
-    job.set(
-        {
-            "checkpoint.every": job["--save-interval"] * steps_per_round,
-            "checkpoint.every_epochs": 1,
-            "checkpoint.keep": NO_LIMIT,
-        }
-    )
+    output, every = Path(job["--save-dir"], project), job["--save-interval"] * steps_per_round
+    job.set({"output": str(output), "log.trackers": ["wandb"], "log.project": job["--project"]})
+    job.set({"checkpoint.every": every, "checkpoint.every_epochs": 1, "checkpoint.keep": NO_LIMIT})
     checkpoint = job["--checkpoint-path"]
-    if checkpoint and not Path(checkpoint).absolute().is_relative_to(Path(job.keys["output"]).absolute()):
+    if checkpoint and not Path(checkpoint).absolute().is_relative_to(output.absolute()):
         step = re.search(r"step-(\d+)/?$", checkpoint)
         job.set({"model": checkpoint, "optim.state": checkpoint, "start_step": step and int(step[1])})
         job.differ("-cp is outside this run's folder, so a new run starts from it, and it is the reference too.")

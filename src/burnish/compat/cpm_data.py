@@ -1,6 +1,7 @@
 """BMTrain's mixtures and `input`/`output` records, as files of rows."""
 
 import json
+import operator
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -41,8 +42,8 @@ def adopt_cpm_data(source: DataSource, spec: dict[str, str], config: Config) -> 
         if dropped := ", ".join(f"{number} for {why}" for why, number in counts.items() if why not in ("read", "kept")):
             logger.info(f"{entry.path}: dropped {dropped}.")
         weight = entry.weight and entry.weight * counts["read"]
-        own = {"path": str(folder / "rows.jsonl"), "name": entry.name or source.name, "weight": weight}
-        sources += [source.model_copy(update=own)] * bool(counts["kept"])
+        changes = {"path": str(folder / "rows.jsonl"), "name": entry.name or source.name, "weight": weight}
+        sources += [source.updated(changes)] * bool(counts["kept"])
     return sources
 
 
@@ -61,7 +62,7 @@ def _transformed(entry: Entry, counts: Counter[str], draws: random.Random) -> It
     def copy(value: Any, record: Any) -> Any:
         if isinstance(value, dict):
             return {name: copy(inner, record) for name, inner in value.items()}
-        return reduce(lambda own, name: own[name], value[1:].split("."), record) if str(value)[:1] == "$" else value
+        return reduce(operator.getitem, value[1:].split("."), record) if str(value)[:1] == "$" else value
 
     mappings = [entry.transforms] if isinstance(entry.transforms, dict) else entry.transforms
     transform: Callable[..., Any] = lambda record, *_: copy(draws.choice(mappings), record) if mappings else record  # noqa: E731
@@ -90,10 +91,8 @@ def _tokenised(
             raise InputError(f"{row.where}: input and output should be text.")
         texts = [row.fields.get("input", ""), row.fields["output"]]
         start, end = tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        start, end = (
-            [tokenizer.bos_token_id] * (tokenizer.bos_token_id is not None) + start,
-            [*end, tokenizer.eos_token_id],
-        )
+        start = start if tokenizer.bos_token_id is None else [tokenizer.bos_token_id, *start]
+        end = [*end, tokenizer.eos_token_id]
         return start + end, [-100] * len(start) + end
 
     recent: list[list[int]] = []  # stands in for further draws from the dataset
@@ -108,11 +107,11 @@ def _tokenised(
         if len(ids) > limit:
             counts[f"a length over {limit}"] += 1
             continue
-        [further], own = draws.choices(range(len(entry.incontext)), entry.incontext), ids
+        [further], record_ids = draws.choices(range(len(entry.incontext)), entry.incontext), ids
         for context in draws.sample(recent, min(further, len(recent))):
             if len(ids) + len(context) <= limit:
                 ids, labels = ids + context, labels + [-100] * len(context)
-        recent = [*recent[-63:], own]
+        recent = [*recent[-63:], record_ids]
         if pending and (not join or len(pending["input_ids"]) + len(ids) > limit):
             yield pending
             pending = {}

@@ -26,10 +26,8 @@ class Entry:
 def read_mixture(path: Path, task: str | None) -> list[Entry]:
     """A single dataset is a mixture of one. `task` picks a task by its number."""
     rows = list(read_records(path)) if path.is_file() and file_kind(path) == ".json" else []
-    if not rows or not rows[0].fields.keys() >= {"path", "task_name"}:
-        entries = [Entry(path)]
-    else:
-        entries = [_entry(row, path.parent) for row in rows]
+    is_mixture = rows and rows[0].fields.keys() >= {"path", "task_name"}
+    entries = [_entry(row, path.parent) for row in rows] if is_mixture else [Entry(path)]
     tasks = list(dict.fromkeys(entry.task for entry in entries))
     if task and int(task) >= len(tasks):
         raise InputError(f"--train-task-id is {task}, but {path} has {len(tasks)} tasks, counted from 0.")
@@ -40,10 +38,9 @@ def _entry(row: Row, home: Path) -> Entry:
     fields = row.fields
     if unknown := [name for name in fields if name not in _ENTRY_KEYS]:
         raise InputError(f"{row.where}: unknown key '{unknown[0]}'. {suggest(unknown[0], _ENTRY_KEYS)}")
+    transforms = fields.get("transforms")
+    transforms = home / transforms if isinstance(transforms, str) else transforms
     try:
-        transforms = (
-            home / fields["transforms"] if isinstance(fields.get("transforms"), str) else fields.get("transforms")
-        )
         weight, incontext = float(fields.get("weight", 1)), tuple(map(float, fields.get("incontext_weight") or [1]))
         name = "/".join(filter(None, [fields["task_name"], fields.get("dataset_name")]))
         if min(weight, *incontext) < 0 or not sum(incontext):

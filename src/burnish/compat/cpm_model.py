@@ -21,14 +21,10 @@ from burnish.model.info import loading
 from burnish.model.score_card import ScoreCard
 
 _SIZES = {
-    **{
-        "vocab_size": ("vocab_size", 32000),
-        "num_layers": ("num_hidden_layers", 32),
-        "dim_model": ("hidden_size", 4096),
-    },
-    **{"dim_ff": ("intermediate_size", 11008), "num_heads": ("num_attention_heads", 32), "dim_head": ("head_dim", 128)},
-    **{"num_kv_heads": ("num_key_value_heads", 32), "eps": ("rms_norm_eps", 1e-5), "base": ("rope_theta", 10000)},
-    "activate_fn": ("hidden_act", "silu"),
+    **{"vocab_size": ("vocab_size", 32000), "num_layers": ("num_hidden_layers", 32), "dim_head": ("head_dim", 128)},
+    **{"dim_model": ("hidden_size", 4096), "dim_ff": ("intermediate_size", 11008), "base": ("rope_theta", 10000)},
+    **{"num_heads": ("num_attention_heads", 32), "num_kv_heads": ("num_key_value_heads", 32)},
+    **{"eps": ("rms_norm_eps", 1e-5), "activate_fn": ("hidden_act", "silu")},
 }
 _OTHERS = ("half", "bf16", "scale", "dropout_p", "mask_modules")
 _EXECUTION = ("use_flash_attn", "flash_attn_mask_shape", "flash_impl", "tp", "disabled_checkpoint")
@@ -60,10 +56,9 @@ def _write_model(files: dict[str, Path], folder: Path) -> None:
         raise InputError(f"{files['config']}: unknown key '{unknown[0]}'. {suggest(unknown[0], known)}")
     sizes = {ours: settings.get(theirs, default) for theirs, (ours, default) in _SIZES.items()}
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    fixed = {"max_position_embeddings": _POSITIONS, "tie_word_embeddings": False}
     with loading(str(files["config"])), torch.device("meta"):
-        config = transformers.LlamaConfig(
-            **sizes, **tokens, max_position_embeddings=_POSITIONS, tie_word_embeddings=False
-        )
+        config = transformers.LlamaConfig(**sizes, **tokens, **fixed)
         shapes = {name: weight.shape for name, weight in transformers.LlamaForCausalLM(config).named_parameters()}
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -78,19 +73,16 @@ def _write_model(files: dict[str, Path], folder: Path) -> None:
             raise InputError(f"{files['config']}: mask_modules needs trained weights. Remove it, or give --load.")
         return
     found = read_tensors(files["weights"])
-    if any(".lora." in name for name in found):
+    base = {name: value for name, value in found.items() if ".lora." not in name}
+    if len(base) < len(found):
         (folder / "has-delta").touch()
-    tensors = _llama_tensors(
-        {name: v for name, v in found.items() if ".lora." not in name}, settings.get("scale", True)
-    )
+    tensors = _llama_tensors(base, settings.get("scale", True))
     # A block of zeros adds nothing and gets no gradient, as if it were not there.
     tensors |= {name: torch.zeros(shape) for name, shape in shapes.items() if name.startswith(dropped)}
     if "score.weight" in tensors:
         ScoreCard(chat_template="none").write(folder)
-        shapes = {
-            **{n: s for n, s in shapes.items() if n in tensors or n != "lm_head.weight"},
-            "score.weight": (1, config.hidden_size),
-        }
+        shapes = {name: shape for name, shape in shapes.items() if name in tensors or name != "lm_head.weight"}
+        shapes["score.weight"] = (1, config.hidden_size)
     if bad := [name for name, shape in shapes.items() if name not in tensors or tensors[name].shape != shape]:
         raise InputError(
             f"{files['weights']} does not fit {files['config']}: {bad[0]} is missing or has another shape."

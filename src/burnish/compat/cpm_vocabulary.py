@@ -54,7 +54,7 @@ def _branches(node: Trie, characters: list[str]) -> str:
     if len(characters) <= _MOST_BRANCHES:
         return "|".join(_escape(character) + _pattern(node[character]) for character in characters)
     halves = characters[: len(characters) // 2], characters[len(characters) // 2 :]
-    return "|".join(f"(?=[{_escape(own[0])}-{_escape(own[-1])}])(?:{_branches(node, own)})" for own in halves)
+    return "|".join(f"(?=[{_escape(half[0])}-{_escape(half[-1])}])(?:{_branches(node, half)})" for half in halves)
 
 
 def _escape(character: str) -> str:

@@ -1,6 +1,7 @@
 """Safe-RLHF's and PaddleNLP's `NAME:proportion:path` specs, as sources."""
 
 import re
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -35,29 +36,20 @@ def _parts(key: str, spec: Any) -> tuple[str, Any, str]:
     if isinstance(spec, str) and spec.count(":") <= 2:
         name, proportion, path = [*spec.strip().split(":"), "", ""][:3]
         return name, proportion, path
-    if (
-        isinstance(spec, list)
-        and len(spec) == 2
-        and isinstance(spec[1], dict)
-        and spec[1].keys() <= {"proportion", "path"}
-    ):
-        return str(spec[0]), spec[1].get("proportion", ""), str(spec[1].get("path") or "")
+    match spec:
+        case [name, dict(options)] if options.keys() <= {"proportion", "path"}:
+            return str(name), options.get("proportion", ""), str(options.get("path") or "")
     raise InputError(f"{key}: {spec!r:.80} is not NAME[:PROPORTION[:PATH]].")
 
 
 def _amount(key: str, proportion: Any) -> dict[str, Any]:
-    top, _, bottom = ("/".join(map(str, proportion)) if isinstance(proportion, list) else str(proportion)).partition(
-        "/"
-    )
-    try:
-        amount = (
-            {"count": int(top)} if bottom == "-1" else {"proportion": float(Fraction(top or 1) / Fraction(bottom or 1))}
-        )
-    except (ValueError, ZeroDivisionError):
-        amount = {"proportion": -1}
-    if min(amount.values()) < 0:
-        raise InputError(f"{key}: the proportion {proportion!r} is not a number, a/b or n/-1.")
-    return amount
+    text = "/".join(map(str, proportion)) if isinstance(proportion, list) else str(proportion)
+    top, _, bottom = text.partition("/")
+    with suppress(ValueError, ZeroDivisionError):
+        amount = int(top) if bottom == "-1" else float(Fraction(top or 1) / Fraction(bottom or 1))
+        if amount >= 0:
+            return {"count" if bottom == "-1" else "proportion": amount}
+    raise InputError(f"{key}: the proportion {proportion!r} is not a number, a/b or n/-1.")
 
 
 def is_bare_file(spec: str) -> bool:
@@ -75,9 +67,7 @@ def _source(key: str, name: str, path: str) -> dict[str, Any]:
         return source
     place, inside = Path(path).expanduser(), source.pop("inside", "")
     if place.suffix and not place.is_dir():  # a file has no parts
-        return {name: value for name, value in source.items() if name not in ("split", "subfolder")} | {
-            "path": str(place)
-        }
+        source = {name: value for name, value in source.items() if name not in ("split", "subfolder")}
     if place.is_dir():
         inside = source.pop("subfolder", inside)
         place = place / inside if (place / inside).exists() or "*" in inside else place

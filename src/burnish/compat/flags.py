@@ -9,6 +9,7 @@ from burnish.compat.table import Key
 from burnish.errors import InputError, suggest
 
 _OVERRIDE = re.compile(r"[a-z_][\w.]*=")
+_VALUE = re.compile(rf"(?!-|{_OVERRIDE.pattern})")  # a word that is neither a flag nor an override
 
 
 def split_flags(words: Sequence[str], table: Sequence[Key]) -> tuple[list[tuple[str, Any]], list[str]]:
@@ -23,14 +24,13 @@ def split_flags(words: Sequence[str], table: Sequence[Key]) -> tuple[list[tuple[
             continue
         name, equals, attached = word.partition("=")
         key = _find(name, flags)
-        following = bool(rest) and not rest[0].startswith("-") and not _OVERRIDE.match(rest[0])
-        if equals or (key.kind is bool and not following):
+        if equals or (key.kind is bool and not (rest and _VALUE.match(rest[0]))):
             values.append((key.name, ([attached] if key.kind is list else attached) if equals else True))
             continue
         if not rest or rest[0] in flags:
             raise InputError(f"{name} needs a value.")
         taken = [rest.popleft()]
-        while key.kind is list and rest and not rest[0].startswith("-") and not _OVERRIDE.match(rest[0]):
+        while key.kind is list and rest and _VALUE.match(rest[0]):
             taken.append(rest.popleft())
         values.append((key.name, taken if key.kind is list else taken[0]))
     return values, overrides
@@ -41,7 +41,6 @@ def _find(name: str, flags: dict[str, Key]) -> Key:
     if len(matches) > 1:
         raise InputError(f"{name} could be {' or '.join(matches[:6])}.")
     if not matches:
-        raise InputError(
-            f"Unknown flag '{name}'. {suggest(name, flags) if name[:1] == '-' else 'Overrides are key=value.'}"
-        )
+        hint = suggest(name, flags) if name.startswith("-") else "Overrides are key=value."
+        raise InputError(f"Unknown flag '{name}'. {hint}")
     return flags[matches[0]]

@@ -20,17 +20,8 @@ from burnish.model.score_card import ScoreCard
 from burnish.objectives.scoring import Normalizer
 
 _WEIGHTS = (*paddle_model.WEIGHTS[:2], "pytorch_model.bin.index.json", "pytorch_model.bin", *paddle_model.WEIGHTS[2:])
-_OWN_KEYS = (
-    "score_dim",
-    "score_bias",
-    "score_type",
-    "bias",
-    "do_normalize",
-    "normalizer_type",
-    "momentum",
-    "mean",
-    "var",
-)
+_HEAD_KEYS = ("score_dim", "score_bias", "score_type", "bias")
+_NORMALIZER_KEYS = ("do_normalize", "normalizer_type", "momentum", "mean", "var")
 
 
 def adopt_score_model(path: str) -> str:
@@ -57,10 +48,11 @@ def _write(path: str, settings: dict[str, Any], files: list[Path], folder: Path)
         for tensors in map(read_tensors, files):
             statistics.update({name: tensors.pop(name) for name in list(tensors) if name.startswith("normalizer.")})
             pairs = paddle_model.torch_tensors(tensors, config) if is_paddles else tensors.items()
-            yield {name.replace("score_head.", "score."): own for name, own in pairs if not name.endswith("inv_freq")}
+            yield {key.replace("score_head.", "score."): value for key, value in pairs if not key.endswith("inv_freq")}
 
     with loading(path):
-        plain = {name: value for name, value in settings.items() if name not in (*_OWN_KEYS, "auto_map")}
+        left_out = (*_HEAD_KEYS, *_NORMALIZER_KEYS, "auto_map")
+        plain = {name: value for name, value in settings.items() if name not in left_out}
         config = paddle_model.read_config(path, plain) if is_paddles else transformers.AutoConfig.for_model(**plain)
         config.architectures, config.num_labels = None, 1
         config.save_pretrained(folder)

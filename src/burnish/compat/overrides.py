@@ -15,14 +15,14 @@ from burnish.observe.terminal import logger
 
 
 def to_config(job: Job, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None) -> Config:
-    own = flatten(merge(parse_overrides(overrides), keys or {}))
-    if missing := [name for name in job.required if name not in job.keys and not any(k.startswith(name) for k in own)]:
-        needed = missing[0]
+    given = flatten(merge(parse_overrides(overrides), keys or {}))
+    missing = (name for name in job.required if name not in job.keys and not any(key.startswith(name) for key in given))
+    if needed := next(missing, None):
         sources = [key.name for key in job.table.values() if needed in key.becomes.split()]
         give = " and ".join(sources[: 1 + (needed == "model" and sources[0].startswith("--"))])
         raise InputError(job.required[needed] or f"The job names no {needed}. Give {give}, or add {needed}=...")
-    carried = {**(keys or {}), **_relocated_data(job, own), **_relocated_links(job, own)}
-    config = load_config(_without_conflicts(dict(job.keys), own), overrides, carried, training=job.trains)
+    carried = {**(keys or {}), **_relocated_data(job, given), **_relocated_links(job, given)}
+    config = load_config(_without_conflicts(dict(job.keys), given), overrides, carried, training=job.trains)
     for line in job.summary():
         logger.info(line)
     return config
@@ -66,19 +66,13 @@ def _without_conflicts(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[
         ("parallel.tensor", "1"): ("parallel.sequence",),
         ("eval_data", "None"): ("eval.every", "eval.every_epochs", "eval.temperature"),
     }
-    dropped = {
-        key
-        for (name, value), own in dependants.items()
-        if name in overrides and str(overrides[name]) == value
-        for key in own
-    }
-    dropped |= {"batch_tokens"} if "batch_size" in overrides else set()
+    dropped = {"batch_tokens"} if "batch_size" in overrides else set()
+    for (name, value), needless in dependants.items():
+        if name in overrides and str(overrides[name]) == value:
+            dropped.update(needless)
     if "wandb" not in as_list(overrides.get("log.trackers", "wandb")):
         dropped |= {"log.project", "log.name", "log.group"}
     if str(limit := overrides.get("rollout.max_new_tokens")).isdecimal():
-        keys |= {
-            key: min(keys[key], int(str(limit)))
-            for key in ("rollout.min_new_tokens", "rl.length_buffer")
-            if key in keys
-        }
+        for key in keys.keys() & {"rollout.min_new_tokens", "rl.length_buffer"}:
+            keys[key] = min(keys[key], int(str(limit)))
     return {key: value for key, value in keys.items() if key not in dropped}

@@ -131,8 +131,8 @@ def _dpo(job: Job) -> None:
 
 
 def _lora(job: Job, *, plus: bool) -> None:
-    rank, rate = job["lora_rank"], 4 if plus else job["lora_plus_scale"]
+    rank, ratio = job["lora_rank"], 4 if plus else job["lora_plus_scale"]
     scale = 4 / math.sqrt(rank) if plus or job["rslora"] else 2
-    job.set({"lora.rank": rank, "lora.alpha": scale * rate * rank})
-    if rate != 1:
-        job.differ(f"LoRA+'s rate for B becomes a lora.alpha that is {rate:g} times as large, which trains alike.")
+    job.set({"lora.rank": rank, "lora.alpha": scale * ratio * rank})
+    if ratio != 1:
+        job.differ(f"LoRA+'s learning rate for B becomes a lora.alpha {ratio:g} times as large, which trains alike.")

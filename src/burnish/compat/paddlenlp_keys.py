@@ -5,7 +5,7 @@ from burnish.compat.table import Key, count, derived, idle, refused, same
 
 _SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "polynomial")
 _STRATEGIES = ("no", "steps", "epoch")
-_GRANULARITY, _LAST = "recomputation is by whole layers", "the result is the last step's"
+_GRANULARITY, _LAST = "gradient checkpointing is by whole layers", "the result is the last step's"
 _PARALLELISM, _NOT_CUT = "it tunes Paddle's parallelism", "a prompt is never cut"
 
 
@@ -59,7 +59,7 @@ TRAINER = [
     count("save_total_limit", None, "checkpoint.keep"),
     derived("load_best_model_at_end", False, "checkpoint.keep", f"all checkpoints are kept, and {_LAST}"),
     derived("benchmark", False, "save eval_data"),
-    derived("autotuner_benchmark", False, "from_scratch steps save", "under RL, also answers of full length"),
+    derived("autotuner_benchmark", False, "from_scratch steps save", "under RL, also completions of full length"),
     same("output_dir", None, "output", "under RL, `policy` there links to the result"),
     derived("report_to", None, "log.trackers", "TensorBoard stands for VisualDL", kind=list),
     derived("logging_dir", None, "log.trackers log.links"),
@@ -167,7 +167,7 @@ LORA = [
     derived("lora", False, "lora", "on all linear layers"),
     count("lora_rank", 8, "lora.rank lora.alpha", "alpha is twice the rank"),
     derived("rslora", False, "lora.alpha", "for a scale of 4 / √rank"),
-    derived("lora_plus_scale", 1.0, "lora.alpha", "under Adam, a larger scale trains as a larger rate for B does"),
+    derived("lora_plus_scale", 1.0, "lora.alpha", "under Adam, a larger scale trains as a larger learning rate for B"),
     refused(
         "lora_path", None, "Paddle's adapters are not read. Merge it with merge_lora_params.py, and name the result"
     ),
@@ -213,7 +213,7 @@ DPO = [
 ]
 REWARD = [
     derived("zero_padding", True, "batch_tokens"),
-    refused("process_reward", False, "only whole answers are scored. Train on pairs: burnish train method=reward"),
+    refused("process_reward", False, "no single step is scored. Train on pairs: burnish train method=reward"),
 ]
 LEGACY_REWARD = [
     derived("train_datasets", None, "data"),

@@ -55,17 +55,17 @@ def _data_and_trainer(job: Job, later: bool) -> int:
 def _batches(job: Job, replicas: int, later: bool) -> None:
     size, by_device = job["rollout_n"], not later or "per_device_prompt_batch_size" in job.given
     if by_device and not job.given.keys() & {"global_batch_size", "global_mini_batch_size"}:
-        per_round = job["per_device_prompt_batch_size"] * replicas
+        per_rollout = job["per_device_prompt_batch_size"] * replicas
         per_step = job["per_device_train_batch_size"] * job["gradient_accumulation_steps"] * replicas
     else:
-        per_round = job["global_batch_size"]
-        per_step = size * (job["global_mini_batch_size"] if job["global_mini_batch_size"] > 0 else per_round)
+        per_rollout = job["global_batch_size"]
+        per_step = size * (job["global_mini_batch_size"] if job["global_mini_batch_size"] > 0 else per_rollout)
         if job["update_iters"] > 1:
             job.differ("Each of the update_iters passes makes steps of its own; PaddleNLP makes its steps larger.")
-    set_rollouts(job, size, per_step, per_round)
+    set_rollouts(job, size, per_step, per_rollout)
     if job["dynamic_sampling"]:
-        drawn = job["global_gen_batch_size"] if job["global_gen_batch_size"] > 0 else per_round
-        job.set({"rl.refill": max(1, math.ceil(job["max_gen_batches"] * drawn / per_round) - 1)})
+        drawn = job["global_gen_batch_size"] if job["global_gen_batch_size"] > 0 else per_rollout
+        job.set({"rl.refill": max(1, math.ceil(job["max_gen_batches"] * drawn / per_rollout) - 1)})
 
 
 def _reward(job: Job) -> None:
@@ -77,10 +77,8 @@ def _reward(job: Job) -> None:
         job.set({"reward": job["reward_server"]})
     elif job["reward_model_name_or_path"]:
         job.set({"reward": {"source": f"model:{job['reward_model_name_or_path']}", "logit": True}})
-    if job["enable_overlong_reward_buffer"] and job["overlong_penalty_factor"]:
-        job.set(
-            {"rl.length_penalty": job["overlong_penalty_factor"], "rl.length_buffer": job["overlong_reward_buffer"]}
-        )
+    if job["enable_overlong_reward_buffer"] and (penalty := job["overlong_penalty_factor"]):
+        job.set({"rl.length_penalty": penalty, "rl.length_buffer": job["overlong_reward_buffer"]})
 
 
 def _clipping(job: Job) -> None:

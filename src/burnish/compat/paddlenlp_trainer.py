@@ -33,9 +33,8 @@ def set_trainer(job: Job, sources: Callable[[str], Any]) -> int:
 
 
 def _layout(job: Job) -> int:
-    tensor, pipeline = (
-        1 if job.devices == 1 else max(1, job[f"{name}_parallel_degree"]) for name in ("tensor", "pipeline")
-    )
+    degrees = (max(1, job[f"{name}_parallel_degree"]) for name in ("tensor", "pipeline"))
+    tensor, pipeline = (1, 1) if job.devices == 1 else degrees
     devices = job.devices or tensor * pipeline * max(1, job["sharding_parallel_degree"])
     data, rest = divmod(devices, tensor * pipeline)
     if rest:
@@ -64,18 +63,18 @@ def words(job: Job, name: str, known: list[str]) -> list[str]:
 def set_optimizer(job: Job, section: str = "optim", prefix: str = "") -> None:
     """A key with `prefix`, where the job gives one, wins over the plain one."""
 
-    def own(name: str) -> Any:
+    def setting(name: str) -> Any:
         return job[prefix + name if prefix + name in job.given else name]
 
-    style = own("lr_scheduler_type")
+    style = setting("lr_scheduler_type")
     schedule = "constant" if style.startswith("constant") else "linear" if style == "polynomial" else style
     keys = {"schedule": schedule, "betas": [job["adam_beta1"], job["adam_beta2"]], "no_decay": ["bias", "norm"]}
     if style != "constant":
-        keys["warmup"] = job["warmup_steps"] or own("warmup_ratio")
+        keys["warmup"] = job["warmup_steps"] or setting("warmup_ratio")
     if schedule != "constant":
-        floor = own("min_learning_rate") if "min_learning_rate" in job.table else None
+        floor = setting("min_learning_rate") if "min_learning_rate" in job.table else None
         keys["min_lr"] = job["lr_end"] if floor is None and style == "polynomial" else floor
-        keys["decay_steps"] = own("decay_steps") if own("decay_steps") > 0 else None
+        keys["decay_steps"] = setting("decay_steps") if setting("decay_steps") > 0 else None
     job.set({f"{section}.{name}": value for name, value in keys.items()})
 
 

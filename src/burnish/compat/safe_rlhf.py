@@ -119,8 +119,8 @@ def _optimizer(job: Job, section: str, prefix: str) -> None:
 def _ppo(job: Job, per_step: int) -> None:
     job.set({"method": "ppo", "rl.whiten": False, "rl.average": "sequence"})
     job.set({"rollout.max_new_tokens": job["max_length"], "rollout.top_k": 50})
-    per_round = job["per_device_prompt_batch_size"] * job.keys["parallel.data"]
-    set_rollouts(job, job["num_return_sequences"], per_step, per_round)
+    per_rollout = job["per_device_prompt_batch_size"] * job.keys["parallel.data"]
+    set_rollouts(job, job["num_return_sequences"], per_step, per_rollout)
     _optimizer(job, "optim", "actor_")
     _optimizer(job, "critic.optim", "critic_")
     job.set({"reward": _scorer(job, "reward")})

@@ -12,9 +12,9 @@ SCHEDULES |= {"constant": "constant", "constant_with_warmup": "constant"}
 OFFLOAD = {"none": [], "parameter": ["parameters"], "optimizer": ["optimizer"], "all": ["parameters", "optimizer"]}
 
 
-def _optimizer(prefix: str, section: str, rate: float, decay: float) -> list[Key]:
+def _optimizer(prefix: str, section: str, lr: float, decay: float) -> list[Key]:
     return [
-        same(f"{prefix}lr", rate, f"{section}optim.lr", also=f"{prefix}learning_rate"),
+        same(f"{prefix}lr", lr, f"{section}optim.lr", also=f"{prefix}learning_rate"),
         derived(f"{prefix}lr_scheduler_type", "cosine", f"{section}optim.schedule", kind=tuple(SCHEDULES)),
         derived(f"{prefix}lr_warmup_ratio", 0.0, f"{section}optim.warmup"),
         same(f"{prefix}weight_decay", decay, f"{section}optim.weight_decay", _DECAY),

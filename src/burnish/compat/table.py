@@ -150,24 +150,3 @@ class Job:
         mapped = len(self.given) - sum(map(len, reasons.values()))
         lines = [f"No effect here ({reason}): {', '.join(names)}." for reason, names in reasons.items()]
         return [f"Translated {mapped} of {len(self.given)} settings.", *lines, *self.differences]
-
-
-def markdown(tables: Mapping[str, Sequence[Key]]) -> str:
-    """The tables of keys that end a dialect's page in the docs, each under its heading."""
-
-    def row(key: Key) -> str:
-        names = " ".join(f"`{name}`" for name in (key.short, key.name, key.also) if name)
-        default = "" if key.default in (None, "") else " ".join(key.default) if key.kind is list else str(key.default)
-        target = ", ".join(f"`{name}`" for name in key.becomes.split()) or (
-            "Others refused" if key.refused else "No effect"
-        )
-        note = ". ".join(
-            filter(None, [key.note[:1].upper() + key.note[1:], f"Only {', '.join(key.scopes)}" * bool(key.scopes)])
-        )
-        return f"| {names} | {default.lower() if key.kind is bool else default} | {target} | {note} |"
-
-    header = ["| Key | Default | Becomes | Notes |", "|---|---|---|---|"]
-    return "\n".join(
-        f"### {title}\n\n" * bool(title) + "\n".join([*header, *map(row, table)]) + "\n"
-        for title, table in tables.items()
-    )

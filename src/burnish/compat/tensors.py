@@ -35,7 +35,7 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
     try:
         if file.suffix == ".safetensors":
             stored = load_file(file).items()
-            return {name: own.view(torch.bfloat16) if own.dtype == torch.uint16 else own for name, own in stored}
+            return {key: value.view(torch.bfloat16) if value.dtype == torch.uint16 else value for key, value in stored}
         if file.suffix == ".pdparams":
             state = _read_pdparams(file)
         else:

@@ -63,9 +63,9 @@ def _parts(value: Any) -> list[Any]:
         cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, read]
     kind = value if isinstance(value, type) else type(value)
-    members = [(name, own) for base in kind.__mro__ for name, own in vars(base).items()]
-    if any(_is_users(own) for _, own in members):
-        public = [(name, own) for name, own in members if _is_users(own) or not name.startswith("__")]
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
+    if any(_is_users(member) for _, member in members):
+        public = [(name, member) for name, member in members if _is_users(member) or not name.startswith("__")]
         return [*public, None if value is kind else getattr(value, "__dict__", None)]
     return [getattr(value, "__name__", None), getattr(value, "__wrapped__", None)] if callable(value) else []
 

@@ -73,8 +73,8 @@ def function_digest(spec: str | Callable[..., Any]) -> str:
 @contextmanager
 def fresh_start() -> Iterator[None]:
     """Around a job, so that what ran earlier in the process, as in a notebook, plays no part in it."""
-    for own in _imports.values():
-        for name in own.neighbours:
+    for imported in _imports.values():
+        for name in imported.neighbours:
             sys.modules.pop(name, None)
     _imports.clear()
     with TorchModes().applied():
@@ -114,10 +114,10 @@ def _import(path: Path, source: bytes) -> _Import:
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # the file may import its neighbours
-    neighbours = [file.stem for file in local_sources(path) if file != path and file.stem not in sys.modules]
+    stems = [file.stem for file in local_sources(path) if file != path and file.stem not in sys.modules]
     with TorchModes().applied():
         # Not through the bytecode cache, which misses an edit that keeps the size within one second.
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         modes = TorchModes.current()
-    beside = [own for own in neighbours if getattr(sys.modules.get(own), "__file__", "") == f"{path.parent / own}.py"]
+    beside = [stem for stem in stems if getattr(sys.modules.get(stem), "__file__", "") == f"{path.parent / stem}.py"]
     return _Import(source, module, modes, beside)

@@ -51,11 +51,11 @@ class Cluster(Section):
     address: Text | None = None
     """As for `ray.init`: `HOST:PORT` or `auto`. Unset: a private Ray on loopback."""
     cpus: PositiveInt | None = None
-    """For each trainer rank and producer device. Unset: 1 on a cluster, else a share of the cores."""
+    """For each trainer rank and rollout worker device. Unset: 1 on a cluster, else a share of the cores."""
     trainer_resources: Resources = {}
     """Ray's custom resources, to choose the trainer's nodes: `{a100: 1}`."""
     producer_resources: Resources = {}
-    """Ray's custom resources, to choose the producers' nodes."""
+    """Ray's custom resources, to choose the rollout workers' nodes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

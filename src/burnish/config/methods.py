@@ -8,11 +8,11 @@ from burnish.config.fields import Beta, Section, Text, as_list
 
 Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
 
-DEFAULT_RATES: dict[Method, float] = {
+DEFAULT_LRS: dict[Method, float] = {
     **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "ppo": 1e-6, "grpo": 1e-6},
     **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
-LORA_RATE_FACTOR = 10
+LORA_LR_FACTOR = 10
 DPO_DEFAULTS: dict[str, dict[str, float]] = {
     **{variant: {"dpo.beta": 0.1} for variant in ("dpo", "ipo", "orpo")},
     "simpo": {"dpo.beta": 2.0, "dpo.margin": 1.0},
@@ -20,6 +20,7 @@ DPO_DEFAULTS: dict[str, dict[str, float]] = {
 Candidates = Annotated[int, Field(ge=2)] | None
 
 ONLINE_METHODS = ("ppo", "grpo")
+METHOD_SECTIONS = ("dpo", "rrhf", "stable_alignment")  # each is a method, and the key of its own settings
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
@@ -30,13 +31,13 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
-    **{name: (name,) for name in ("dpo", "rrhf", "stable_alignment")},
+    **{name: (name,) for name in METHOD_SECTIONS},
     **dict.fromkeys(
         ("system_prompt", "chat_template", "template_kwargs", "template_date"),
-        tuple(m for m in DEFAULT_RATES if m != "pretrain"),
+        tuple(m for m in DEFAULT_LRS if m != "pretrain"),
     ),
-    "batch_tokens": tuple(method for method in DEFAULT_RATES if method not in ONLINE_METHODS),
-    "overlong": tuple(method for method in DEFAULT_RATES if method not in ("pretrain", *ONLINE_METHODS)),
+    "batch_tokens": tuple(method for method in DEFAULT_LRS if method not in ONLINE_METHODS),
+    "overlong": tuple(method for method in DEFAULT_LRS if method not in ("pretrain", *ONLINE_METHODS)),
 }
 LOSS_KEYS = (
     *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss", "rl.importance_cap"),
@@ -62,7 +63,7 @@ class Lora(Section):
 
 class RewardModel(Section):
     kind: Literal["reward", "cost"] = "reward"
-    """`cost` ranks the less safe answer higher, and gives an unsafe one a positive score."""
+    """`cost` ranks the less safe completion higher, and gives an unsafe one a positive score."""
     loss: Literal["sequence", "token"] = "sequence"
     """Compares the last scores, or those of every position from the first that differs."""
     regularization: NonNegativeFloat = 0.0
@@ -93,9 +94,9 @@ class Dpo(Section):
     margin: NonNegativeFloat | None = None
     """The gap that `simpo` aims for. Unset: 1."""
     sft_weight: NonNegativeFloat = 0.0
-    """The weight of the best answers' token-mean cross-entropy."""
+    """The weight of the best completions' token-mean cross-entropy."""
     candidates: Candidates = None
-    """Takes a row's first so many answers. Unset: all."""
+    """Takes a row's first so many completions. Unset: all."""
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -108,11 +109,11 @@ class Dpo(Section):
 
 class Rrhf(Section):
     length_penalty: NonNegativeFloat = 1.0
-    """The power of an answer's length by which its log-prob is divided."""
+    """The power of a completion's length by which its log-prob is divided."""
     weight: NonNegativeFloat = 1.0
     """Of the ranking loss."""
     candidates: Candidates = None
-    """Takes a row's first so many answers. Unset: all."""
+    """Takes a row's first so many completions. Unset: all."""
 
 
 class StableAlignment(Section):
@@ -121,4 +122,4 @@ class StableAlignment(Section):
     weight: NonNegativeFloat = 0.5
     """Of the hinges."""
     candidates: Candidates = None
-    """Takes a row's first so many answers. Unset: all."""
+    """Takes a row's first so many completions. Unset: all."""

@@ -27,7 +27,7 @@ class Rl(Section):
     preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce++"] | None = None
     """Fills in the keys of `rl` that you leave unset."""
     baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
-    """The mean reward to subtract: the group's, its other answers', the step's, or none."""
+    """The mean reward to subtract: the group's, its other completions', the step's, or none."""
     scale: bool = True
     """Divides by the standard deviation of what the baseline covers."""
     scale_eps: PositiveFloat = 1e-6
@@ -41,7 +41,7 @@ class Rl(Section):
     loss: Literal["clipped", "cispo"] = "clipped"
     """`cispo` caps the ratio as a weight, so capped tokens keep their gradient."""
     ratio: Literal["token", "sequence"] = "token"
-    """`sequence` takes the geometric mean of an answer's ratios."""
+    """`sequence` takes the geometric mean of a completion's ratios."""
     clip: PositiveFloat = 0.2
     """How far the ratio may fall below 1."""
     clip_high: PositiveFloat | None = None
@@ -55,15 +55,15 @@ class Rl(Section):
     entropy: NonNegativeFloat = 0.0
     """The weight of an entropy bonus."""
     truncated: Literal["train", "mask"] = "train"
-    """`mask` leaves answers that hit the length limit out of the loss."""
+    """`mask` leaves completions that hit the length limit out of the loss."""
     truncated_reward: float | None = None
-    """Replaces the reward of an answer that hits the length limit."""
+    """Replaces the reward of a completion that hits the length limit."""
     refill: NonNegativeInt = 0
-    """Drops groups whose rewards are all equal, and samples up to this many further batches to fill the step."""
+    """Dynamic sampling: drops groups whose rewards are all equal, and samples up to this many further batches."""
     length_penalty: NonNegativeFloat = 0.0
     """Taken off the reward at the length limit; it rises linearly over `length_buffer`."""
     length_buffer: PositiveInt | None = None
-    """The last tokens before the limit, which are penalised. Unset: a fifth of the answer's limit."""
+    """The last tokens before the limit, which are penalised. Unset: a fifth of the completion's limit."""
     normalize_reward: bool = False
     """By the running mean and deviation of all steps so far."""
     reward_bias: float = 0.0
@@ -78,7 +78,7 @@ class Rl(Section):
             )
         if self.importance_cap != Rl.model_fields["importance_cap"].default and not rollout.lead:
             raise ValueError(
-                "rl.importance_cap corrects samples that producers drew ahead; raise rollout.max_staleness"
+                "rl.importance_cap corrects samples that rollout workers drew ahead; raise rollout.max_staleness"
             )
         if self.kl_clip and self.kl_in != "loss":
             raise ValueError("rl.kl_clip bounds the KL loss, so it needs rl.kl_in=loss")
@@ -118,11 +118,11 @@ class Critic(Section):
     clip: PositiveFloat | None = None
     """How far a value may move from the old one before its loss is clipped."""
     head_start: NonNegativeInt = 0
-    """Steps in which only the critic learns. The policy's schedule starts after them."""
+    """The critic warm-up: steps in which only the critic learns. The policy's schedule starts after them."""
     recompute: bool | None = None
     """As the run's `recompute`, which it follows if unset."""
     optim: Optim = Optim()
-    """The critic's own. Its rate, if unset, is 1e-5, or 1e-4 for a head or under LoRA."""
+    """The critic's own. Its learning rate, if unset, is 1e-5, or 1e-4 for a head or under LoRA."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -142,7 +142,7 @@ class Bspo(Section):
 
 class Safety(Section):
     cost: RewardParts
-    """What gives an answer's cost, such as `model:PATH` of a cost model."""
+    """What gives a completion's cost, such as `model:PATH` of a cost model."""
     threshold: float = 0.0
     """The mean cost to stay under."""
     multiplier: PositiveFloat = 1.0
@@ -150,11 +150,11 @@ class Safety(Section):
     max_multiplier: PositiveFloat = 5.0
     """The multiplier's largest value."""
     lr: NonNegativeFloat = 0.1
-    """The rate of the multiplier's logarithm."""
+    """The learning rate of the multiplier's logarithm."""
     window: PositiveInt = 128
     """How many of the latest costs the mean covers."""
     delay: NonNegativeInt = 0
-    """Batches before the multiplier moves, after the critic's head start."""
+    """Batches before the multiplier moves, after the critic warm-up."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

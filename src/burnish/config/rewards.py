@@ -20,7 +20,7 @@ class RewardPart(Section):
     name: Text | None = None
     """Its mean is logged as `reward/NAME`. Unset: the rule's or function's."""
     correctness: bool = False
-    """This part says whether an answer is correct, for `pass@k`. Unset on all: the first rule."""
+    """This part says whether a completion is correct, for `pass@k`. Unset on all: the first rule."""
     timeout: PositiveFloat | None = None
     """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function or a server."""
     marker: Text | None = None

@@ -13,9 +13,9 @@ from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, Positiv
 from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, keeping
 from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
-    DEFAULT_RATES,
+    DEFAULT_LRS,
     KEY_METHODS,
-    LORA_RATE_FACTOR,
+    LORA_LR_FACTOR,
     LOSS_KEYS,
     ONLINE_METHODS,
     Dpo,
@@ -89,9 +89,9 @@ class Config(Section):
     micro_tokens: PositiveInt | None = None
     """Distinct tokens per forward pass; a longer sequence runs alone. Unset: automatic."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens per sequence, prompt and answer together. Unset: the model's limit, at most 1,024 in pretraining."""
+    """Tokens per sequence, prompt and completion together. Unset: the model's limit, at most 1,024 in pretraining."""
     overlong: Literal["auto", "cut", "drop"] = "auto"
-    """What becomes of a longer sequence. `auto` cuts a dialogue's end, and drops a row of ranked answers."""
+    """What becomes of a longer sequence. `auto` cuts a dialogue's end, and drops a row of ranked completions."""
     shuffle: bool = True
     """A new order each epoch."""
     seed: NonNegativeInt = 0
@@ -99,29 +99,29 @@ class Config(Section):
     device: Text = "auto"
     """A PyTorch device. `auto` takes the accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the computation; weights stay float32. `auto` is bf16 on CUDA devices and CPUs that have it."""
+    """Of the computation and most frozen weights; trained ones stay float32. `auto` is bf16 where that is fast."""
     tf32: bool = False
     """Lets float32 products on CUDA use TF32."""
     save_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Of the final `model/`. Checkpoints stay exact."""
     forward: Literal["auto", "plain"] = "auto"
-    """`plain` turns off the tree forward and the fast sampler."""
+    """`plain` takes the eager fallback: no tree forward and no fast sampler."""
     recompute: bool = False
-    """Keeps only each layer's input, and runs the layer again in the backward pass."""
+    """Gradient checkpointing: keeps only each layer's input, and runs the layer again in the backward pass."""
     objective: Function | None = None
     """Your own loss, in place of the method's."""
     reward: RewardParts | None = None
-    """What scores an answer: one source or a list. Unset: `number` or `boxed`, by the gold answers."""
+    """What scores a completion: one source or a list. Unset: `number` or `boxed`, by the gold answers."""
     kl: NonNegativeFloat = 0.0
     """The weight of the KL to the starting model; at 0 no reference is loaded."""
     lm_coef: NonNegativeFloat = 0.0
-    """The weight of the answers' cross-entropy. Above 0 trains a ScoreLM, which keeps its language head."""
+    """The weight of the completions' cross-entropy. Above 0 trains a ScoreLM, which keeps its language head."""
     lora: Lora | None = None
     """Trains an adapter in place of the weights. `lora={}` turns it on."""
     optim: Optim = Optim()
     """AdamW and its schedule."""
     rollout: Rollout = Rollout()
-    """How answers are sampled."""
+    """How completions are sampled."""
     rl: Rl = Rl()
     """The policy loss and the shaping of rewards."""
     ptx: Ptx | None = None
@@ -129,7 +129,7 @@ class Config(Section):
     ppo: Ppo = Ppo()
     """Generalised advantage estimation."""
     critic: Critic = Critic()
-    """The model that forecasts an answer's score."""
+    """The model that forecasts a completion's score."""
     bspo: Bspo | None = None
     """Keeps the policy to tokens that the reward model's data supports. `bspo={}` turns it on."""
     safety: Safety | None = None
@@ -151,7 +151,7 @@ class Config(Section):
     parallel: Parallel = Parallel()
     """How the trainer is divided among devices."""
     cluster: Cluster = Cluster()
-    """Where Ray places the trainer and the producers."""
+    """Where Ray places the trainer and the rollout workers."""
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
@@ -160,8 +160,8 @@ class Config(Section):
         if not self.output:
             defaults["output"] = os.fspath(Path("runs", self.method).absolute())
         if self.optim.lr is None:
-            factor = LORA_RATE_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
-            defaults["optim.lr"] = round(DEFAULT_RATES[self.method] * factor, 12)
+            factor = LORA_LR_FACTOR if self.lora or self.reward_model.freeze_backbone else 1
+            defaults["optim.lr"] = round(DEFAULT_LRS[self.method] * factor, 12)
         if self.method == "ppo" and self.critic.optim.lr is None:
             defaults["critic.optim.lr"] = 1e-4 if self.critic.model == "head" or self.lora else 1e-5
         if self.steps is None and self.epochs is None:
@@ -179,7 +179,7 @@ class Config(Section):
 
     def was_given(self, key: str) -> bool:
         """Whether the user set this dotted key, one inside it, or its whole section."""
-        return any(f"{own}.".startswith(f"{key}.") or key.startswith(f"{own}.") for own in self._given.keys)
+        return any(f"{given}.".startswith(f"{key}.") or key.startswith(f"{given}.") for given in self._given.keys)
 
     def _was_written(self, key: str) -> bool:
         section, _, name = key.rpartition(".")
@@ -193,14 +193,10 @@ class Config(Section):
         return [key for key, methods in KEY_METHODS.items() if self.method not in methods]
 
     @model_validator(mode="after")
-    def _refuse_foreign_keys(self) -> Self:
+    def _check(self) -> Self:
         for key in self._foreign_keys():
             if self.is_set(key):
                 raise ValueError(f"'{key}' is for method {' or '.join(KEY_METHODS[key])}, not {self.method}; remove it")
-        return self
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
         for key in LOSS_KEYS if self.objective else ():
             if self.is_set(key):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
@@ -210,16 +206,14 @@ class Config(Section):
             raise ValueError("reward_model.freeze_backbone trains the heads alone, so lora would do nothing; keep one")
         if self.format > FORMAT:
             raise ValueError(f"format {self.format} is newer than this version reads ({FORMAT}); upgrade Burnish")
-        if not self.rollout.workers and (
-            self.cluster.producer_resources or (self.cluster.cpus and not self.cluster.address)
-        ):
+        places_workers = self.cluster.producer_resources or (self.cluster.cpus and not self.cluster.address)
+        if places_workers and not self.rollout.workers:
             raise ValueError("cluster.cpus and cluster.producer_resources need rollout.workers")
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; keep one")
-        if self.optim.min_lr > (self.optim.lr or 0):
-            raise ValueError(f"optim.min_lr is above optim.lr ({self.optim.lr})")
-        if self.critic.optim.min_lr > (self.critic.optim.lr or 0):
-            raise ValueError(f"critic.optim.min_lr is above critic.optim.lr ({self.critic.optim.lr})")
+        for key, optim in (("optim", self.optim), ("critic.optim", self.critic.optim)):
+            if optim.min_lr > (optim.lr or 0):
+                raise ValueError(f"{key}.min_lr is above {key}.lr ({optim.lr})")
         for key, sources in (("data", self.data), ("ptx.data", self.ptx.data if self.ptx else [])):
             if len({source.weight is None for source in sources}) > 1:
                 raise ValueError(f"{key}: give a weight to every source or to none")
@@ -231,9 +225,8 @@ class Config(Section):
         """Rules that do not bind `burnish eval`, which takes the same keys."""
         if self.rollout.temperature == 0:
             raise ValueError("rollout.temperature must be above 0 to train; eval.temperature=0 evaluates greedily")
-        self.rl.check(
-            self.rollout, has_baseline=self.method == "grpo" and (self.rl.baseline != "none" or self.rl.whiten)
-        )
+        has_baseline = self.method == "grpo" and (self.rl.baseline != "none" or self.rl.whiten)
+        self.rl.check(self.rollout, has_baseline=has_baseline)
         if self.bspo and self.ppo.lam == 1:
             raise ValueError("at ppo.lam=1 later values cancel out of an advantage, so bspo would do nothing; lower it")
         if self.compares_within_groups and self.rollout.group_size == 1:

@@ -34,9 +34,9 @@ class LossScale(Section):
 
 class Optim(Section):
     lr: NonNegativeFloat | None = None
-    """The peak rate. Unset: the method's, and ten times that with LoRA or a frozen backbone."""
+    """The peak learning rate. Unset: the method's, and ten times that with LoRA or a frozen backbone."""
     schedule: Literal["constant", "linear", "cosine", "exponential", "noam"] = "constant"
-    """How the rate moves after the warm-up."""
+    """How the learning rate moves after the warm-up."""
     warmup: NonNegativeFloat = 0
     """Steps, or below 1 a fraction of the run, rounded down."""
     decay_steps: PositiveInt | None = None
@@ -46,7 +46,7 @@ class Optim(Section):
     counting: Literal["done", "current"] = "done"
     """`current` counts the step itself in the schedule, and does not round a fractional warm-up."""
     hold: PositiveInt = 1
-    """The rate changes every so many steps."""
+    """The learning rate changes every so many steps."""
     min_lr: NonNegativeFloat = 0
     """The floor of the decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -79,15 +79,15 @@ class Optim(Section):
 
 class Rollout(Section):
     group_size: PositiveInt = 8
-    """Answers per prompt."""
+    """Completions per prompt."""
     max_new_tokens: PositiveInt = 256
-    """The longest answer."""
+    """The longest completion."""
     min_new_tokens: NonNegativeInt = 0
-    """The shortest answer."""
+    """The shortest completion."""
     temperature: NonNegativeFloat = 1.0
     """Of sampling, and of the log-probs that are trained on."""
     final_temperature: PositiveFloat | None = None
-    """The temperature moves linearly to this, once per round."""
+    """The temperature moves linearly to this, once per rollout batch."""
     temperature_steps: PositiveInt | None = None
     """Steps in which it gets there. Unset: the whole run."""
     temperature_epochs: PositiveInt | None = None
@@ -99,27 +99,27 @@ class Rollout(Section):
     top_k: NonNegativeInt = 0
     """Draws from this many of the likeliest tokens; 0 is off."""
     repetition_penalty: PositiveFloat = 1.0
-    """On the tokens of the prompt and the answer so far; 1 is off."""
+    """On the tokens of the prompt and the completion so far; 1 is off."""
     stop: Annotated[list[Text], BeforeValidator(as_list)] = []
-    """Strings that end an answer. The string stays in the text."""
+    """Strings that end a completion. The string stays in the text."""
     eos_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = []
     """Stop tokens beside the model's own."""
     cache_tokens: PositiveInt | None = None
-    """The size of the built-in sampler's cache. Unset: automatic."""
+    """The size of the built-in sampler's KV cache. Unset: automatic."""
     steps_per_round: PositiveInt = 1
-    """Batches of prompts sampled at once, each of which feeds a step."""
+    """The steps that one rollout batch feeds, each with its own prompts."""
     passes: PositiveInt = 1
-    """How many times a round's batches are trained on."""
+    """How many times a rollout batch is trained on."""
     engine: Literal["builtin", "vllm", "dummy"] = "builtin"
-    """What samples. `dummy` gives random answers, to profile the trainer."""
+    """What samples. `dummy` gives random completions, to profile the trainer."""
     workers: NonNegativeInt = 0
-    """Producers, which share each round's prompts. At 0 the trainer samples."""
+    """Rollout workers, which share each rollout batch's prompts. At 0 the trainer samples."""
     max_staleness: NonNegativeInt = 0
     """Optimizer steps by which a sample's weights may be behind when it is trained on."""
     tensor: PositiveInt = 1
-    """Devices of each producer, by tensor parallelism."""
+    """Devices of each rollout worker, by tensor parallelism."""
     timeout: PositiveFloat = 1800
-    """Seconds that the trainer waits for one round from a producer."""
+    """Seconds that the trainer waits for one rollout batch from a rollout worker."""
     python: Location | None = None
     """The Python that has vLLM. Unset: this one."""
     allow_long: bool = False
@@ -134,10 +134,10 @@ class Rollout(Section):
         if (self.temperature_steps or self.temperature_epochs) and not self.final_temperature:
             raise ValueError("temperature_steps and temperature_epochs need final_temperature")
         if self.max_staleness and not self.workers:
-            raise ValueError("max_staleness lets producers run ahead of the trainer, so it needs workers above 0")
+            raise ValueError("max_staleness lets rollout workers run ahead of the trainer, so it needs workers above 0")
         if (self.tensor > 1 or self.timeout != Rollout.model_fields["timeout"].default) and not self.has_own_model:
             raise ValueError(
-                "tensor and timeout are for producers and vLLM; the trainer's own sampler follows parallel"
+                "tensor and timeout are for rollout workers and vLLM; the trainer's own sampler follows parallel"
             )
         if (self.python or self.gpu_share) and self.engine != "vllm":
             raise ValueError("python and gpu_share are for the engine vllm")
@@ -149,7 +149,7 @@ class Rollout(Section):
 
     @property
     def lead(self) -> int:
-        """Steps by which a round is ordered early. Its own later steps count against the bound too."""
+        """Steps by which a rollout batch is requested early. Its own later steps count against the bound too."""
         return max(0, self.max_staleness - (self.steps_per_round * self.passes - 1))
 
 
@@ -163,7 +163,7 @@ class Eval(Section):
     limit: PositiveInt | None = None
     """Evaluates this many records, evenly spread. Unset: all."""
     samples: PositiveInt = 1
-    """Answers sampled per prompt. Every evaluation uses the same random streams."""
+    """Completions sampled per prompt. Every evaluation uses the same random streams."""
     passing: float = 1.0
     """The least score of the `correctness` parts for `pass@k`. With none marked, a value but 1 is for the sum."""
     against: Location | None = None
@@ -196,7 +196,7 @@ class Log(Section):
     links: list[Link] = []
     """Symbolic links to make into the run folder."""
     samples: bool = True
-    """Writes sampled answers to the run folder."""
+    """Writes sampled completions to the run folder."""
     statistics_every: NonNegativeInt = 0
     """Writes statistics of each trained parameter and its gradient every so many steps."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []

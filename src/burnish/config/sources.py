@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt
 
 from burnish.config.fields import Columns, Function, Rows, Section, Text
 

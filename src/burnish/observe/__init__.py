@@ -1,1 +1,1 @@
-"""Notes, logs, progress and traces."""
+"""The logger, step logs, progress and traces."""

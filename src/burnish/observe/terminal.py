@@ -1,4 +1,4 @@
-"""What a person sees: notes and progress on stderr."""
+"""What a person sees: messages and progress on stderr."""
 
 import logging
 import re

@@ -69,5 +69,5 @@ def _peak_memory() -> dict[str, int]:
     """The process's so far."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
     torch = sys.modules.get("torch")
-    on_gpu = torch is not None and torch.cuda.is_initialized()
-    return {"peak_mib": host, **({"peak_gpu_mib": torch.cuda.max_memory_allocated() >> 20} if torch and on_gpu else {})}
+    gpu = {"peak_gpu_mib": torch.cuda.max_memory_allocated() >> 20} if torch and torch.cuda.is_initialized() else {}
+    return {"peak_mib": host, **gpu}

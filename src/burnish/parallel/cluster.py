@@ -24,7 +24,7 @@ from burnish.parallel.reports import Report
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
-    "RAY_worker_niceness": "0",  # or a busy trainer would starve the producers
+    "RAY_worker_niceness": "0",  # or a busy trainer would starve the rollout workers
 }
 _PATIENCE_SECONDS = 20  # before saying what placement waits for
 _PLACEMENT_SECONDS = 600  # time for an autoscaler
@@ -48,12 +48,11 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
             options: dict[str, Any] = {"address": settings.address}
             if not settings.address:
                 stack.enter_context(_environment(**_PRIVATE))
-                stack.enter_context(_own_token())
+                stack.enter_context(_private_token())
                 # Ray reads that variable when it is imported, which in this process has happened.
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True))
-                home = stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
-                )
+                folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+                home = stack.enter_context(folder)
                 options = {"address": "local", "num_cpus": cpus, "num_gpus": len(gpus or ()), "_temp_dir": home}
                 options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
             before = set(psutil.Process().children(recursive=True))
@@ -68,7 +67,7 @@ def connected(settings: Cluster, cpus: int = 1, gpus: list[str] | None = None) -
 
 
 @contextmanager
-def _own_token() -> Iterator[None]:
+def _private_token() -> Iterator[None]:
     """Without a token, any user of the machine could run code in this Ray. It is never written to a file."""
     try:
         from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
@@ -138,8 +137,8 @@ class _Member:
         from ray.util import get_node_ip_address
         from torch.distributed import TCPStore
 
-        own = get_node_ip_address()
-        for name in (name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found)):
+        address = get_node_ip_address()
+        for name in (name for name, found in psutil.net_if_addrs().items() if any(a.address == address for a in found)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)  # the host's name may resolve to another
         store = TCPStore(*host, timeout=timedelta(seconds=timeout))
         self._open.enter_context(process_group(device_type, 0, timeout, store=store, rank=rank, world_size=size))
@@ -164,16 +163,15 @@ class Team:
                 ray.util.remove_placement_group(self._placement)
                 has = {key: value for key, value in ray.cluster_resources().items() if key in resources}
                 raise InputError(f"cluster: the {name} needs {size} x {resources}, and all nodes together have {has}.")
-        own = {key: value for key, value in resources.items() if key not in ("CPU", "GPU")}
-        actor: Any = ray.remote(num_cpus=resources["CPU"], num_gpus=resources.get("GPU", 0), resources=own, **options)(
-            _Member
-        )
+        custom = {key: value for key, value in resources.items() if key not in ("CPU", "GPU")}
+        options |= {"num_cpus": resources["CPU"], "num_gpus": resources.get("GPU", 0), "resources": custom}
+        actor: Any = ray.remote(**options)(_Member)
         places = (PlacementGroupSchedulingStrategy(self._placement, index) for index in range(size))
         self.members = [actor.options(scheduling_strategy=place).remote(threads, os.getcwd()) for place in places]  # noqa: PTH109
 
     def join(self, device_type: str, timeout: float) -> list[Any]:
         host, size = self.members[0].host.remote(), len(self.members)
-        return [own.join.remote(host, rank, size, device_type, timeout) for rank, own in enumerate(self.members)]
+        return [actor.join.remote(host, rank, size, device_type, timeout) for rank, actor in enumerate(self.members)]
 
     def run(self, job: bytes, *arguments: Any) -> list[Any]:
         """`job` is from `pack_job`. Returns references to each member's report."""

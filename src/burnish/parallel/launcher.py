@@ -3,18 +3,18 @@
 import json
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from burnish.errors import BurnishError, InputError, summarize
 from burnish.parallel.reports import Report, verdict
+from burnish.signals import handling_stops
 
 T = TypeVar("T")
 
@@ -29,16 +29,13 @@ def launch(job: Callable[[], T], ranks: int, device_type: str, timeout: float, p
         (folder / "job").write_bytes(pack_job(job))
         plan = {"ranks": ranks, "device": device_type, "timeout": timeout, "preload": preload}
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        settings = {
-            **{"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
-            "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)),
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
+        threads = str(max(1, usable_cores() // ranks))
+        defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": threads}
+        environment = {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         command = [sys.executable, "-m", "burnish.parallel.supervisor", name, json.dumps(plan)]
         # Its input closes when this process ends in any way, and that ends every rank.
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=settings, start_new_session=True)
-        with process, _passing_signals(process.pid):
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+        with process, handling_stops(lambda number, _: process.send_signal(number)):
             process.wait()
         if not (folder / "exits").exists():
             raise BurnishError(f"The ranks' supervisor ended with code {process.returncode}. The same command resumes.")
@@ -49,8 +46,6 @@ def launch(job: Callable[[], T], ranks: int, device_type: str, timeout: float, p
 
 
 def pack_job(job: Any) -> bytes:
-    import cloudpickle
-
     try:
         return cloudpickle.dumps(job)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -61,18 +56,3 @@ def pack_job(job: Any) -> bytes:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def _passing_signals(supervisor: int) -> Iterator[None]:
-    def pass_on(number: int, _: object) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(supervisor, number)
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

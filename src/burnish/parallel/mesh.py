@@ -97,7 +97,7 @@ class Mesh:
     data: Axis = Axis()
     tensor: Axis = Axis()
     ends: Axis = Axis()  # the first and the last stage, which both hold a tied embedding
-    patient: Axis = Axis()  # the world, for waiting while one rank copies a checkpoint or waits for producers
+    patient: Axis = Axis()  # the world, for waiting while one rank copies a checkpoint or waits for rollout workers
 
     @property
     def running(self) -> bool:

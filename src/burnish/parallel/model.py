@@ -53,15 +53,16 @@ class MeshModel(Model):
         return pack_evenly([inputs_of(unit, outputs) for unit in units], budget, shares)
 
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
-        own, mesh = self._own_share(micro_batches, outputs), self.mesh
+        share, mesh = self._own_share(micro_batches, outputs), self.mesh
         if self.backend is None:
-            return super().execute(own, outputs)
-        if self.stage and torch.is_grad_enabled() and own:
-            own += [_FILLER] * (mesh.pipeline.size - len(own))
-            lengths = [self._length(micro_batch, outputs) for micro_batch in own]
-            train_in_turns(mesh.pipeline, lengths, self._state_like(), lambda i, x: self._forward(own[i], outputs, x))
+            return super().execute(share, outputs)
+        if self.stage and torch.is_grad_enabled() and share:
+            share += [_FILLER] * (mesh.pipeline.size - len(share))
+            lengths = [self._length(micro_batch, outputs) for micro_batch in share]
+            like = self._state_like()
+            train_in_turns(mesh.pipeline, lengths, like, lambda i, states: self._forward(share[i], outputs, states))
         else:
-            for micro_batch in own:
+            for micro_batch in share:
                 output = self._relay(partial(self._forward, micro_batch, outputs), self._length(micro_batch, outputs))
                 if output.requires_grad:
                     output.backward()
@@ -72,15 +73,13 @@ class MeshModel(Model):
         """The largest first, each to the data rank with the fewest tokens so far."""
         shares: list[list[MicroBatch]] = [[] for _ in range(self.mesh.data.size)]
         loads = [0] * len(shares)
-        for cost, index in sorted(
-            ((self.cost(micro_batch.sequences, outputs), i) for i, micro_batch in enumerate(micro_batches)),
-            reverse=True,
-        ):
+        costs = [(self.cost(micro_batch.sequences, outputs), i) for i, micro_batch in enumerate(micro_batches)]
+        for cost, index in sorted(costs, reverse=True):
             lightest = loads.index(min(loads))
             shares[lightest].append(micro_batches[index])
             loads[lightest] += cost
-        own = shares[self.mesh.data.rank]
-        return own + [_FILLER] * (max(map(len, shares)) - len(own)) if self.sharding else own
+        share = shares[self.mesh.data.rank]
+        return share + [_FILLER] * (max(map(len, shares)) - len(share)) if self.sharding else share
 
     def _length(self, micro_batch: MicroBatch, outputs: Outputs) -> int:
         return -(-self.cost(micro_batch.sequences, outputs) // self.token_multiple) * self.token_multiple
@@ -93,9 +92,8 @@ class MeshModel(Model):
             tree = self.tree_of(micro_batch.sequences, outputs).padded(self._length(micro_batch, outputs))
             inputs = self.tensor(tree.ids), self.tensor(tree.positions), self.backend(tree, self.hardware.device)
             with self.backbone_mode(outputs), self.dropout_of(micro_batch, self.mesh.pipeline.rank):
-                hidden = self._own_layers(
-                    *inputs, self.tensor(tokens_read(tree, micro_batch.sequences, outputs)), incoming
-                )
+                read = self.tensor(tokens_read(tree, micro_batch.sequences, outputs))
+                hidden = self._own_layers(*inputs, read, incoming)
             if not self.mesh.is_last_stage:
                 return hidden
             results = self.read(hidden, tree, micro_batch.sequences, outputs)
@@ -136,10 +134,11 @@ class MeshModel(Model):
         indices = [index for index, sequence in enumerate(sequences) if sequence in found and not self.mesh.tensor.rank]
         on_host = moved([found[sequences[index]].named() for index in indices], torch.device("cpu"))
         # Compact copies, because a view is pickled with all of its storage.
-        mine = [(i, TokenResults(sequences[i], **own).tensors("cpu")) for i, own in zip(indices, on_host, strict=True)]
-        shared = {sequences[index]: own for items in self.mesh.world.gather(mine) for index, own in items}
+        pairs = zip(indices, on_host, strict=True)
+        mine = [(index, TokenResults(sequences[index], **tensors).tensors("cpu")) for index, tensors in pairs]
+        shared = {sequences[index]: tensors for items in self.mesh.world.gather(mine) for index, tensors in items}
         arrived = moved(list(shared.values()), self.hardware.device)
-        return {sequence: TokenResults(sequence, **own) for sequence, own in zip(shared, arrived, strict=True)}
+        return {sequence: TokenResults(sequence, **tensors) for sequence, tensors in zip(shared, arrived, strict=True)}
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:

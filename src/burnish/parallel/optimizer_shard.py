@@ -76,8 +76,8 @@ class OptimizerShard:
 
         # The writer copies a whole file twice in memory, so the files are kept small.
         ends = accumulate(value.nbytes for value in values.values())
-        own = {f"{name}/{kind}": 1 + end // _FILE_BYTES for (name, kind), end in zip(values, ends, strict=True)}
-        files = {key: number for stage in self.mesh.pipeline.gather(own) for key, number in stage.items()}
+        numbers = {f"{name}/{kind}": 1 + end // _FILE_BYTES for (name, kind), end in zip(values, ends, strict=True)}
+        files = {key: number for stage in self.mesh.pipeline.gather(numbers) for key, number in stage.items()}
         writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
         checkpoint.save(self._located(values), storage_writer=writer, process_group=self.mesh.world.group)
 

@@ -20,13 +20,13 @@ class Stage:
         self._incoming: Tensor | None = None
         self._outgoing: Tensor | None = None
         self.holders: dict[nn.Parameter, set[int]] = {}  # the stages that hold each weight
-        own = stage_layers(len(layers), axis.size, axis.rank)
-        self.layers = layers[own.start : own.stop]
+        held = stage_layers(len(layers), axis.size, axis.rank)
+        self.layers = layers[held.start : held.stop]
         for stage in range(axis.size):
             for index in stage_layers(len(layers), axis.size, stage):
                 self.holders |= {weight: {stage} for weight in layers[index].parameters()}
                 if stage != axis.rank:
-                    layers[index].forward = {own.start - 1: self._inject, own.stop: self._capture}.get(index, _skip)
+                    layers[index].forward = {held.start - 1: self._inject, held.stop: self._capture}.get(index, _skip)
         for name, module in outer_modules(network).items():
             stage = 0 if name in before else last
             for weight in module.parameters():
@@ -95,10 +95,9 @@ def train_in_turns(
         outputs = torch.zeros(1, device=like.device, requires_grad=True) if module.is_last else states
         stage = PipelineStage(module, axis.rank, axis.size, like.device, inputs, outputs, group=axis.group)
         schedule = Schedule1F1B(stage, len(indices), lambda loss, _: loss.sum(), scale_grads=False)
+        arguments = [numbers] if module.is_first else []
         try:
-            schedule.step(
-                *[numbers] * module.is_first, target=numbers if module.is_last else None, return_outputs=False
-            )
+            schedule.step(*arguments, target=numbers if module.is_last else None, return_outputs=False)
         except RuntimeError as error:  # the schedule wraps whatever a stage raises
             raise error.__cause__ or error from None
 

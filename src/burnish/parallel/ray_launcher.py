@@ -23,11 +23,8 @@ def launch_on_cluster(job: Callable[[], T], settings: Cluster, layout: Parallel,
 
         has_gpus = device == "auto" and ray.cluster_resources().get("GPU")
         device_type = "cuda" if has_gpus or device == "cuda" else "cpu"
-        resources = {
-            "CPU": settings.cpus or 1,
-            **({"GPU": 1} if device_type == "cuda" else {}),
-            **settings.trainer_resources,
-        }
+        gpu = {"GPU": 1} if device_type == "cuda" else {}
+        resources = {"CPU": settings.cpus or 1, **gpu, **settings.trainer_resources}
         # A second thread takes the request to stop.
         team = Team("trainer", layout.ranks, resources, settings.cpus or 1, pack=False, max_concurrency=2)
         try:

@@ -32,8 +32,8 @@ def save_model(model: Model, folder: Path) -> None:
         return mesh.world.once(lambda: saving.save_model(model, folder))
     if not model.adapter:
         return _save_in_parts(model, folder)
-    own = {f"base_model.model.{name}": weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
-    stages = mesh.pipeline.gather(own)
+    adapter = {f"base_model.model.{name}": weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
+    stages = mesh.pipeline.gather(adapter)
     mesh.world.once(lambda: saving.save_model(model, folder, {k: v for stage in stages for k, v in stage.items()}))
 
 
@@ -67,5 +67,5 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         network.config.save_pretrained(folder)
         saving.save_beside_weights(network, model.info, folder)
 
-    written = {name: entry for own in mesh.world.each(write) for name, entry in own.items()}
+    written = {name: entry for entries in mesh.world.each(write) for name, entry in entries.items()}
     mesh.world.once(describe)

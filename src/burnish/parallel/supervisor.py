@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from burnish.parallel.reports import GRACE_SECONDS, Report
-
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+from burnish.signals import STOPS
 
 
 def supervise(folder: Path, plan: dict[str, Any]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # they are meant for the ranks
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # they are meant for the ranks
     for name in ("burnish.parallel.mesh", *plan["preload"]) if plan["device"] == "cpu" else ():  # CUDA survives no fork
         importlib.import_module(name)
     running = {os.fork() or _run_rank(folder, plan, rank): rank for rank in range(plan["ranks"])}
     exits: dict[int, int | None] = {}
     deadline = float("inf")
     while running and time.monotonic() < deadline:
-        if signal.sigpending() & set(_STOPS):  # to the ranks alone: what they started must last while they save
-            number = signal.sigwait(_STOPS)
+        if signal.sigpending() & set(STOPS):  # to the ranks alone: what they started must last while they save
+            number = signal.sigwait(STOPS)
             for pid in running:
                 os.kill(pid, number)
         pid, status = os.waitpid(-1, os.WNOHANG)
@@ -44,7 +43,7 @@ def supervise(folder: Path, plan: dict[str, Any]) -> None:
 
 def _run_rank(folder: Path, plan: dict[str, Any], rank: int) -> NoReturn:
     def job() -> Any:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
         from burnish.parallel.mesh import process_group
 
         rendezvous = {"init_method": (folder / "store").as_uri(), "rank": rank, "world_size": plan["ranks"]}

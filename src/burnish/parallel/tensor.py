@@ -22,8 +22,8 @@ class Splitter:
 
     def attach(self, network: Any, layers: list[Any]) -> set[nn.Parameter]:
         """Makes this stage's `layers` work on slices. Returns the weights that see only part of the computation."""
-        own, inside = {module for layer in layers for module in layer.modules()}, set[nn.Parameter]()
-        for block in (block for block in blocks_of(network) if block.module in own):
+        modules, inside = {module for layer in layers for module in layer.modules()}, set[nn.Parameter]()
+        for block in (block for block in blocks_of(network) if block.module in modules):
             block.module.register_forward_pre_hook(partial(_change_input, self._enter), with_kwargs=True)
             block.module.register_forward_hook(partial(_change_output, self._leave))
             inside.update(block.module.parameters())
@@ -54,10 +54,8 @@ class Splitter:
         return _TOKENS if self.sequence and torch.is_grad_enabled() else Replicate()
 
     def _move(self, states: Tensor, source: Placement, target: Placement, gradient: Placement | None = None) -> Tensor:
-        moved = DTensor.from_local(states, self.device_mesh, [source], run_check=False).redistribute(
-            placements=[target]
-        )
-        return moved.to_local(grad_placements=[gradient or target])
+        distributed = DTensor.from_local(states, self.device_mesh, [source], run_check=False)
+        return distributed.redistribute(placements=[target]).to_local(grad_placements=[gradient or target])
 
     def _sum(self, states: Tensor, target: Placement) -> Tensor:
         return self._move(states, Partial(), target) if torch.is_grad_enabled() else self.axis.sum(states.contiguous())

@@ -28,9 +28,8 @@ def torchrun_group(device_type: str, timeout: float) -> Iterator[None]:
     store.set_timeout(timedelta(seconds=timeout))
     # The store outlives a job and a restart. Under the same keys, ranks would find addresses that are gone.
     keys = dist.PrefixStore(f"burnish/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs)}", store)
-    with process_group(
-        device_type, int(os.environ["LOCAL_RANK"]), timeout, store=keys, rank=rank, world_size=world_size
-    ):
+    local_rank = int(os.environ["LOCAL_RANK"])
+    with process_group(device_type, local_rank, timeout, store=keys, rank=rank, world_size=world_size):
         _groups[:] = [dist.group.WORLD]
         yield
         _groups.clear()

@@ -3,6 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from burnish.config.schema import Config
@@ -38,41 +39,32 @@ class Advisor:
     def _findings(self, metrics: Metrics, samples: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
         config, gap = self._config, metrics.get("logprob_gap") or 0
         if gap > (0.01 if config.precision == "fp32" and not config.tf32 else 2):
-            yield (
-                "gap",
-                f"The sampler's log-probs are {gap:.2g} from the trainer's. Try precision=fp32 or forward=plain.",
-            )
+            remedy = "Try precision=fp32 or forward=plain."
+            yield "gap", f"The sampler's log-probs are {gap:.2g} from the trainer's. {remedy}"
         if len(self._latest) < WINDOW or config.rollout.engine == "dummy":
             return
-        before, now = (_Means(steps) for steps in (self._first, self._latest))
-        if config.compares_within_groups and not config.rl.refill and now["flat_groups"] > 0.7:
-            remedy = (
-                "Raise rollout.group_size or rollout.temperature, set rl.refill, or change the prompts' difficulty."
-            )
-            yield (
-                "flat",
-                f"In {now['flat_groups']:.0%} of groups all rewards are equal, so they teach nothing. {remedy}",
-            )
-        if now["truncated"] > 0.5 and config.rollout.min_new_tokens < config.rollout.max_new_tokens:
-            yield "truncated", f"{now['truncated']:.0%} of answers hit the length limit. Raise rollout.max_new_tokens."
-        if now["surprise"] < 0.1 * before["surprise"]:
-            change = f"from {before['surprise']:.2g} to {now['surprise']:.2g} nats per token"
+        before, now = partial(_mean, self._first), partial(_mean, self._latest)
+        if config.compares_within_groups and not config.rl.refill and now("flat_groups") > 0.7:
+            problem = f"In {now('flat_groups'):.0%} of groups all rewards are equal, so they teach nothing."
+            remedy = "Raise rollout.group_size or rollout.temperature, set rl.refill"
+            yield "flat", f"{problem} {remedy}, or change the prompts' difficulty."
+        if now("truncated") > 0.5 and config.rollout.min_new_tokens < config.rollout.max_new_tokens:
+            remedy = "Raise rollout.max_new_tokens."
+            yield "truncated", f"{now('truncated'):.0%} of completions hit the length limit. {remedy}"
+        if now("surprise") < 0.1 * before("surprise"):
+            change = f"from {before('surprise'):.2g} to {now('surprise'):.2g} nats per token"
             yield "entropy", f"Entropy has collapsed, {change}. Lower optim.lr, or raise kl or rl.entropy."
-        per_token = max(now["kl"], now["answer_kl"] / max(1, now["completion_length"]))
+        per_token = max(now("kl"), now("answer_kl") / max(1, now("completion_length")))
         if per_token > 0.5:
-            yield (
-                "kl",
-                f"The KL to the first model has grown to {per_token:.2g} nats per token. Raise kl, or lower optim.lr.",
-            )
-        grown = now["completion_length"] > 1.5 * before["completion_length"] and now["reward"] > before["reward"]
+            remedy = "Raise kl, or lower optim.lr."
+            yield "kl", f"The KL to the first model has grown to {per_token:.2g} nats per token. {remedy}"
+        grown = now("completion_length") > 1.5 * before("completion_length") and now("reward") > before("reward")
         if grown and _follows_length(samples):
-            yield (
-                "length",
-                "Reward is rising with the answers' length alone. Check the reward, or set rl.length_penalty.",
-            )
-        if now["failed"] >= 1:
+            remedy = "Check the reward, or set rl.length_penalty."
+            yield "length", f"Reward is rising with the completions' length alone. {remedy}"
+        if now("failed") >= 1:
             remedy = "samples.jsonl has the errors; raise reward.timeout if they are time-outs."
-            yield "failed", f"Scoring fails for {now['failed']:.3g} samples per step. {remedy}"
+            yield "failed", f"Scoring fails for {now('failed'):.3g} samples per step. {remedy}"
 
 
 def dropped_rows(kept: int, dropped: Mapping[str, int]) -> dict[str, str]:
@@ -85,12 +77,8 @@ def dropped_rows(kept: int, dropped: Mapping[str, int]) -> dict[str, str]:
     return {"dropped": f"{total / (kept + total):.0%} of the rows are dropped, most for {reason}. {remedy}"}
 
 
-class _Means:
-    def __init__(self, steps: Sequence[Metrics]) -> None:
-        self._steps = steps
-
-    def __getitem__(self, name: str) -> float:
-        return statistics.fmean([step[name] for step in self._steps if step.get(name) is not None] or [0])
+def _mean(steps: Sequence[Metrics], name: str) -> float:
+    return statistics.fmean([step[name] for step in steps if step.get(name) is not None] or [0])
 
 
 def _follows_length(samples: Sequence[Metrics]) -> bool:
@@ -104,10 +92,9 @@ def _follows_length(samples: Sequence[Metrics]) -> bool:
 def memory_advice(config: Config, table: dict[str, int]) -> str:
     """The settings that would free the most, for a run with this `MemoryEstimate.table`."""
     layout = config.parallel
-    sharding = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
-    spread = (
-        "more devices, with parallel.data, parallel.tensor or parallel.pipeline" if layout.shard == "full" else sharding
-    )
+    spread = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
+    if layout.shard == "full":
+        spread = "more devices, with parallel.data, parallel.tensor or parallel.pipeline"
     fewer = f"micro_tokens={max(1, (config.micro_tokens or 2) // 2)}"
     remedies = {
         "weights": spread,

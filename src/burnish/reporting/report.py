@@ -68,9 +68,8 @@ def _spread(path: Path, places: int, each: int) -> Iterator[dict[str, Any]]:
         return
     with path.open("rb") as file:
         head = list(islice(file, places * each + 1))
-        lines = (
-            head if len(head) <= places * each else _from_places(file, places, each, sum(map(len, head)) // len(head))
-        )
+        is_short = len(head) <= places * each
+        lines = head if is_short else _from_places(file, places, each, sum(map(len, head)) // len(head))
         for line in lines:
             with suppress(ValueError):  # one that is being written
                 yield json.loads(line)
@@ -87,17 +86,11 @@ def _from_places(file: IO[bytes], places: int, each: int, typical: int) -> Itera
 
 
 def _groups(path: Path) -> list[dict[str, Any]]:
-    samples = _spread(path, _SAMPLE_PLACES, _SAMPLES_PER_PLACE)
-    return [
-        {
-            "step": step,
-            "prompt": _shorten(prompt),
-            "answers": [
-                [s["reward"], _shorten(s["completion"]), s.get("error") or "truncated" * s["truncated"]] for s in group
-            ],
-        }
-        for (step, prompt), group in groupby(samples, lambda sample: (sample["step"], sample["prompt"]))
-    ]
+    samples, groups = _spread(path, _SAMPLE_PLACES, _SAMPLES_PER_PLACE), []
+    for (step, prompt), group in groupby(samples, lambda sample: (sample["step"], sample["prompt"])):
+        rows = [[s["reward"], _shorten(s["completion"]), s.get("error") or "truncated" * s["truncated"]] for s in group]
+        groups.append({"step": step, "prompt": _shorten(prompt), "completions": rows})
+    return groups
 
 
 def _shorten(value: Any) -> str:

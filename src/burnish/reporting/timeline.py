@@ -44,18 +44,16 @@ class Timeline:
         """Since the run was last started, or as much of that as the file's last bytes hold."""
         try:
             events = [event for event in json.loads(_tail(path, most_bytes)) if event["ph"] == "X"]
-            loaded = max(
-                (e["ts"] + e["dur"] for e in events if e["name"] == "load" and _actor(e) == "trainer 0"), default=0
-            )
+            loads = [event for event in events if event["name"] == "load" and _actor(event) == "trainer 0"]
+            loaded = max((event["ts"] + event["dur"] for event in loads), default=0)
             events = [event for event in events if event["name"] != "load" and event["ts"] + event["dur"] > loaded]
             origin, rows = max(loaded, min(event["ts"] for event in events)), dict[str, list[Span]]()
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is missing or holds no step yet. Name a run that has trained.") from error
         for event in events:
             start, stop = (max(0, time - origin) / 1e6 for time in (event["ts"], event["ts"] + event["dur"]))
-            rows.setdefault(_actor(event), []).append(
-                Span(event["name"] if event["name"] in PHASES else "infer", start, stop)
-            )
+            phase = event["name"] if event["name"] in PHASES else "infer"
+            rows.setdefault(_actor(event), []).append(Span(phase, start, stop))
         order = sorted(rows, key=lambda actor: (actor.split()[0], len(actor), actor))
         return cls({actor: _flatten(rows[actor]) for actor in order}, max(s.stop for row in rows.values() for s in row))
 
@@ -71,30 +69,21 @@ class Timeline:
     def summary(self, config: Config) -> str:
         lines = []
         for actor in self.rows:
-            phases = ", ".join(
-                f"{phase} {share:.0%}" for phase, share in self.shares(actor).most_common() if share >= 0.005
-            )
-            lines.append(f"{actor}: busy {self.busy(actor):.0%} ({phases})")
+            phases = [f"{phase} {share:.0%}" for phase, share in self.shares(actor).most_common() if share >= 0.005]
+            lines.append(f"{actor}: busy {self.busy(actor):.0%} ({', '.join(phases)})")
         return "\n".join([*lines, f"Over {self.seconds:.1f} s. {self.bottleneck(config)}"])
 
     def bottleneck(self, config: Config) -> str:
         trainer, rollout = next(actor for actor in self.rows if actor.startswith("trainer")), config.rollout
         others = [actor for actor in self.rows if not actor.startswith("trainer")]
         slowest = max([trainer, *others], key=self.busy)
-        if (
-            rollout.workers
-            and not rollout.lead
-            and others
-            and min(self.busy(trainer), max(map(self.busy, others))) > 0.2
-        ):
-            least = rollout.steps_per_round * rollout.passes
-            return (
-                f"The bottleneck is that sampling and training take turns. Try rollout.max_staleness={2 * least - 1}."
-            )
+        both_are_busy = self.busy(trainer) > 0.2 and any(self.busy(actor) > 0.2 for actor in others)
+        if rollout.workers and not rollout.lead and both_are_busy:
+            staleness = 2 * rollout.steps_per_round * rollout.passes - 1
+            return f"The bottleneck is that sampling and training take turns. Try rollout.max_staleness={staleness}."
         phase = next((name for name, _ in self.shares(slowest).most_common() if name in _REMEDIES), "train")
-        remedy = (
-            "more rollout.workers" if rollout.workers and slowest != trainer and phase != "sync" else _REMEDIES[phase]
-        )
+        needs_workers = rollout.workers and slowest != trainer and phase != "sync"
+        remedy = "more rollout.workers" if needs_workers else _REMEDIES[phase]
         return f"The bottleneck is {phase} on the {slowest}. Try {remedy}."
 
     def draw(self, path: Path) -> None:
@@ -136,6 +125,6 @@ def _flatten(spans: list[Span]) -> list[Span]:
     for (time, _, index), (following, *_) in pairwise(edges):
         inside ^= {index}
         if inside and following > time:
-            shown = max((spans[own] for own in inside), key=lambda s: (s.phase == "wait", s.stop - s.start))
+            shown = max((spans[place] for place in inside), key=lambda s: (s.phase == "wait", s.stop - s.start))
             flat.append(Span(shown.phase, time, following))
     return flat

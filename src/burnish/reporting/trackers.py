@@ -27,9 +27,8 @@ def tracking(config: Config, first_step: int, *, on: bool = True) -> Iterator[Tr
         opened = [stack.enter_context(_TRACKERS[name](config, first_step)) for name in config.log.trackers if on]
 
         def track(step: int, values: Mapping[str, Any]) -> None:
-            numbers = {
-                name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"
-            }
+            numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+            numbers.pop("step", None)
             for tracker in opened if numbers else ():
                 tracker(step, numbers)
 

@@ -33,12 +33,14 @@ class Completion:
 
 @dataclass(frozen=True)
 class Verdict:
-    """With neither a value nor an error, the reward does not apply to this answer."""
+    """With neither a value nor an error, the reward does not apply to this completion."""
 
     value: float | None = None
     error: str | None = None
     no_answer: bool = False  # the text holds no answer, as opposed to a wrong one
     timed_out: bool = False  # with a value, a checker gave up and the answer counts as wrong
+    metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`, for the completion's whole batch
+    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,10 @@ class Score:
 
 class Scorer:
     # A server sets this, so that it can serve others between time-outs. `score` then returns after the first one,
-    # and each answer that has no verdict yet gets an error with `timed_out`.
+    # and each completion that has no verdict yet gets an error with `timed_out`.
     stops_at_timeout = False
 
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
         raise NotImplementedError
 
     def expect_columns(self, names: Iterable[str]) -> None:
@@ -76,7 +78,7 @@ class Scorer:
         return None
 
     def spans_ranks(self) -> bool:
-        """Whether all ranks score every answer together, rather than each its share."""
+        """Whether all ranks score every completion together, rather than each its share."""
         return False
 
     def memory(self) -> int:

@@ -17,16 +17,16 @@ from burnish.rewards.base import Completion, Score
 from burnish.rewards.mixture import Reward
 
 _BATCH = 256  # samples, after which no further request joins
-_MOST_HUNG_ANSWERS = 2  # in a row, after which the rest of that prompt's fail untried
+_MOST_HUNG_COMPLETIONS = 2  # in a row, after which the rest of that prompt's fail untried
 
 
 @dataclass
 class _Request:
-    answers: list[Completion]
+    completions: list[Completion]
     reply: Future[list[Score]] = field(default_factory=Future)
     scores: list[Score] = field(default_factory=list)
-    untried: deque[int] = field(default_factory=deque)  # the places of the answers that are still to be tried alone
-    hung: list[str] = field(default_factory=list)  # the prompt of each time-out since the last answer that ended
+    untried: deque[int] = field(default_factory=deque)  # the places of the completions that are still to be tried alone
+    hung: list[str] = field(default_factory=list)  # the prompt of each time-out since the last completion that ended
 
     def finish(self) -> None:
         if self.reply.set_running_or_notify_cancel():
@@ -44,9 +44,9 @@ class Batcher:
     def waiting(self) -> int:
         return self._new.qsize() + len(self._delayed)
 
-    def submit(self, answers: list[Completion]) -> Future[list[Score]]:
+    def submit(self, completions: list[Completion]) -> Future[list[Score]]:
         """No more time is spent on a request once its future is cancelled."""
-        self._new.put(request := _Request(answers))
+        self._new.put(request := _Request(completions))
         return request.reply
 
     def run(self, going: Callable[[], bool]) -> None:
@@ -61,8 +61,8 @@ class Batcher:
                 self._try_one_alone()
 
     def _score_together(self, requests: list[_Request]) -> None:
-        had_company = sum(len(request.answers) for request in requests) > 1
-        for request, scores in zip(requests, self._score([request.answers for request in requests]), strict=True):
+        had_company = sum(len(request.completions) for request in requests) > 1
+        for request, scores in zip(requests, self._score([request.completions for request in requests]), strict=True):
             request.scores = scores
             request.untried.extend(place for place, score in enumerate(scores) if had_company and _hung(score))
             if request.untried:
@@ -75,12 +75,12 @@ class Batcher:
         if request.reply.cancelled():
             return
         place = request.untried.popleft()
-        answer = request.answers[place]
-        [[score]] = self._score([[answer]])
+        completion = request.completions[place]
+        [[score]] = self._score([[completion]])
         request.scores[place] = score
-        request.hung = [*request.hung, answer.prompt_text] if _hung(score) else []
-        if request.hung.count(answer.prompt_text) >= _MOST_HUNG_ANSWERS:
-            request.untried = deque(own for own in request.untried if request.answers[own].prompt != answer.prompt)
+        request.hung = [*request.hung, completion.prompt_text] if _hung(score) else []
+        if request.hung.count(completion.prompt_text) >= _MOST_HUNG_COMPLETIONS:
+            request.untried = deque(i for i in request.untried if request.completions[i].prompt != completion.prompt)
         if not request.untried:
             request.finish()
         elif score.timed_out:
@@ -90,8 +90,8 @@ class Batcher:
 
     def _score(self, requests: list[list[Completion]]) -> list[list[Score]]:
         try:
-            answers = [answer for request in requests for answer in request]
-            scores = iter(self._reward.score(answers) if answers else [])
+            completions = [completion for request in requests for completion in request]
+            scores = iter(self._reward.score(completions) if completions else [])
             return [list(islice(scores, len(request))) for request in requests]
         except Exception as error:  # one client's request must not fail another's, or end the server
             if len(requests) > 1:
@@ -104,7 +104,7 @@ def _take_batch(arrived: deque[_Request]) -> list[_Request]:
     while arrived and samples < _BATCH:
         if not (request := arrived.popleft()).reply.cancelled():
             batch.append(request)
-            samples += len(request.answers)
+            samples += len(request.completions)
     return batch
 
 

@@ -49,9 +49,8 @@ class ClassifierScorer(Scorer):
         self._tokenizer, self._label, self._logit = tokenizer, self._choose_label(part), part.logit
         self._hardware = choose_hardware(runtime.device, runtime.precision)
         self._rests_on_host = "idle" in runtime.layout.offload
-        self._input = part.input or (
-            "chat" if tokenizer.chat_template else "joined" if config.num_labels > 1 else "pair"
-        )
+        without_template = "joined" if config.num_labels > 1 else "pair"
+        self._input = part.input or ("chat" if tokenizer.chat_template else without_template)
         if self._input == "chat" and not tokenizer.chat_template:
             raise InputError(f"reward.input: {path} has no chat template. Choose joined, pair or completion.")
         limits = (getattr(config.get_text_config(), "max_position_embeddings", None), tokenizer.model_max_length)
@@ -67,9 +66,8 @@ class ClassifierScorer(Scorer):
             if len(labels) > 2:
                 raise InputError(f"reward.label is missing: {self._path} has the labels {', '.join(labels)}.")
             if len(labels) == 2:
-                logger.info(
-                    f"The reward is that of the label {self._config.id2label[1]}; reward.label chooses another."
-                )
+                second = self._config.id2label[1]
+                logger.info(f"The reward is that of the label {second}; reward.label chooses another.")
             return len(labels) - 1
         known = {str(i): i for i in labels.values()} | {name.lower(): i for name, i in labels.items()} | labels
         if (index := known.get(part.label, known.get(part.label.lower()))) is None:
@@ -92,12 +90,12 @@ class ClassifierScorer(Scorer):
     def load(self) -> None:
         _ = self._network
 
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         encoded: dict[int, Any] = {}
-        for index, answer in enumerate(answers):
+        for index, completion in enumerate(completions):
             try:
-                encoded[index] = self._encode(answer)
+                encoded[index] = self._encode(completion)
             except (TemplateError, TypeError, ValueError) as error:
                 verdicts[index] = Verdict(error=summarize(error))
         waiting = sorted(encoded, key=lambda index: -len(encoded[index]["input_ids"]))
@@ -109,20 +107,20 @@ class ClassifierScorer(Scorer):
                 size = max(1, _BATCH_TOKENS // len(encoded[waiting[0]]["input_ids"])) if pads else 1
                 batch, waiting = waiting[:size], waiting[size:]
                 verdicts |= zip(batch, map(Verdict, self._values([encoded[index] for index in batch])), strict=True)
-        return [verdicts[index] for index in range(len(answers))]
+        return [verdicts[index] for index in range(len(completions))]
 
-    def _encode(self, answer: Completion) -> Any:
-        texts, prompt = [answer.text], answer.prompt_text
-        if self._input == "chat" and answer.verbatim:
-            texts = [answer.verbatim]
+    def _encode(self, completion: Completion) -> Any:
+        texts, prompt = [completion.text], completion.prompt_text
+        if self._input == "chat" and completion.verbatim:
+            texts = [completion.verbatim]
         elif self._input == "chat":
-            turns = conversation_of(answer.prompt, answer.columns).messages if answer.prompt else []
-            turns = [*turns, {"role": "assistant", "content": answer.text}]
+            turns = conversation_of(completion.prompt, completion.columns).messages if completion.prompt else []
+            turns = [*turns, {"role": "assistant", "content": completion.text}]
             texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
         elif self._input == "pair" and prompt:
-            texts = [prompt, answer.text]
+            texts = [prompt, completion.text]
         elif self._input == "joined":
-            texts = [prompt + " " * (answer.text[:1].isalnum() and bool(prompt[-1:].strip())) + answer.text]
+            texts = [prompt + " " * (completion.text[:1].isalnum() and bool(prompt[-1:].strip())) + completion.text]
         encoded = self._tokenizer(*texts, add_special_tokens=self._input != "chat", verbose=False)
         if not 0 < (length := len(encoded["input_ids"])) <= self._limit:  # a cut text would get another's score
             raise ValueError(f"the text has {length} tokens, and the classifier takes 1 to {self._limit}")

@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -40,7 +39,7 @@ class _Away(Exception):
 
 def _hide_url(record: logging.LogRecord) -> bool:
     """httpx logs each request's URL, which shows once a user's code turns logging on."""
-    record.args = tuple(public_url(str(own)) if isinstance(own, httpx.URL) else own for own in record.args or ())
+    record.args = tuple(public_url(str(arg)) if isinstance(arg, httpx.URL) else arg for arg in record.args or ())
     return True
 
 
@@ -76,9 +75,8 @@ class RemoteScorer(Scorer):
             if part.protocol == "code":  # where ColossalChat's verifier looks for it
                 headers["X-API-Key"] = token
         local = self._url.host in ("localhost", "127.0.0.1", "::1")  # a proxy could not reach it
-        self._client = httpx.Client(
-            headers=headers, timeout=httpx.Timeout(self._timeout, connect=5), trust_env=not local
-        )
+        timeout = httpx.Timeout(self._timeout, connect=5)
+        self._client = httpx.Client(headers=headers, timeout=timeout, trust_env=not local)
         self._sends_rows, self._timeouts = False, 0
         self._outage: str | None = None  # once set, the rest of the batch is not tried
 
@@ -86,21 +84,21 @@ class RemoteScorer(Scorer):
         lacks_tests = isinstance(self._protocol, protocols.CodeVerifier) and not columns.get("test_cases")
         return "there is no column 'test_cases'" if lacks_tests else None
 
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
         """A request that fails is repeated for each sample alone, which finds those that caused it."""
         self._outage, self._timeouts, size = None, 0, self._protocol.batch
         try:
-            batches = [answers[start : start + size] for start in range(0, len(answers), size)]
+            batches = [completions[start : start + size] for start in range(0, len(completions), size)]
             replies = self._try_all(batches)
             outcomes: list[Verdict | str] = []
             for batch, reply in zip(batches, replies, strict=True):
                 outcomes += [reply] * len(batch) if isinstance(reply, str) else reply
-            failed = [index for index, own in enumerate(outcomes) if isinstance(own, str) and self._retries]
-            for index, reply in zip(failed, self._try_all([[answers[i]] for i in failed]), strict=True):
+            failed = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, str) and self._retries]
+            for index, reply in zip(failed, self._try_all([[completions[i]] for i in failed]), strict=True):
                 outcomes[index] = reply if isinstance(reply, str) else reply[0]
         finally:  # Ctrl-C must not wait for the retries
             self._outage = "scoring was stopped"
-        return [Verdict(error=own) if isinstance(own, str) else own for own in outcomes]
+        return [Verdict(error=outcome) if isinstance(outcome, str) else outcome for outcome in outcomes]
 
     def _try_all(self, batches: Sequence[Sequence[Completion]]) -> list[list[Verdict] | str]:
         """On daemon threads: an executor's would keep a stopped process alive until their requests time out."""
@@ -124,30 +122,28 @@ class RemoteScorer(Scorer):
             reply.result()  # a stop does not wait for the later ones
         return [reply.result() for reply in replies]
 
-    def _try(self, answers: Sequence[Completion]) -> list[Verdict] | str:
+    def _try(self, completions: Sequence[Completion]) -> list[Verdict] | str:
         """The verdicts, or why the request failed."""
-        for retries in count():
-            if error := self._outage:
-                break
+        tries = 0
+        while not self._outage:
             try:
-                verdicts, self._timeouts = self._post(answers), 0
+                verdicts, self._timeouts = self._post(completions), 0
                 return verdicts
             except BadMessage as problem:
-                error = str(problem)
-                break
+                return str(problem)
             except httpx.TimeoutException:
                 error, self._timeouts = f"no reply within its timeout of {self._timeout:g} s", self._timeouts + 1
                 self._outage = error if self._timeouts >= _MOST_TIMEOUTS else self._outage
-                break
+                return error
             except _Away as problem:
-                if retries >= self._retries:
-                    self._outage = f"gave up after {retries + 1} tries: {problem}"
-                    continue
-                if retries == 2:
+                if (tries := tries + 1) > self._retries:
+                    self._outage = f"gave up after {tries} tries: {problem}"
+                    break
+                if tries == 3:
                     logger.info(f"Waiting for the reward server {self._url.netloc.decode()}: {problem}")
-                if stop_is_requested(within=min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retries, 10))):
+                if stop_is_requested(within=min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(tries - 1, 10))):
                     raise Stopping from None
-        return str(error)
+        return self._outage
 
     def _without_secrets(self, reply: Any) -> Any:
         """A server's error may quote the request, and errors are stored."""
@@ -159,18 +155,19 @@ class RemoteScorer(Scorer):
             return list(map(self._without_secrets, reply))
         return re.sub(self._secrets, HIDDEN, reply)
 
-    def _post(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def _post(self, completions: Sequence[Completion]) -> list[Verdict]:
         with_rows = self._sends_rows
-        request = {**self._protocol.request(answers), **({"rows": protocols.rows_of(answers)} if with_rows else {})}
+        rows = {"rows": protocols.rows_of(completions)} if with_rows else {}
+        request = self._protocol.request(completions) | rows
         status, body = self._exchange(to_json(request).encode())
         if status == protocols.ROWS_WANTED and not with_rows:
             self._sends_rows = True
-            return self._post(answers)
+            return self._post(completions)
         reply = self._without_secrets(body.decode(errors="replace"))
         with suppress(ValueError, RecursionError):
             reply = self._without_secrets(json.loads(body))
         if status == 200:
-            return (protocols.read_verdicts if with_rows else self._protocol.read_reply)(reply, len(answers))
+            return (protocols.read_verdicts if with_rows else self._protocol.read_reply)(reply, len(completions))
         message = f"the server replied {status}: {protocols.message_in(reply)}"
         self._outage = message if status in _REFUSED else self._outage
         raise _Away(message) if status in _BUSY else BadMessage(message)
@@ -207,12 +204,11 @@ def read_token(variable: str, key: str) -> str:
 def _protocol(path: str, part: RewardPart) -> protocols.Protocol:
     by_path = "classify" if path.endswith("/classify") else "openrlhf" if path.endswith("/get_reward") else "paddlenlp"
     name = part.protocol or by_path
-    if name != "classify" and (part.label or part.logit):
-        raise InputError("reward.label and reward.logit are for vLLM's /classify. Remove them.")
     if name != "classify":
-        return {"paddlenlp": protocols.PaddleNlp, "openrlhf": protocols.OpenRlhf, "code": protocols.CodeVerifier}[
-            name
-        ]()
+        if part.label or part.logit:
+            raise InputError("reward.label and reward.logit are for vLLM's /classify. Remove them.")
+        kinds = {"paddlenlp": protocols.PaddleNlp, "openrlhf": protocols.OpenRlhf, "code": protocols.CodeVerifier}
+        return kinds[name]()
     if part.label is not None and not part.label.isdecimal():
         raise InputError("reward.label: a server's labels go by number, from 0.")
     return protocols.VllmClassify(None if part.label is None else int(part.label), part.logit)

@@ -36,9 +36,8 @@ def score_metrics(scores: Sequence[Score]) -> dict[str, float | None]:
 
 def _part_mean(name: str, values: list[float | None], scores: Sequence[Score]) -> float | None:
     """Over the samples that the part scored or failed on, without those that it does not apply to."""
-    counted = [
-        value for value, score in zip(values, scores, strict=True) if value is not None or name in score.failures
-    ]
+    pairs = zip(values, scores, strict=True)
+    counted = [value for value, score in pairs if value is not None or name in score.failures]
     return mean(_or_worst(counted, higher_is_better=all(score.failures.get(name, True) for score in scores)))
 
 

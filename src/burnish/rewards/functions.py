@@ -10,7 +10,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.config.functions import UserFunction
@@ -25,14 +24,8 @@ from burnish.rewards.trainer_state import TrainerState
 from burnish.signals import Deadline, Stopping, stop_is_requested
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "system_prompt", "trainer_state", "log_metric", "log_extra")
-# After so many time-outs in a row, the rest of a prompt's answers, or of the batch, fail untried.
-_MOST_HUNG_ANSWERS, _MOST_HUNG_PROMPTS = 2, 3
-
-
-@dataclass(frozen=True)
-class LoggedVerdict(Verdict):
-    metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`, for the answer's whole batch
-    extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+# After so many time-outs in a row, the rest of a prompt's completions, or of the batch, fail untried.
+_MOST_HUNG_COMPLETIONS, _MOST_HUNG_PROMPTS = 2, 3
 
 
 class _Logs:
@@ -67,37 +60,37 @@ class FunctionScorer(Scorer):
     def expect_columns(self, names: Iterable[str]) -> None:
         self.columns.update(names)
 
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
-        """One call for the batch. If that fails, one call per answer finds those that caused it."""
-        verdicts = self._attempt(answers)
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
+        """One call for the batch. If that fails, one call per completion finds those that caused it."""
+        verdicts = self._attempt(completions)
         if isinstance(verdicts, list):
             return verdicts
-        if len(answers) == 1 or (self.stops_at_timeout and isinstance(verdicts, OutOfTime)):
-            return [self._failure(verdicts)] * len(answers)
-        singles = self._score_singly(answers)
+        if len(completions) == 1 or (self.stops_at_timeout and isinstance(verdicts, OutOfTime)):
+            return [self._failure(verdicts)] * len(completions)
+        singles = self._score_singly(completions)
         if not any(verdict.error for verdict in singles):
-            logger.warning(
-                f"{self.name} scored each sample alone, as the batch failed: {self._failure(verdicts).error}"
-            )
+            cause = self._failure(verdicts).error
+            logger.warning(f"{self.name} scored each sample alone, as the batch failed: {cause}")
         return singles
 
-    def _score_singly(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def _score_singly(self, completions: Sequence[Completion]) -> list[Verdict]:
         verdicts, deadline = [], Deadline()
         hung: list[str] = []  # the prompt of each time-out since the last call that ended
         most_prompts = 1 if self.stops_at_timeout else _MOST_HUNG_PROMPTS
-        for answer in answers:
+        for completion in completions:
             if deadline.has_passed():
                 raise Stopping
-            if hung.count(prompt := answer.prompt_text) >= _MOST_HUNG_ANSWERS or len(set(hung)) >= most_prompts:
+            prompt = completion.prompt_text
+            if hung.count(prompt) >= _MOST_HUNG_COMPLETIONS or len(set(hung)) >= most_prompts:
                 verdicts.append(self._failure(OutOfTime()))
                 continue
-            single = self._attempt([answer])
+            single = self._attempt([completion])
             hung = [*hung, prompt] if isinstance(single, OutOfTime) else []
             verdicts.append(single[0] if isinstance(single, list) else self._failure(single))
         return verdicts
 
-    def _attempt(self, answers: Sequence[Completion]) -> list[Verdict] | BaseException:
-        arguments = self._arguments(answers, logs := _Logs())
+    def _attempt(self, completions: Sequence[Completion]) -> list[Verdict] | BaseException:
+        arguments = self._arguments(completions, logs := _Logs())
         try:
             values = call_within(self._timeout, lambda: self._function(**arguments))
             if inspect.isawaitable(values):
@@ -109,52 +102,52 @@ class FunctionScorer(Scorer):
                 raise Stopping from None
             return error
         values = _plain(values)
-        if not isinstance(values, list | tuple) or len(values) != len(answers):
+        if not isinstance(values, list | tuple) or len(values) != len(completions):
             found = f"{len(values)} scores" if isinstance(values, list | tuple) else type(values).__name__
             raise InputError(
-                f"The reward {self.name} returned {found} for {len(answers)} completions. "
+                f"The reward {self.name} returned {found} for {len(completions)} completions. "
                 "Return a list with one number or None for each."
             )
-        for column, own in logs.extras.items():
-            if len(own) != len(answers):
+        for column, logged in logs.extras.items():
+            if len(logged) != len(completions):
                 raise InputError(
-                    f"The reward {self.name} gave log_extra {len(own)} values of '{column}' "
-                    f"for {len(answers)} completions. Give one for each."
+                    f"The reward {self.name} gave log_extra {len(logged)} values of '{column}' "
+                    f"for {len(completions)} completions. Give one for each."
                 )
-        metrics = {name: statistics.fmean(own) for name, own in logs.metrics.items()}
-        extras = [{column: own[index] for column, own in logs.extras.items()} for index in range(len(answers))]
-        return [LoggedVerdict(*_read(v), metrics=metrics, extras=own) for v, own in zip(values, extras, strict=True)]
+        metrics = {name: statistics.fmean(logged) for name, logged in logs.metrics.items()}
+        extras = [{column: logged[index] for column, logged in logs.extras.items()} for index in range(len(values))]
+        return [Verdict(*_read(value), metrics=metrics, extras=extras[index]) for index, value in enumerate(values)]
 
-    def _arguments(self, answers: Sequence[Completion], logs: _Logs) -> dict[str, Any]:
+    def _arguments(self, completions: Sequence[Completion], logs: _Logs) -> dict[str, Any]:
         def wanted(name: str) -> bool:
             return self._takes_all or name in self._names
 
-        names = self.columns.union(*(answer.columns for answer in answers))
-        data = {name: [answer.columns.get(name) for answer in answers] for name in sorted(names)}
-        data["prompts"] = list(map(self._prompt, answers))
+        names = self.columns.union(*(completion.columns for completion in completions))
+        data = {name: [completion.columns.get(name) for completion in completions] for name in sorted(names)}
+        data["prompts"] = list(map(self._prompt, completions))
         if self.system_prompt or "system_prompt" in self._names:
-            data["system_prompt"] = list(map(self._system_text, answers))
+            data["system_prompt"] = list(map(self._system_text, completions))
         # Copies, so that a function that edits its arguments cannot change the training data.
-        arguments: dict[str, Any] = {name: list(map(copy.deepcopy, own)) for name, own in data.items() if wanted(name)}
+        arguments: dict[str, Any] = {name: list(map(copy.deepcopy, data[name])) for name in data if wanted(name)}
         arguments["completions"] = [
-            answer.text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": answer.text}]
-            for answer in answers
+            item.text if isinstance(item.prompt, str) else [{"role": "assistant", "content": item.text}]
+            for item in completions
         ]
-        arguments["completion_ids"] = [list(answer.ids) for answer in answers]
+        arguments["completion_ids"] = [list(completion.ids) for completion in completions]
         arguments |= {"trainer_state": self.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
         return {name: value for name, value in arguments.items() if wanted(name)}
 
-    def _prompt(self, answer: Completion) -> Any:
+    def _prompt(self, completion: Completion) -> Any:
         """Messages start with the system prompt that the policy read."""
-        prompt = answer.prompt
+        prompt = completion.prompt
         if isinstance(prompt, str) or not self.system_prompt or _system_turn(prompt):
             return prompt
         return [{"role": "system", "content": self.system_prompt}, *prompt]
 
-    def _system_text(self, answer: Completion) -> str | None:
-        if turn := _system_turn(answer.prompt):
+    def _system_text(self, completion: Completion) -> str | None:
+        if turn := _system_turn(completion.prompt):
             return turn["content"]
-        return next(filter(None, map(answer.columns.get, SYSTEM_COLUMNS)), self.system_prompt)
+        return next(filter(None, map(completion.columns.get, SYSTEM_COLUMNS)), self.system_prompt)
 
     def _await(self, pending: Awaitable[Any]) -> Any:
         """One loop for the whole run, as async clients expect. It needs a thread where one runs, as in a notebook."""

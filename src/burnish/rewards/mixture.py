@@ -14,7 +14,7 @@ from burnish.objectives.names import logged_name
 from burnish.observe.terminal import logger
 from burnish.rewards.base import DOES_NOT_APPLY, Completion, Score, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
-from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, LoggedVerdict
+from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer
 from burnish.rewards.rules import MathRule, NumberRule
 from burnish.rewards.trainer_state import TrainerState
 from burnish.urls import public_url
@@ -56,8 +56,8 @@ class Reward:
     @classmethod
     def for_training(cls, parts: Sequence[RewardPart], runtime: Runtime, cost: Sequence[RewardPart]) -> "Reward":
         reward = cls(parts, runtime, cost)
-        for own in filter(None, (reward._cost, reward)):
-            own._refuse_wrong_kinds()
+        for mixture in filter(None, (reward._cost, reward)):
+            mixture._refuse_wrong_kinds()
         return reward
 
     @property
@@ -150,14 +150,15 @@ class Reward:
         for scorer in self._scorers():
             scorer.load()
 
-    def score(self, answers: Sequence[Completion], ranks: "Axis | None" = None) -> list[Score]:
-        """With `ranks`, each of which has the same answers, they share the work."""
-        verdicts = [_verdicts(scorer, answers, ranks) for _, scorer in self._parts.values()]
+    def score(self, completions: Sequence[Completion], ranks: "Axis | None" = None) -> list[Score]:
+        """With `ranks`, each of which has the same completions, they share the work."""
+        verdicts = [_verdicts(scorer, completions, ranks) for _, scorer in self._parts.values()]
         scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
-        for name, own in zip(self._parts, verdicts, strict=True):
-            if name not in self._counted and (errors := [verdict.error for verdict in own if verdict.error]):
-                logger.warning(f"the logged reward {name} failed for {len(errors)} of {len(own)} samples: {errors[0]}")
-        return list(map(_with_cost, scores, self._cost.score(answers, ranks))) if self._cost else scores
+        for name, batch in zip(self._parts, verdicts, strict=True):
+            if name not in self._counted and (errors := [verdict.error for verdict in batch if verdict.error]):
+                share = f"{len(errors)} of {len(batch)}"
+                logger.warning(f"the logged reward {name} failed for {share} samples: {errors[0]}")
+        return list(map(_with_cost, scores, self._cost.score(completions, ranks))) if self._cost else scores
 
     @property
     def _counted(self) -> list[str]:
@@ -166,13 +167,13 @@ class Reward:
 
     def _combine(self, verdicts: dict[str, Verdict]) -> Score:
         counted = {name: verdicts[name] for name in self._counted}
-        weighted = [self._parts[name][0].weight * own.value for name, own in counted.items() if own.value is not None]
+        weighted = [self._parts[name][0].weight * v.value for name, v in counted.items() if v.value is not None]
         error = next((f"{name}: {verdict.error}" for name, verdict in counted.items() if verdict.error), None)
         if not error and not (weighted and math.isfinite(sum(weighted))):
             error = "the sum is not finite" if weighted else DOES_NOT_APPLY
         prefix = "cost" if self._is_cost else "reward"
-        failed = [name for name, own in verdicts.items() if own.error or (error == DOES_NOT_APPLY and name in counted)]
-        logged = [own for own in verdicts.values() if isinstance(own, LoggedVerdict)]
+        failed = [name for name in verdicts if verdicts[name].error or (error == DOES_NOT_APPLY and name in counted)]
+        metrics = ({logged_name(name): [value] for name, value in v.metrics.items()} for v in verdicts.values())
         return Score(
             None if error else sum(weighted),
             {name: verdict.value for name, verdict in verdicts.items()},
@@ -180,12 +181,12 @@ class Reward:
             no_answer=not error and any(verdict.no_answer for verdict in counted.values()),
             timed_out=any(verdict.timed_out for verdict in counted.values()),
             failures={f"{prefix}/{name}": (self._parts[name][0].weight < 0) == self._is_cost for name in failed},
-            metrics=_joined({logged_name(name): [value] for name, value in own.metrics.items()} for own in logged),
-            extras={column: value for own in logged for column, value in own.extras.items()},
+            metrics=_joined(metrics),
+            extras={column: value for verdict in verdicts.values() for column, value in verdict.extras.items()},
         )
 
     def correct(self, scores: Sequence[Score], passing: float) -> list[bool] | None:
-        """Which answers are correct, or None if nothing says. A failed one is not."""
+        """Which completions are correct, or None if nothing says. A failed one is not."""
         parts = {name: part for name, (part, _) in self._parts.items()}
         judges = [name for name, part in parts.items() if part.correctness]
         if not judges and passing != 1:  # the user's own threshold
@@ -208,17 +209,17 @@ class Reward:
             scorer.close()
 
 
-def _verdicts(scorer: Scorer, answers: Sequence[Completion], ranks: "Axis | None") -> list[Verdict]:
+def _verdicts(scorer: Scorer, completions: Sequence[Completion], ranks: "Axis | None") -> list[Verdict]:
     if ranks is None or ranks.size == 1 or scorer.spans_ranks():
-        return scorer.score(answers)
-    # A group stays together, since a function may compare its answers.
-    groups = [list(group) for _, group in groupby(answers, lambda answer: id(answer.columns))]
-    return ranks.spread(groups, lambda own: scorer.score(list(chain(*own))) if own else [])
+        return scorer.score(completions)
+    # A group stays together, since a function may compare its completions.
+    groups = [list(group) for _, group in groupby(completions, lambda completion: id(completion.columns))]
+    return ranks.spread(groups, lambda share: scorer.score(list(chain(*share))) if share else [])
 
 
 def _joined(metrics: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
     joined: dict[str, list[float]] = {}
-    for name, values in (item for own in metrics for item in own.items()):
+    for name, values in chain.from_iterable(map(dict.items, metrics)):
         joined.setdefault(name, []).extend(values)
     return joined
 
@@ -257,9 +258,8 @@ def _build(part: RewardPart, key: str, runtime: Runtime) -> tuple[str, Scorer]:
     if source == "number":
         return "number", NumberRule(part.marker)
     if source in RULES:
-        return str(source), MathRule(
-            last_box if source == "boxed" else tagged_answer, part.timeout or _RULE_SECONDS, loose=part.loose
-        )
+        extract = last_box if source == "boxed" else tagged_answer
+        return str(source), MathRule(extract, part.timeout or _RULE_SECONDS, loose=part.loose)
     if isinstance(source, str):
         refuse_placeholder(source, key)
         if ".py" not in source:

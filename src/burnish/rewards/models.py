@@ -51,12 +51,12 @@ class ModelScorer(Scorer):
     def load(self) -> None:
         _ = self.model
 
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
         verdicts: dict[int, Verdict] = {}
         sequences: dict[int, TokenSequence] = {}
-        for index, answer in enumerate(answers):
+        for index, completion in enumerate(completions):
             try:
-                sequences[index] = self._sequence(answer)
+                sequences[index] = self._sequence(completion)
             except RowError as error:
                 verdicts[index] = Verdict(error=str(error))
         outputs = Outputs(logprobs=False, scores=True, last_score_only=True)
@@ -64,17 +64,17 @@ class ModelScorer(Scorer):
         ends = torch.stack([result.scores[-1] for result in results]).tolist() if results else []
         for index, end in zip(sequences, ends, strict=True):
             verdicts[index] = Verdict(self.card.normalizer.apply(end, center=self.card.kind != "cost"))
-        return [verdicts[index] for index in range(len(answers))]
+        return [verdicts[index] for index in range(len(completions))]
 
-    def _sequence(self, answer: Completion) -> TokenSequence:
-        if answer.verbatim:
-            sequence = TokenSequence.from_parts([], self._template.encode(answer.verbatim))
-        elif answer.prompt:
-            prompt = conversation_of(answer.prompt, answer.columns)
-            reply = [{"role": "assistant", "content": answer.text}]
+    def _sequence(self, completion: Completion) -> TokenSequence:
+        if completion.verbatim:
+            sequence = TokenSequence.from_parts([], self._template.encode(completion.verbatim))
+        elif completion.prompt:
+            prompt = conversation_of(completion.prompt, completion.columns)
+            reply = [{"role": "assistant", "content": completion.text}]
             sequence = self._template.closed_sequence(prompt, reply)
         else:
-            sequence = self._template.raw_sequence(answer.text)
+            sequence = self._template.raw_sequence(completion.text)
         if len(sequence.ids) > self.info.max_length:  # a cut text would get a score that is not its own
             raise RowError(f"{len(sequence.ids)} tokens are more than the reward model's {self.info.max_length}")
         return sequence

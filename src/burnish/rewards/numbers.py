@@ -210,7 +210,7 @@ def _amount(text: str) -> Fraction:
     tokens = re.findall(rf"{_SCALE}|{_FIGURE}", text.lower())
     for token in tokens:
         if scale := _SCALES.get(token.removesuffix("s")):
-            smaller = [value for value, own in terms if own < scale] + ([] if figure is None else [figure])
+            smaller = [value for value, size in terms if size < scale] + ([] if figure is None else [figure])
             terms = [term for term in terms if term[1] >= scale]
             if terms and (terms[-1][1] == scale or sum(smaller) * scale >= terms[-1][1]):
                 raise ValueError

@@ -21,6 +21,7 @@ _END_NAMES = (
 )
 _END_TOKENS = re.compile(rf"(?:(?:</s>|<(?:eos|pad|unk|end_of_turn)>|<{_BAR}(?:{_END_NAMES}){_BAR}>)\s*)++")
 _ANY_LAST_TOKEN = re.compile(r"<\|\w+\|>\s*\Z")
+_ROW: dict[str, Any] = {"prompt": str | list, "text": str, "ids": list, "columns": dict, "opening": str}
 
 
 class BadMessage(ValueError):
@@ -30,7 +31,7 @@ class BadMessage(ValueError):
 class Protocol:
     batch: ClassVar[int] = 64  # samples in a request
 
-    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
+    def request(self, completions: Sequence[Completion]) -> dict[str, Any]:
         raise NotImplementedError
 
     def scores(self, reply: dict[str, Any]) -> Any:
@@ -50,16 +51,16 @@ class Protocol:
 
 
 class PaddleNlp(Protocol):
-    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
-        prompts = [_transcript(answer).plain_prompt for answer in answers]
-        return {"src": prompts, "tgt": list(map(_label, answers)), "response": [answer.text for answer in answers]}
+    def request(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        prompts = [_transcript(completion).plain_prompt for completion in completions]
+        return {"src": prompts, "tgt": list(map(_label, completions)), "response": [item.text for item in completions]}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return reply["score"]
 
     def read_request(self, body: dict[str, Any]) -> list[Completion]:
         rows = zip(*_columns(body, "response", "src", "tgt"), strict=True)
-        return [_decoded_answer(prompt or "", text, label) for text, prompt, label in rows]
+        return [_decoded(prompt or "", text, label) for text, prompt, label in rows]
 
     def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
         """A failure has status 200, as in PaddleNLP's server, but null where that has zeros."""
@@ -67,20 +68,20 @@ class PaddleNlp(Protocol):
 
 
 class OpenRlhf(Protocol):
-    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
-        transcripts = list(map(_transcript, answers))
-        queries, prompts = [own.whole for own in transcripts], [own.prompt for own in transcripts]
-        return {"query": queries, "prompts": prompts, "labels": list(map(_label, answers))}
+    def request(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        transcripts = list(map(_transcript, completions))
+        queries, prompts = [item.whole for item in transcripts], [item.prompt for item in transcripts]
+        return {"query": queries, "prompts": prompts, "labels": list(map(_label, completions))}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return [reply["rewards"]] if type(reply["rewards"]) in (int, float) else reply["rewards"]
 
     def read_request(self, body: dict[str, Any]) -> list[Completion]:
-        answers = []
+        completions = []
         for query, prompt, label in zip(*_columns(body, "query", "prompts", "labels"), strict=True):
             prompt = prompt if prompt and query.startswith(prompt) else ""
-            answers.append(replace(_decoded_answer(prompt, query.removeprefix(prompt), label), verbatim=query))
-        return answers
+            completions.append(replace(_decoded(prompt, query.removeprefix(prompt), label), verbatim=query))
+        return completions
 
     def reply(self, scores: list[float | None], parts: dict[str, Any], error: str | None) -> tuple[int, dict[str, Any]]:
         """OpenRLHF makes a tensor of each log and expects it in every reply, so a part with no value adds its 0."""
@@ -95,50 +96,44 @@ class VllmClassify(Protocol):
     label: int | None
     logit: bool
 
-    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
-        own = {"add_special_tokens": False, "use_activation": self.label is not None and not self.logit}
-        return {"input": _transcript(answers[0]).whole, **own}
+    def request(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        options = {"add_special_tokens": False, "use_activation": self.label is not None and not self.logit}
+        return {"input": _transcript(completions[0]).whole, **options}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         return [item["probs"][-1 if self.label is None else self.label] for item in reply["data"]]
 
 
 class CodeVerifier(Protocol):
-    """ColossalChat's. The score is 1 if the answer's last Python block passes every test."""
+    """ColossalChat's. The score is 1 if the completion's last Python block passes every test."""
 
     batch = 1
 
-    def request(self, answers: Sequence[Completion]) -> dict[str, Any]:
-        program = (re.findall(r"```python\n(.*?)```", answers[0].text, re.DOTALL) or [""])[-1]
-        tests = parse_cell(answers[0].columns.get("test_cases"))
+    def request(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        program = (re.findall(r"```python\n(.*?)```", completions[0].text, re.DOTALL) or [""])[-1]
+        tests = parse_cell(completions[0].columns.get("test_cases"))
         return {"in_outs": tests, "generation": program, "timeout": 10, "debug": False}
 
     def scores(self, reply: dict[str, Any]) -> Any:
         results = reply["result"]  # per test: true, false, or a negative code
-        return [float(bool(results) and all(own == 1 for own in results))] if isinstance(results, list) else results
+        return [float(bool(results) and all(test == 1 for test in results))] if isinstance(results, list) else results
 
 
-def rows_of(answers: Sequence[Completion]) -> list[dict[str, Any]]:
+def rows_of(completions: Sequence[Completion]) -> list[dict[str, Any]]:
     """All that a reward could read in the training process."""
-    return [
-        {"prompt": a.prompt, "text": a.text, "ids": a.ids, "columns": _sent_columns(a), "opening": a.opening}
-        for a in answers
-    ]
+    return [{name: getattr(item, name) for name in _ROW} | {"columns": _sent_columns(item)} for item in completions]
 
 
 def read_rows(rows: Any) -> list[Completion]:
-    kinds = {"prompt": str | list, "text": str, "ids": list, "columns": dict, "opening": str}
-    if not isinstance(rows, list) or not all(isinstance(row, dict) and row.keys() == kinds.keys() for row in rows):
-        raise BadMessage(f"'rows' must be a list of objects with {', '.join(kinds)}")
-    if wrong := [name for row in rows for name, kind in kinds.items() if not isinstance(row[name], kind)]:
+    if not isinstance(rows, list) or not all(isinstance(row, dict) and row.keys() == _ROW.keys() for row in rows):
+        raise BadMessage(f"'rows' must be a list of objects with {', '.join(_ROW)}")
+    if wrong := [name for row in rows for name, kind in _ROW.items() if not isinstance(row[name], kind)]:
         raise BadMessage(f"'rows' has a '{wrong[0]}' of the wrong type")
     try:
-        return [
-            Completion(**row | {"prompt": to_messages(p) if isinstance(p := row["prompt"], list) else p})
-            for row in rows
-        ]
+        prompts = [to_messages(row["prompt"]) if isinstance(row["prompt"], list) else row["prompt"] for row in rows]
     except RowError as error:
         raise BadMessage(f"'rows': {error}") from error
+    return [Completion(**row | {"prompt": prompt}) for row, prompt in zip(rows, prompts, strict=True)]
 
 
 def verdicts_of(scores: Sequence[Score]) -> dict[str, Any]:
@@ -170,19 +165,18 @@ def _check_scores(values: Any, count: int) -> None:
 
 def message_in(reply: Any) -> str:
     """The text of an error reply, whichever server wrote it."""
-    while isinstance(reply, dict) and (
-        key := next(filter(reply.get, ("error_msg", "error", "message", "detail")), None)
-    ):
+    keys = ("error_msg", "error", "message", "detail")
+    while isinstance(reply, dict) and (key := next(filter(reply.get, keys), None)):
         reply = reply[key]
     return " ".join(str(reply).split())[:400]
 
 
-def _transcript(answer: Completion) -> Transcript:
-    prompt = answer.prompt_text
-    return answer.transcript() if answer.transcript else Transcript(prompt, prompt, prompt + answer.text)
+def _transcript(completion: Completion) -> Transcript:
+    prompt = completion.prompt_text
+    return completion.transcript() if completion.transcript else Transcript(prompt, prompt, prompt + completion.text)
 
 
-def _decoded_answer(prompt: str, text: str, label: Any) -> Completion:
+def _decoded(prompt: str, text: str, label: Any) -> Completion:
     """What a reward would get in training: no end tokens, and the tag that the prompt leaves open."""
     ends = (match for match in _END_TOKENS.finditer(text) if match.end() == len(text))
     end = next(ends, None) or _ANY_LAST_TOKEN.search(text)
@@ -190,13 +184,13 @@ def _decoded_answer(prompt: str, text: str, label: Any) -> Completion:
     return Completion(prompt, text[: end.start()] if end else text, [], {"answer": label}, opening)
 
 
-def _sent_columns(answer: Completion) -> dict[str, Any]:
+def _sent_columns(completion: Completion) -> dict[str, Any]:
     """A server cannot know that a gold answer came from a table with decimal commas."""
-    return {name: with_decimal_point(value) if name == "answer" else value for name, value in answer.columns.items()}
+    return {key: with_decimal_point(value) if key == "answer" else value for key, value in completion.columns.items()}
 
 
-def _label(answer: Completion) -> str:
-    label = with_decimal_point(answer.columns.get("answer"))
+def _label(completion: Completion) -> str:
+    label = with_decimal_point(completion.columns.get("answer"))
     return "" if label is None else str(label)
 
 

@@ -32,23 +32,23 @@ def default_rule(golds: Iterable[Any]) -> str | None:
 
 
 class Rule(Scorer):
-    def score(self, answers: Sequence[Completion]) -> list[Verdict]:
+    def score(self, completions: Sequence[Completion]) -> list[Verdict]:
         verdicts: list[Verdict] = []
-        for answer in answers:
-            verdicts.append(self._score(answer))
+        for completion in completions:
+            verdicts.append(self._score(completion))
             if verdicts[-1].timed_out and self.stops_at_timeout:
                 break
-        untried = Verdict(error="it was not checked, as another answer ran out of time", timed_out=True)
-        return verdicts + [untried] * (len(answers) - len(verdicts))
+        untried = Verdict(error="it was not checked, as another completion ran out of time", timed_out=True)
+        return verdicts + [untried] * (len(completions) - len(verdicts))
 
-    def _score(self, answer: Completion) -> Verdict:
-        gold = gold_text(answer.columns.get("answer"))
+    def _score(self, completion: Completion) -> Verdict:
+        gold = gold_text(completion.columns.get("answer"))
         if gold is None:
             return Verdict(error=_NO_GOLD)
-        if reason := self.unreadable_gold(answer.columns):
+        if reason := self.unreadable_gold(completion.columns):
             return Verdict(error=f"the row has {reason}: {gold!r:.60}")
         try:
-            credit = self.judge(answer.opening + answer.text, gold)
+            credit = self.judge(completion.opening + completion.text, gold)
         except TimeoutError:
             return Verdict(0.0, timed_out=True)
         return Verdict(float(credit or 0), no_answer=credit is None)

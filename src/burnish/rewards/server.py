@@ -62,11 +62,6 @@ class _Connection(H11Protocol):
         self._deadline = None
 
 
-def web_server(batcher: Batcher, token: str | None, max_bytes: int) -> uvicorn.Server:
-    app = _create_app(batcher, token, max_bytes)
-    return uvicorn.Server(uvicorn.Config(app, http=_Connection, ws="none", log_level="warning"))
-
-
 def serve(reward: Reward, listener: socket.socket, token: str | None, max_bytes: int) -> None:
     """Until Ctrl-C or SIGTERM."""
     batcher = Batcher(reward)
@@ -78,36 +73,34 @@ def serve(reward: Reward, listener: socket.socket, token: str | None, max_bytes:
         batcher.run(thread.is_alive)
 
 
-def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
+def web_server(batcher: Batcher, token: str | None, max_bytes: int) -> uvicorn.Server:
     app = FastAPI(openapi_url=None)
 
     async def respond(request: Request, protocol: protocols.PaddleNlp | protocols.OpenRlhf) -> Response:
         if "origin" in request.headers:
             return _from_a_page()
-        if token and not hmac.compare_digest(
-            request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()
-        ):
+        authorization = request.headers.get("authorization", "")
+        if token and not hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
             return _refusal(401, "The token is missing or wrong. Name its variable with reward.token_env.")
         if batcher.waiting >= _MOST_WAITING:
             return _refusal(503, "Too many requests are waiting.")
         try:
             if (content := await _read(request, max_bytes)) is None:
-                return _refusal(
-                    413, f"The request has over {max_bytes} bytes. Send fewer samples, or raise --max-bytes."
-                )
+                remedy = "Send fewer samples, or raise --max-bytes."
+                return _refusal(413, f"The request has over {max_bytes} bytes. {remedy}")
             if not isinstance(body := json.loads(content), dict):
                 raise BadMessage("it must be a JSON object")
             if "rows" not in body and protocols.ROWS_HEADER in request.headers:
                 return _refusal(protocols.ROWS_WANTED, "Send the rows.")
-            answers = protocols.read_rows(body["rows"]) if "rows" in body else protocol.read_request(body)
-            scores = await _score(batcher, answers, request)
+            completions = protocols.read_rows(body["rows"]) if "rows" in body else protocol.read_request(body)
+            scores = await _score(batcher, completions, request)
         except (ValueError, RecursionError, ClientDisconnect) as error:
             return _refusal(422, f"The request cannot be read: {error}.")
-        errors = [f"sample {index}: {score.error}" for index, score in enumerate(scores) if score.total is None]
-        if errors and "rows" not in body:
-            logger.warning(f"scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
         if "rows" in body:
             return _json(protocols.verdicts_of(scores))
+        errors = [f"sample {index}: {score.error}" for index, score in enumerate(scores) if score.total is None]
+        if errors:
+            logger.warning(f"scoring failed for {len(errors)} of {len(scores)} samples. The first is {errors[0]}")
         parts = {name: [score.parts.get(name) for score in scores] for name in (scores[0].parts if scores else ())}
         status, reply = protocol.reply([score.total for score in scores], parts, errors[0] if errors else None)
         return _json(reply, status)
@@ -124,11 +117,11 @@ def _create_app(batcher: Batcher, token: str | None, max_bytes: int) -> FastAPI:
     async def health(request: Request) -> Response:
         return _from_a_page() if "origin" in request.headers else _json({"status": "ok"})
 
-    return app
+    return uvicorn.Server(uvicorn.Config(app, http=_Connection, ws="none", log_level="warning"))
 
 
-async def _score(batcher: Batcher, answers: list[Completion], request: Request) -> list[Score]:
-    scores = asyncio.wrap_future(batcher.submit(answers))
+async def _score(batcher: Batcher, completions: list[Completion], request: Request) -> list[Score]:
+    scores = asyncio.wrap_future(batcher.submit(completions))
     while not (await asyncio.wait([scores], timeout=0.5))[0]:
         if await request.is_disconnected():
             scores.cancel()

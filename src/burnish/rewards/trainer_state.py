@@ -36,7 +36,7 @@ class TrainerState:
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
-        """Read on demand, so that it is not sent to producers with every order."""
+        """Read on demand, so that it is not sent to rollout workers with every request."""
         lines = StepLog(self.metrics_file).read() if self.metrics_file else []
         return [line for line in lines if line["step"] <= self.global_step]
 

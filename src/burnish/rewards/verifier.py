@@ -62,12 +62,12 @@ def _relatively_close(first: Any, second: Any) -> bool:
     """To six digits if one has a decimal, else to 40. Variables take arbitrary values."""
     from sympy import Expr, Float, Rational
 
-    if not all(isinstance(own, Expr) and not own.is_Matrix for own in (first, second)):
+    if not all(isinstance(side, Expr) and not side.is_Matrix for side in (first, second)):
         return True
     variables = sorted(first.free_symbols | second.free_symbols, key=str)
     point = {variable: Rational(17 + 6 * index, 13) for index, variable in enumerate(variables)}
     tolerance = 2e-6 if first.has(Float) or second.has(Float) else 1e-40
-    one, other = (own.doit().subs(point).evalf(50) for own in (first, second))
+    one, other = (side.doit().subs(point).evalf(50) for side in (first, second))
     try:
         return bool(one == other or abs(one - other) <= tolerance * abs(one))
     except TypeError:  # it has no numeric value

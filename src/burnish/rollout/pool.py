@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from burnish.sampling.weight_sync import Bucket, StaleWeights, Version
 from burnish.seeds import seed_everything
 from burnish.signals import Stopping, request_stop, stop_is_requested
 
-_MOST_FAILURES = 3  # of one producer, in a row
+_MOST_FAILURES = 3  # of one worker, in a row
 _POLL_SECONDS = 0.5  # between looks for a request to stop
 
 
@@ -35,7 +35,7 @@ class _Task:
     actor: "_Actor"
     request: Request
     weights: Version
-    calls: list[Any] = field(default_factory=list)
+    calls: list[Any]
     delivery: Delivery | None = None
 
 
@@ -54,14 +54,11 @@ class _Actor:
         if size > 1:
             self.team.join(device, rollout.timeout)
         for task in self._queue:
-            self._send(task)
-
-    def _send(self, task: _Task) -> None:
-        task.calls = self.team.run(self._job, task.request, task.weights)
+            task.calls = self.team.run(self._job, task.request, task.weights)
 
     def submit(self, request: Request, weights: Version) -> _Task:
-        self._queue.append(task := _Task(self, request, weights))
-        self._send(task)
+        task = _Task(self, request, weights, self.team.run(self._job, request, weights))
+        self._queue.append(task)
         return task
 
     def collect(self, task: _Task) -> Delivery:
@@ -125,7 +122,7 @@ def _run_in_actor(
 
 
 def _watch_for_stop(key: str) -> None:
-    """In the actor. It still finishes its orders, but no longer waits for a reward that does not answer."""
+    """In the actor. It still finishes its tasks, but no longer waits for a reward that does not answer."""
     from ray.experimental import internal_kv
 
     while not internal_kv._internal_kv_exists(key):
@@ -143,9 +140,9 @@ class Pool:
             stack.enter_context(connected(cluster, threads * rollout.tensor * rollout.workers, gpus))
             self._actors = []
             for index in range(rollout.workers):
-                own = _Actor(f"producer {index}", setup, resources | cluster.producer_resources, threads * each)
-                self._actors.append(own)
-                stack.callback(lambda own=own: own.team.end())  # type: ignore[misc]
+                actor = _Actor(f"rollout worker {index}", setup, resources | cluster.producer_resources, threads * each)
+                self._actors.append(actor)
+                stack.callback(lambda actor=actor: actor.team.end())  # type: ignore[misc]
             self._open, self._turn = stack.pop_all(), 0
 
     def put(self, bucket: Bucket) -> Any:
@@ -157,7 +154,7 @@ class Pool:
         count, size = len(self._actors), len(request.prompts)
         parts = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
         tasks = []
-        for part in filter(None, parts):  # with fewer prompts than producers, they take turns
+        for part in filter(None, parts):  # with fewer prompts than workers, they take turns
             share = replace(request, prompts=request.prompts[part.start : part.stop], first_place=part.start)
             tasks.append(self._actors[self._turn % count].submit(share, weights))
             self._turn += 1
@@ -185,7 +182,7 @@ def spare_gpus(rollout: Rollout, layout: Parallel) -> list[str]:
     count, wanted = torch.cuda.device_count(), rollout.workers * rollout.tensor
     if (taken := _local_ranks(layout)) + wanted > count:
         raise InputError(
-            f"rollout.workers: the trainer and the producers need {taken + wanted} GPUs, and there are "
+            f"rollout.workers: the trainer and the rollout workers need {taken + wanted} GPUs, and there are "
             f"{count}. This samples on the trainer's: rollout.workers=0 rollout.max_staleness=0 rollout.tensor=1"
         )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))

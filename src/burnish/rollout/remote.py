@@ -101,7 +101,7 @@ def check_samplers(
     """Before any model loads."""
     if rollout.has_own_model and hardware.device.index is not None:
         raise InputError(
-            f"device: producers and vLLM need cuda, not {hardware.device}. CUDA_VISIBLE_DEVICES chooses GPUs."
+            f"device: rollout workers and vLLM need cuda, not {hardware.device}. CUDA_VISIBLE_DEVICES chooses GPUs."
         )
     if rollout.engine == "vllm":
         check_vllm(rollout, info, longest, runs_here=not cluster.address)

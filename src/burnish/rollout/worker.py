@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -50,23 +50,9 @@ class Delivery:
     events: list[dict[str, Any]]
 
 
-class InferenceEngine(Protocol):
-    sampler: Sampler
-
-    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None: ...
-
-    def checksums(self, names: Iterable[str]) -> dict[str, int]:
-        """Of those weights that can be read back from the model that samples."""
-
-    def logprobs(self, ids: list[int]) -> list[float]: ...
-
-    def rest(self) -> None:
-        """Frees a device that it shares with the trainer, until the next call."""
-
-    def close(self) -> None: ...
-
-
 class BuiltinEngine:
+    """Burnish's own sampler, behind the same calls as `VllmEngine`."""
+
     def __init__(self, rollout: Rollout, info: ModelInfo, template: Template, hardware: Hardware, longest: int) -> None:
         layout = Parallel(tensor=rollout.tensor)
         self._model = load_model(info, hardware, longest, layout)
@@ -81,22 +67,22 @@ class BuiltinEngine:
             local(weight).copy_(placement_of(self._model, name, weight).cut(whole, self.sampler.mesh))
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
-        def read_back(name: str) -> Tensor:
+        """Of the weights as they are read back from the model that samples."""
+        checksums = {}
+        for name in names:
             weight = self._weights[name]
-            return (
-                placement_of(self._model, name, weight).join(local(weight), self.sampler.mesh).to(self._types.get(name))
-            )
-
-        return {name: checksum(bits_of(read_back(name))) for name in names}
+            whole = placement_of(self._model, name, weight).join(local(weight), self.sampler.mesh)
+            checksums[name] = checksum(bits_of(whole.to(self._types.get(name))))
+        return checksums
 
     def logprobs(self, ids: list[int]) -> list[float]:
         return probe_logprobs(self._model, ids)
 
     def rest(self) -> None:
-        pass
+        """It shares no device with the trainer, so it has none to free."""
 
     def close(self) -> None:
-        pass
+        """It starts no process."""
 
 
 class RolloutWorker:
@@ -112,7 +98,7 @@ class RolloutWorker:
             reward = Reward.for_training(setup.reward, replace(runtime, layout=layout), setup.cost)
             reward.expect_columns(setup.columns)
             reward.load()
-        engine: Callable[..., InferenceEngine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
+        engine: type[VllmEngine | BuiltinEngine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
         self._engine = engine(rollout, info, template, hardware, setup.longest)
         self._rollouts = LocalRollouts(self._engine.sampler, reward, self._trace, setup.trainer_state)
         settle_heap(hardware)

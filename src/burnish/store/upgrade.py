@@ -30,25 +30,21 @@ def upgrade(checkpoint: Checkpoint, temperature: float, *, rows_differ: bool) ->
 
 def infer_record(run: Path) -> Record:
     """`model/` was a copy of the last checkpoint's, and was written when the run reached its last step."""
-    config, checkpoints = saved_config(run), [own for own in list_checkpoints(run / "checkpoints") if own.files]
+    config, checkpoints = saved_config(run), [item for item in list_checkpoints(run / "checkpoints") if item.files]
     if config is None:
         return Record()
     record = Record(precision=config.save_precision)
-    copied = {
-        name.removeprefix("model/"): value
-        for name, value in (checkpoints[-1].files if checkpoints else {}).items()
-        if name.startswith("model/")
-    }
+    newest = checkpoints[-1].files if checkpoints else {}
+    copied = {name.removeprefix("model/"): value for name, value in newest.items() if name.startswith("model/")}
     for name in ("model", "base") if config.lora and config.lora.save_base else ("model",):
         is_adapter = name == "model" and config.lora
-        own_name = r"adapter_model\.safetensors" if is_adapter else r"model(-\d+-of-\d+)?\.safetensors"
-        if weights := [file for file in (run / name).glob("*") if re.fullmatch(own_name, file.name)]:
+        pattern = r"adapter_model\.safetensors" if is_adapter else r"model(-\d+-of-\d+)?\.safetensors"
+        if weights := [file for file in (run / name).glob("*") if re.fullmatch(pattern, file.name)]:
             usual = ["adapter_config.json"] if is_adapter else ["config.json", "model.safetensors.index.json"]
             usual += ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
             usual += copied
-            record.files[name] = dict.fromkeys(
-                [*(own for own in usual if (run / name / own).is_file()), *(file.name for file in weights)]
-            )
+            present = [file for file in usual if (run / name / file).is_file()]
+            record.files[name] = dict.fromkeys([*present, *(file.name for file in weights)])
     if "model" in record.files and checkpoints:
         # These are the same at every step and precision, so a difference is a user's edit.
         steady = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -78,8 +74,8 @@ def named_evaluations(lines: list[dict[str, Any]], run: Path, config: Config, la
     if all("fingerprint" in line for line in lines) or (saved := saved_config(run)) is None:
         return lines
 
-    def settings(own: Config) -> Any:
-        return own.as_dict()["eval_data"], own.eval.model_dump(exclude={"every", "every_epochs"})
+    def settings(version: Config) -> Any:
+        return version.as_dict()["eval_data"], version.eval.model_dump(exclude={"every", "every_epochs"})
 
     same = settings(saved) == settings(config)
     earlier = {"data": "earlier data", "fingerprint": ""}
@@ -89,13 +85,8 @@ def named_evaluations(lines: list[dict[str, Any]], run: Path, config: Config, la
 def unsaved_prompting(model: Path, run: Path) -> dict[str, Any]:
     """The settings that the run's `model` was trained under, if its own files lack them."""
     config = saved_config(run)
-    if config is None or _format_of(model, run, config) > 1:
+    checkpoint = Checkpoint(model.parent)
+    if config is None or (checkpoint.manifest["format"] if checkpoint.files else config.format) > 1:
         return {}
     values = {"system_prompt": config.system_prompt, "template_kwargs": config.template_kwargs}
     return {key: value for key, value in (values | {"rollout.eos_ids": config.rollout.eos_ids}).items() if value}
-
-
-def _format_of(model: Path, run: Path, config: Config) -> int:
-    if Checkpoint(model.parent).files:
-        return Checkpoint(model.parent).manifest["format"]
-    return config.format
