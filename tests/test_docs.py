@@ -1,5 +1,7 @@
-"""The manual's links, commands and settings, against the product."""
+"""The manual's links, commands, programs and settings, against the product."""
 
+import inspect
+import math
 import re
 import shlex
 import shutil
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import burnish
 from burnish.compat.dialects import DIALECTS
 from burnish.config.loading import known_keys, load_config
 from burnish.config.schema import Config
@@ -21,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 JOB = {"model": "some/model", "data": "rows.jsonl"}
 
-HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"]
 SERVER = "http://127.0.0.1:8731"
 SHORT = {"steps": 1, "batch_size": 2, "device": "cpu", "precision": "fp32"}
 SHORT_ANSWERS = {"rollout.max_new_tokens": 4, "rollout.group_size": 2}
@@ -171,6 +174,39 @@ def test_a_command_needs_a_rule_and_most_are_run():
     with pytest.raises(AssertionError, match="No rule covers"):
         rule_for(["burnish", "fly"])
     assert [rule_for(words) for page in PAGES for words in commands(page)].count("run") >= 20
+
+
+def programs(page):
+    return re.findall(r"^```(?:python|py)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=lambda page: page.name)
+def test_the_programs_run_and_their_rewards_and_objectives_train(page, stand_ins, grpo, monkeypatch):
+    real_train = burnish.train
+
+    def short_train(config=None, **keys):
+        samples = load_config(config, keys=keys).is_online
+        return real_train(config, **keys | SHORT | (SHORT_ANSWERS if samples else {}))
+
+    monkeypatch.setattr(burnish, "train", short_train)
+    pairs = [{"prompt": f"Is {n} big?", "chosen": "yes", "rejected": "no"} for n in range(4)]
+    tiny.write_jsonl(Path("pairs.jsonl"), pairs)
+    names = {
+        "__name__": "__main__",
+        "compute_score": lambda source, text, gold: float(len(text)),
+    }  # verl's users have it
+    for program in programs(page):
+        exec(compile(program, page.name, "exec"), names)
+
+    rows = [{"prompt": [{"role": "user", "content": "What is 2 + 3?"}], "answer": 5, "data_source": "sums"}] * 2
+    for name, function in names.items():
+        if inspect.isfunction(function) and function.__code__.co_filename == page.name:
+            arguments = inspect.signature(function).parameters
+            role = "objective" if "results" in arguments else "reward" if "completions" in arguments else None
+            assert role, f"No rule covers the function {name}"
+            [line] = short_train(grpo | {"data": rows, role: function}, output=f"with-{name}").metrics
+            assert math.isfinite(line["loss"]) and math.isfinite(line["reward"])
+            assert line["grad_norm"] > 0 or role == "reward"
 
 
 @pytest.mark.parametrize("tool", ["trl", "verl"])

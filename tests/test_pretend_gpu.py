@@ -13,6 +13,7 @@ if "support.pretend_cuda" not in sys.modules:
 import torch
 
 import burnish
+from burnish.engine.model_engine import ModelEngine
 from burnish.sampling import graphs, paged
 
 from support import tiny
@@ -135,6 +136,29 @@ def test_each_method_trains_and_resumes(grpo, offline, capsys, name):
         return
     on_cpu = keys | {"device": "cpu", "precision": "fp32", "parallel.offload": [], "output": "cpu"}
     assert metrics[0]["grad_norm"] == pytest.approx(burnish.train(on_cpu, steps=1).metrics[0]["grad_norm"], rel=0.05)
+
+
+def test_offloading_keeps_the_moments_and_the_reference_on_the_host_and_changes_no_result(offline, monkeypatch):
+    real_step, real_forward, devices = torch.optim.AdamW.step, ModelEngine.forward, {}
+
+    def step(optimizer):
+        real_step(optimizer)
+        devices["moments"] = {state["exp_avg"].device.type for state in optimizer.state.values()}
+
+    def forward(engine, *arguments):
+        results = real_forward(engine, *arguments)
+        devices["reference"] = {weight.device.type for weight in engine.model.network.parameters()}
+        devices["results"] = {result.logprobs.device.type for result in results}
+        return results
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    monkeypatch.setattr(ModelEngine, "forward", forward)
+    keys = offline | {"method": "dpo", "device": "cuda", "steps": 2}
+    resident = burnish.train(keys, output="resident")
+    assert devices == {"moments": {"cuda"}, "reference": {"cuda"}, "results": {"cuda"}}
+    offloaded = burnish.train(keys, parallel={"offload": ["idle", "optimizer"]})
+    assert devices == {"moments": {"cpu"}, "reference": {"cpu"}, "results": {"cuda"}}
+    torch.testing.assert_close(tiny.weights(offloaded.model), tiny.weights(resident.model), rtol=0, atol=1e-6)
 
 
 def test_the_waits_of_a_training_step_do_not_grow_with_its_micro_batches(offline):

@@ -1,4 +1,4 @@
-"""Precision, offloading and what the run says when memory is short."""
+"""Precision, and what the run says when memory is short."""
 
 import json
 from pathlib import Path
@@ -49,11 +49,9 @@ def test_the_loss_scale_is_taken_out_of_the_gradient(offline, monkeypatch):
     assert column(half, "grad_norm") == approx(column(burnish.train(keys, output="exact"), "grad_norm"), rel=0.02)
 
 
-def test_offloading_changes_no_result_and_says_that_a_cpu_gains_nothing(grpo, capsys):
-    burnish.train(grpo, kl=0.1, output="plain")
-    burnish.train(grpo, kl=0.1, tf32=True, parallel={"offload": ["optimizer", "idle"]})
-    assert_same_run("plain", "run")
-    assert capsys.readouterr().err.count("changes nothing in this run") == 2
+def test_settings_for_a_gpu_say_that_a_cpu_gains_nothing(offline, cli):
+    done = cli("check", offline | {"method": "dpo", "tf32": True, "parallel.offload": "[optimizer,idle]"})
+    assert done.code == 0 and done.err.count("changes nothing in this run") == 2
 
 
 def test_the_result_and_exports_may_be_in_16_bits_while_checkpoints_stay_exact(offline, cli):

@@ -1,17 +1,28 @@
 """A layout changes nothing. `-m matrix` runs every case under every layout; the default is a covering subset."""
 
 import json
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from pytest import approx
 
 import burnish
+from burnish.engine.model_engine import ModelEngine
+from burnish.model.forward import Model
+from burnish.model.kernels.attention import KernelAttention
+from burnish.model.output_layer import OutputLayer
+from burnish.model.patches import fused_layers
 from burnish.parallel.launcher import launch
+from burnish.sampling.builtin import TreeSampler
+from burnish.sampling.eager import EagerSampler
+from burnish.sampling.sampler import Sampler
 
 from support import tiny
 from support.layouts import (
@@ -26,6 +37,47 @@ from support.layouts import (
     train_together,
 )
 
+PATHS = {
+    "prefix tree": (Model, "hidden_states"),
+    "attention kernel": (KernelAttention, "__call__"),
+    "fused layers": (fused_layers, "_forward"),
+    "tiled output layer": (OutputLayer, "logprobs"),
+    "tree sampler": (TreeSampler, "__call__"),
+    "eager forward": (Model, "_run_eager"),
+    "eager sampler": (EagerSampler, "__call__"),
+}
+# Only calls inside these count, since the probes at load try paths that may then be given up.
+WORK = {"train": (ModelEngine, "forward_backward"), "sample": (Sampler, "generate")}
+
+
+def train_watched(keys):
+    """The outcome, and the paths that training and sampling took on any rank."""
+    running, taken = [], set()
+
+    def watched(name, function):
+        def call(*arguments, **keywords):
+            if name in PATHS and WORK.keys() & running:
+                taken.add(name)
+            running.append(name)
+            result = function(*arguments, **keywords)
+            running.pop()
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for name, (owner, attribute) in (PATHS | WORK).items():
+            patches.enter_context(patch.object(owner, attribute, watched(name, getattr(owner, attribute))))
+        outcome = burnish.train(keys)
+    by_rank = [taken]
+    if dist.is_initialized():
+        dist.all_gather_object(by_rank := [None] * dist.get_world_size(), taken)
+    return outcome, set().union(*by_rank)
+
+
+def train_all_watched(runs):
+    return {name: train_watched(keys) for name, keys in runs.items()}
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
@@ -38,41 +90,52 @@ def cases(home):
 
 
 @pytest.fixture(scope="module")
-def alone(cases, home):
-    return cache(lambda name, steps=3: burnish.train(cases[name], steps=steps, output=home / f"{name}-{steps}"))
+def watched_alone(cases, home):
+    return cache(lambda name: train_watched(cases[name] | {"output": home / f"{name}-alone"}))
 
 
-def compare(pairs, ranks, cases, alone):
+@pytest.fixture(scope="module")
+def alone(watched_alone):
+    return lambda name: watched_alone(name)[0]
+
+
+def assert_took_the_fast_paths(taken, taken_alone, keys):
+    assert {"prefix tree", "fused layers"} <= taken_alone and not {"eager forward", "eager sampler"} & taken_alone
+    assert ("tree sampler" in taken_alone) == ("reward" in keys)
+    layout = keys["parallel"]
+    has_whole_weights = layout.get("shard") in ("none", "optimizer") and not layout.keys() & {"tensor", "pipeline"}
+    assert taken == (taken_alone if has_whole_weights else taken_alone - {"fused layers"}), keys["output"]
+
+
+def compare(pairs, ranks, cases, watched_alone):
     runs = {pair: cases[pair[1]] | {"parallel": LAYOUTS[pair[0]], "output": "-".join(pair)} for pair in pairs}
-    for (layout, case), outcome in train_together(runs, ranks).items():
-        assert_same_curve(outcome, alone(case), f"{case} under {layout}")
+    results = launch(partial(train_all_watched, runs), ranks, "cpu", 120, PRELOAD)
+    for (layout, case), (outcome, taken) in results.items():
+        expected, taken_alone = watched_alone(case)
+        assert_took_the_fast_paths(taken, taken_alone, runs[layout, case])
+        assert_same_curve(outcome, expected, f"{case} under {layout}")
         assert any(line["grad_norm"] for line in outcome.metrics)
         if case == "rrhf":
             ours, theirs = (
-                {r.pop("name"): r for r in tiny.read_jsonl(o.output / "statistics.jsonl")}
-                for o in (outcome, alone(case))
+                {r.pop("name"): r for r in tiny.read_jsonl(o.output / "statistics.jsonl")} for o in (outcome, expected)
             )
             assert ours == {name: {k: approx(v, abs=1e-4) for k, v in row.items()} for name, row in theirs.items()}
         if case == "reward":
-            ours, theirs = (json.loads((o.model / "scoring.json").read_text()) for o in (outcome, alone(case)))
+            ours, theirs = (json.loads((o.model / "scoring.json").read_text()) for o in (outcome, expected))
             assert ours["normalizer"] == approx(theirs["normalizer"], abs=1e-5)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_layouts_match_one_process(ranks, cases, alone):
-    assert {case for own in SUBSET.values() for case in own} == set(cases)
-    compare(
-        [(layout, case) for layout, own in SUBSET.items() if ranks_of(layout) == ranks for case in own],
-        ranks,
-        cases,
-        alone,
-    )
+def test_layouts_match_one_process(ranks, cases, watched_alone):
+    assert {case for names in SUBSET.values() for case in names} == set(cases)
+    pairs = [(layout, case) for layout, names in SUBSET.items() if ranks_of(layout) == ranks for case in names]
+    compare(pairs, ranks, cases, watched_alone)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_whole_matrix(layout, cases, alone):
-    compare([(layout, case) for case in cases], ranks_of(layout), cases, alone)
+def test_the_whole_matrix(layout, cases, watched_alone):
+    compare([(layout, case) for case in cases], ranks_of(layout), cases, watched_alone)
 
 
 def test_a_checkpoint_resumes_under_any_other_layout(cases, alone):
