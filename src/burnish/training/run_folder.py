@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -109,14 +109,17 @@ class RunFolder:
             return False
         return True
 
-    def locked(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            return FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
         except OSError as error:
             raise InputError(f"output: cannot write to {self.path}: {error.strerror}.") from error
+        with lock:
+            yield
 
     def last_checkpoint(self, config: Config, total_steps: int) -> Checkpoint | None:
         """Of a run that has nothing left to do. Only its weights need be whole."""
