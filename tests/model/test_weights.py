@@ -111,7 +111,9 @@ def test_two_matrices_under_a_config_that_ties_them_are_both_kept(offline):
     assert not json.loads((outcome.model / "config.json").read_text())["tie_word_embeddings"]
 
 
-@pytest.mark.parametrize("file", ["model.pt", "original/consolidated.00.pth", "weights.safetensors", "small.gguf"])
+@pytest.mark.parametrize(
+    "file", ["model.pt", "original/consolidated.00.pth", "weights.safetensors", "small.gguf", "model.safetensors.part"]
+)
 def test_weights_in_a_form_that_is_not_read_are_not_replaced_by_random_ones(offline, cli, file):
     Path(tiny.make_model("model"), "original").mkdir()
     Path("model/model.safetensors").rename(Path("model", file))

@@ -24,6 +24,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 _WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
 _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pth?|ckpt|distcp|pkl|pdparams|gguf|h5|keras|msgpack|onnx|npz|nemo|weights|index\.json)"
+    r"(\.(part|partial|incomplete|crdownload|download|tmp))?"  # a download that broke off
 )
 
 
