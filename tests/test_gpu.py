@@ -6,6 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import burnish
+from burnish.algorithms.models import policy_spec
+from burnish.config.layout import Parallel
 from burnish.config.loading import load_config
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
@@ -104,7 +106,7 @@ def test_a_rank_of_a_process_group_decodes_on_the_device(llama, uncompiled, caps
     config = load_config({"model": llama, "data": "unused", "rollout.eos_ids": MANY_ENDS})
     group = process_group("cuda", 0, 60, store=torch.distributed.HashStore(), rank=0, world_size=1)
     with group, arranged(config.parallel):
-        model = load_model(read_model_info(config), config, Hardware(torch.device("cuda")), 256)
+        model = load_model(read_model_info(policy_spec(config)), Hardware(torch.device("cuda")), 256, config.parallel)
         sampler = model.gathered(lambda: TreeSampler(model, model.backend, 120))
         assert model.mesh.running and sampler.on_device and sampler.recorder
         assert_stock_samples(model, write_singly(model))
@@ -137,8 +139,7 @@ def test_the_activation_estimate_is_within_15_percent(tmp_path, keys):
         kept.append(torch.cuda.memory_allocated() - before)
         sum(result.logprobs.sum() for result in results).backward()
         del results
-    config = load_config({"model": path, "data": "unused", **keys})
-    estimate = MemoryEstimate.estimate(model.info, config, model.hardware, reference=False).activations_per_token
+    estimate = MemoryEstimate.of(model.info, model.hardware, Parallel()).activations_per_token
     assert estimate == pytest.approx((kept[3] - kept[2]) / 512, rel=0.15)
 
 

@@ -129,7 +129,7 @@ def test_each_method_trains_and_resumes(grpo, offline, capsys, name):
     burnish.train(keys, steps=1)
     metrics = burnish.train(keys, steps=2).metrics
     errors = capsys.readouterr().err
-    assert "eager fallback" not in errors and "CUDA graphs" not in errors and bool(Graph.replays) == online
+    assert "which is slower" not in errors and bool(Graph.replays) == online
     assert [line["step"] for line in metrics] == [1, 2] and all(line["grad_norm"] > 0 for line in metrics)
     if online:
         assert all(line["logprob_gap"] < 0.05 for line in metrics)
