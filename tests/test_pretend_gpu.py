@@ -105,6 +105,7 @@ def test_two_ranks_have_the_kernel_and_graphs_unless_they_shard_the_weights(grpo
     for rank, (output, errors) in zip(ranks, [rank.communicate() for rank in ranks], strict=True):
         said = errors.count("without CUDA graphs, which is slower, because parallel splits the model")
         assert rank.returncode == 0 and errors.count("CUDA graphs") == said == (rank is ranks[0]), errors
+        assert errors.count("without fused layers") == said
         whole, sharded = map(json.loads, output.splitlines())
         assert whole["replays"] and not sharded["replays"]
         assert sharded["logprob_gap"] < 0.05 and sharded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.05)

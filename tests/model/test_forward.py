@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from burnish.config.layout import Parallel
 from burnish.config.sections import Optim
 from burnish.data.groups import TokenSequence
 from burnish.engine.optimizer import Optimizer
@@ -33,7 +34,7 @@ def test_values_and_gradients_equal_the_plain_path(model_of, architecture, varia
     if variant == "flash":
         fast.backend = SegmentAttention
     if variant == "buffers":  # as in training, where gradients are added in place
-        Optimizer(fast, Optim())
+        Optimizer(fast, Optim(), fast.trainable(), Parallel(), "", None)
     if variant == "portable":  # with several tiles, of which some are kept and some computed again
         fast.backend = PORTABLE
         monkeypatch.setattr(segment_attention, "TILE", 4)
@@ -136,6 +137,7 @@ MEASURE = """
 import json, resource, sys, numpy as np
 from support import tiny
 from burnish.data.groups import TokenSequence
+from burnish.config.layout import Parallel
 from burnish.config.sections import Optim
 from burnish.engine.optimizer import Optimizer
 from burnish.objectives.terms import Outputs

@@ -81,7 +81,6 @@ class DocumentReader:
         check_weight(fields)
         if fields.is_filled("input_ids") and not fields.is_named("text"):
             sequence, _ = labelled_ids(fields, self.vocabulary)
-            fields.replace_text()
             texts = prompt_tokens_as_text(sequence)
         else:
             texts = [_text(fields)]

@@ -50,7 +50,6 @@ class DialogueReader:
             raise Unusable("a false label, which marks an undesirable reply")
         if fields.is_filled("input_ids") and not fields.is_named("prompt", *_TARGETS):
             sequence, _ = labelled_ids(fields, self.limits.vocabulary)
-            fields.replace_text()
             return [sequence], prompt_tokens_as_text(sequence)
         dialogue = read_dialogue(fields, transcripts=self.transcripts)
         if isinstance(dialogue, str):

@@ -39,7 +39,7 @@ _ESSENTIAL = {
 }
 _ESSENTIAL_TO_REPLIES = dict.fromkeys(("tool_calls", "function_call"), "is a call. Put it in the reply's message")
 
-_TEXTS = (*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input", "history", "tools", "functions")
+TEXT_COLUMNS = (*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input", "history", "tools", "functions")
 
 _key = lru_cache(4096)(column_key)
 
@@ -129,14 +129,9 @@ class Fields:
             if is_free and not is_empty(str(value) if is_text else value):
                 yield name
 
-    def replace_text(self) -> None:
-        """Token ids stand for the texts that they were made from."""
-        for name in self.remaining(_TEXTS):
-            self.take(name, "gives way to the token ids")
-
     def find_repeats(self, text: str) -> None:
         """A text that is trained whole may have been made from the row's other columns."""
-        for name in self.remaining(_TEXTS):
+        for name in self.remaining(TEXT_COLUMNS):
             if isinstance(part := self.get(name), str) and squeezed(part) in squeezed(text):
                 self.take(name, REPEATED)
             else:

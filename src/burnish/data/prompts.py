@@ -56,7 +56,6 @@ class PromptReader:
         value: str | list[Message]
         if fields.is_filled("input_ids") and not fields.is_named("prompt"):
             sequence, is_masked = labelled_ids(fields, self.vocabulary)
-            fields.replace_text()
             ids = sequence.ids[: np.argmax(sequence.trained)] if is_masked and sequence.num_trained else sequence.ids
             value = self.template.decode(ids)
             user_texts, gold = [ids.tobytes().hex()], gold_answer(fields)

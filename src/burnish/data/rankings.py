@@ -94,7 +94,6 @@ class RankingReader:
         vocabulary = self.limits.vocabulary
         start = labelled_ids(fields, vocabulary, prompt)[0].ids.tolist() if fields.get(prompt) else []
         sides = [labelled_ids(fields, vocabulary, side, start) for side in (chosen, rejected)]
-        fields.replace_text()
         group = [sequence for sequence, _ in sides]
         return group if start or all(is_masked for _, is_masked in sides) else _after_shared_start(group)
 

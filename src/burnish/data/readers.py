@@ -47,4 +47,4 @@ def read_rows(
         packed = f"Unpack it, or name it for what it holds, as in train.jsonl{path.suffix}"
         advice = packed if path.suffix.lower() in COMPRESSIONS else f"Use one of {', '.join(READERS)}"
         raise InputError(f"{path}: unknown kind of file. {advice}.")
-    return READERS[file_kind(path)](path, FileOptions(known_columns, encoding, sheet))
+    return READERS[file_kind(path)](path, FileOptions(frozenset(map(column_key, known_columns)), encoding, sheet))

@@ -12,7 +12,7 @@ from burnish.config.sources import DataSource
 from burnish.data import tasks
 from burnish.data.arrow import dataset_rows
 from burnish.data.folders import Found, find_files, is_glob, pick_split
-from burnish.data.readers import READERS, TEXT_KINDS, Row, column_key, file_kind, make_row, read_rows
+from burnish.data.readers import READERS, TEXT_KINDS, Row, file_kind, make_row, read_rows
 from burnish.errors import InputError, summarize
 from burnish.observe.terminal import logger
 
@@ -29,7 +29,7 @@ def source_name(source: DataSource) -> str:
 
 def source_rows(source: DataSource, known_columns: Collection[str], split: str) -> Iterator[Row]:
     """The rows as the source has them, after the user's layout function."""
-    return _reshaped(_rows(source, frozenset(map(column_key, known_columns)), split), source)
+    return _reshaped(_rows(source, known_columns, split), source)
 
 
 def source_signature(source: DataSource, split: str, text: bool = False) -> str | None:
@@ -104,11 +104,10 @@ def _find(source: DataSource, split: str, text: bool) -> Found | None:
 
 def file_rows(file: Path, source: DataSource, known_columns: Collection[str]) -> Iterator[Row]:
     """Of one of the source's `local_files`, after the user's layout function."""
-    rows = read_rows(file, frozenset(map(column_key, known_columns)), source.encoding, source.sheet)
-    return _reshaped(rows, source)
+    return _reshaped(read_rows(file, known_columns, source.encoding, source.sheet), source)
 
 
-def _rows(source: DataSource, known: frozenset[str], split: str) -> Iterator[Row]:
+def _rows(source: DataSource, known: Collection[str], split: str) -> Iterator[Row]:
     path = source.path
     if (files := local_files(source, split, say=True)) is not None:
         for file in files:

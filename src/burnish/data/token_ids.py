@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
-from burnish.data.fields import MASK_COLUMNS, Fields, how_to_ignore
+from burnish.data.fields import MASK_COLUMNS, TEXT_COLUMNS, Fields, how_to_ignore
 from burnish.data.groups import Ids, TokenSequence
 
 _NO_LABEL = -100
@@ -38,6 +38,8 @@ def labelled_ids(
     for name in fields.remaining([f"{side}attention_mask"]):
         is_real = _mask(fields, name, len(ids), "says which tokens are padding")
     _refuse_packing(fields, is_real)
+    for name in fields.remaining(TEXT_COLUMNS):  # token ids stand for the texts that they were made from
+        fields.take(name, "gives way to the token ids")
     sequence = TokenSequence.from_parts(prompt, ids[is_real])
     for mask in masks:
         sequence.trained[len(prompt) :] &= mask[is_real]

@@ -78,8 +78,8 @@ class ModelEngine:
         """Of the model's trained weights, or of `parameters` such as its value head."""
         if self.hardware.dtype == torch.float16 and not self.scaler:
             self.scaler = LossScaler(settings.loss_scale, settings.loss_scale.initial)
-        weights = dict(parameters.named_parameters()) if parameters else None
-        return Optimizer(self.model, settings, weights, self.layout, prefix=prefix, scaler=self.scaler)
+        weights = dict(parameters.named_parameters()) if parameters else self.model.trainable()
+        return Optimizer(self.model, settings, weights, self.layout, prefix, self.scaler)
 
     def add_value_head(self, width: int) -> torch.nn.Module:
         """Outside the network, so that the saved model stays a plain one. It starts at zero."""

@@ -12,6 +12,8 @@ from burnish.config.sections import LossScale, Optim
 from burnish.model.forward import Model
 from burnish.parallel.optimizer_shard import OptimizerShard
 
+Weights = dict[str, torch.nn.Parameter]
+
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _IN_FOLDER = "$steps"  # marks a state whose moments the ranks wrote themselves
 
@@ -34,18 +36,11 @@ class LossScaler:
 
 class Optimizer:
     def __init__(
-        self,
-        model: Model,
-        settings: Optim,
-        weights: dict[str, torch.nn.Parameter] | None = None,
-        parallel: Parallel | None = None,
-        *,
-        prefix: str = "",
-        scaler: LossScaler | None = None,
+        self, model: Model, settings: Optim, weights: Weights, layout: Parallel, prefix: str, scaler: LossScaler | None
     ) -> None:
         """`prefix` starts the names of its metrics and its state."""
         self.settings, self.prefix, self.scaler = settings, prefix, scaler
-        self._shard = OptimizerShard(model, model.trainable() if weights is None else weights, parallel or Parallel())
+        self._shard = OptimizerShard(model, weights, layout)
         self._parts, self._steps = self._shard.parts, 0
         embedding = model.network.get_input_embeddings()
         plain = isinstance(embedding, torch.nn.Embedding) and type(embedding.weight) is torch.nn.Parameter

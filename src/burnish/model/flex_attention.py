@@ -62,7 +62,7 @@ def _padded(heads: Tensor) -> Tensor:
 def _options(query: Tensor) -> dict[str, int] | None:
     if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] <= 128:
         return None
-    room = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin
+    room = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return _SMALL_TILES if room < _SHARED_MEMORY else None
 
 

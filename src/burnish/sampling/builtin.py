@@ -79,7 +79,7 @@ class TreeSampler:
             [Row(int(ids[slot + row]), slot, slot + len(tree.paths[row]), row, row) for row in rows]
             for slot, rows in enumerate(((0, 1), (0, 1), (0,)))
         ]
-        expected, actual = [], []
+        expected, actual = list[Tensor](), list[Tensor]()
         with unfused():
             cache, _ = self._prefill(tree, 2, 3)
             for slot, rows in enumerate(steps):

@@ -20,13 +20,9 @@ class Sampler:
     """Reads the model's weights as they are at each call."""
 
     def __init__(self, model: Model, template: Template, cache_tokens: int, engine: str = "builtin") -> None:
-        def build() -> TreeSampler | EagerSampler:
-            if model.backend:
-                return TreeSampler(model, model.backend, cache_tokens)
-            return EagerSampler(model, cache_tokens)
-
         self._model, self._max_length, self.template, self.mesh = model, model.info.max_length, template, mesh_of(model)
-        self._backend = self._fill_at_random if engine == "dummy" else model.gathered(build)
+        build = partial(TreeSampler, model, model.backend) if model.backend else partial(EagerSampler, model)
+        self._backend = self._fill_at_random if engine == "dummy" else model.gathered(lambda: build(cache_tokens))
 
     def generate(
         self, prompts: Sequence[Ids], settings: Rollout, seed: tuple[int, ...], first_place: int = 0

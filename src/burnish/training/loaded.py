@@ -12,7 +12,6 @@ from burnish.algorithms.ptx import PretrainingMix
 from burnish.data.order import Order
 from burnish.engine.model_engine import ModelEngine
 from burnish.model.hardware import settle_heap
-from burnish.model.info import ModelInfo
 from burnish.observe.trace import Trace
 from burnish.parallel.mesh import current_mesh
 from burnish.rewards.mixture import Reward
@@ -53,15 +52,12 @@ class LoadedJob:
     def _load_engines(self, checkpoint: Path | None) -> dict[str, ModelEngine]:
         """Always in this order, since new heads and adapters draw from the global generator."""
         job, plan = self._job, self._job.plan
-
-        def engine_of(info: ModelInfo) -> ModelEngine:
-            return ModelEngine(info, plan.hardware, plan.longest, plan.micro_tokens, job.config.parallel, self._trace)
-
-        engines = {"policy": engine_of(job.policy).load(checkpoint and checkpoint / "model")}
+        settings = plan.hardware, plan.longest, plan.micro_tokens, job.config.parallel, self._trace
+        engines = {"policy": ModelEngine(job.policy, *settings).load(checkpoint and checkpoint / "model")}
         if job.has_reference:
             engines["reference"] = engines["policy"].reference()
         for name, info in job.others.items():
-            engines[name] = engine_of(info)
+            engines[name] = ModelEngine(info, *settings)
             if scorer := job.scorer_of(info.spec):
                 engines[name].model = scorer.model
             else:
