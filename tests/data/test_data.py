@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -193,8 +194,10 @@ def test_tasks_are_right_and_hold_out_whole_facts(name):
     assert not facts("train") & facts("test")
 
 
-def order(sizes, weights=None, **keys):
-    return Order(sizes, weights or [None] * len(sizes), load_config({"model": "m", "data": "d", **keys}))
+def order(sizes, weights=None, *, batch_size, seed=0, shuffle=True, drop_last=False):
+    sources = [SimpleNamespace(weight=weight) for weight in weights or [None] * len(sizes)]
+    parts = [SimpleNamespace(records=range(size), source=source) for size, source in zip(sizes, sources, strict=True)]
+    return Order(SimpleNamespace(parts=parts), batch_size, seed=seed, shuffle=shuffle, drop_last=drop_last)
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
