@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from burnish.data.workers import usable_cores
 from burnish.errors import BurnishError, InputError, summarize
 from burnish.parallel.reports import Report, verdict
 from burnish.signals import handling_stops
@@ -52,7 +53,3 @@ def pack_job(job: Any) -> bytes:
         raise InputError(
             f"A function or dataset cannot be sent to other processes ({summarize(error)}). Name its file instead."
         ) from error
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

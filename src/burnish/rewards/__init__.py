@@ -1,1 +1,1 @@
-"""Scoring answers: rules, users' functions and weighted sums."""
+"""Scoring completions: rules, users' functions and weighted sums."""

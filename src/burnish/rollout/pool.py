@@ -13,11 +13,12 @@ import torch
 
 from burnish.config.layout import Parallel
 from burnish.config.sections import Rollout
+from burnish.data.workers import usable_cores
 from burnish.errors import BurnishError, InputError, SamplingError
 from burnish.model.hardware import tf32_products
 from burnish.observe.terminal import logger, muted
 from burnish.parallel.cluster import Team, connected
-from burnish.parallel.launcher import pack_job, usable_cores
+from burnish.parallel.launcher import pack_job
 from burnish.parallel.mesh import arranged
 from burnish.parallel.ray_launcher import death_of
 from burnish.rollout.local import Request
