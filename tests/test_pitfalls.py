@@ -489,6 +489,7 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
         return real(*given) if len(batches) == 1 else 1 / 0
 
     monkeypatch.setattr("burnish.rollout.pool.Team", team)
+    monkeypatch.setattr("burnish.rollout.pool._watch_for_stop", lambda _: None)
     monkeypatch.setattr("burnish.rollout.pool.connected", lambda *_: nullcontext())
     monkeypatch.setattr("ray.wait", lambda calls, timeout: (calls, []))
     for name in ("ray.put", "ray.get"):

@@ -86,7 +86,7 @@ def train_together(runs, ranks):
 def assert_same_curve(actual, expected, label=""):
     for ours, theirs in zip(actual.metrics + actual.evaluations, expected.metrics + expected.evaluations, strict=True):
         ours, theirs = ({k: v for k, v in m.items() if k not in ("seconds", "computed_tokens")} for m in (ours, theirs))
-        close = {k: v if isinstance(v, str) else approx(v, rel=1e-4, abs=2e-5) for k, v in theirs.items()}
+        close = {k: v if v is None or isinstance(v, str) else approx(v, rel=1e-4, abs=2e-5) for k, v in theirs.items()}
         assert ours == close, label
     ours, theirs = tiny.weights(Path(actual.model)), tiny.weights(Path(expected.model))
     assert ours.keys() == theirs.keys(), label
