@@ -184,7 +184,7 @@ def test_16_bit_training_and_a_16_bit_base_model_under_a_layout(cases, alone):
 
 def test_other_architectures_and_a_reward_model_that_cannot_split(tmp_path, cases, model_of):
     judge = burnish.train(cases["reward"], model=model_of("gpt2"), steps=1, output="judge").model
-    halves = tiny.make_model(tmp_path / "halves", **SHAPE)
+    halves = tiny.make_model(tmp_path / "in-16-bits", **SHAPE)
     transformers.AutoModelForCausalLM.from_pretrained(halves, dtype=torch.bfloat16).save_pretrained(halves)
     runs = {
         "gpt2": cases["grpo-flat"] | {"model": model_of("gpt2"), "parallel": {"pipeline": 2}},
