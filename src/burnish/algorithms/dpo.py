@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
@@ -18,7 +18,6 @@ from burnish.data.rankings import RankingReader
 from burnish.data.records import Limits, Reader
 from burnish.data.template import Template
 from burnish.engine.passes import Loss, Metrics
-from burnish.model.info import find_file
 from burnish.model.spec import ModelSpec
 from burnish.objectives.rankings import best_of, differences, pairs_of, ranking_metrics, totals_and_lengths
 from burnish.objectives.terms import Term, TokenResults
@@ -62,15 +61,7 @@ class Dpo:
 
     @staticmethod
     def models(setup: Setup) -> dict[str, ModelSpec]:
-        config = setup.config
-        if config.dpo.variant in ("simpo", "orpo"):
-            return {}
-        if setup.training or not config.eval.against:
-            return {"reference": reference_spec(setup.policy)}
-        # Under `burnish eval` it is another model, which reads the evaluated one's token ids.
-        tokenizer = config.tokenizer or (config.model if find_file(config.model, "tokenizer_config.json") else None)
-        other = replace(setup.policy.spec, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
-        return {"reference": other}
+        return {"reference": reference_spec(setup)} if setup.config.dpo.variant in ("dpo", "ipo") else {}
 
     def __init__(self, run: Run) -> None:
         self.policy, self.reference = run.engines["policy"], run.engines.pop("reference", None)

@@ -18,7 +18,7 @@ from burnish.rollout.episodes import Groups, flat
 class Grpo:
     @staticmethod
     def models(setup: Setup) -> dict[str, ModelSpec]:
-        return {"reference": reference_spec(setup.policy)} if setup.training and setup.config.kl else {}
+        return {"reference": reference_spec(setup)} if setup.training and setup.config.kl else {}
 
     def __init__(self, run: Run) -> None:
         config, self.rl = run.config, run.config.rl

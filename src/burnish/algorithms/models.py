@@ -1,7 +1,10 @@
 """The models that most methods need."""
 
+from dataclasses import replace
+
+from burnish.algorithms.interface import Setup
 from burnish.config.schema import Config
-from burnish.model.info import ModelInfo
+from burnish.model.info import ModelInfo, find_file
 from burnish.model.spec import Heads, ModelSpec
 
 
@@ -23,9 +26,13 @@ def policy_spec(config: Config) -> ModelSpec:
     )
 
 
-def reference_spec(policy: ModelInfo) -> ModelSpec:
-    """The policy as it started. Under LoRA it takes no memory of its own."""
-    return policy.spec.frozen(is_reference=True)
+def reference_spec(setup: Setup) -> ModelSpec:
+    """The policy as it started. Under `burnish eval` that is another model, which reads the evaluated one's tokens."""
+    config, policy = setup.config, setup.policy.spec
+    if setup.training or not config.eval.against:
+        return policy.frozen(is_reference=True)
+    tokenizer = config.tokenizer or (config.model if find_file(config.model, "tokenizer_config.json") else None)
+    return replace(policy, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
 
 
 def token_mismatch(policy: ModelInfo, other: ModelInfo, longest: int) -> str | None:

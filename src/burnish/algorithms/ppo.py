@@ -34,7 +34,7 @@ class Ppo:
         config = setup.config
         if not setup.training:
             return {}
-        specs = {"reference": reference_spec(setup.policy)} if config.kl else {}
+        specs = {"reference": reference_spec(setup)} if config.kl else {}
         if config.critic.model != "head":
             specs["critic"] = critic_spec(setup, of_cost=False)
             specs |= {"cost_critic": critic_spec(setup, of_cost=True)} if config.safety else {}

@@ -3,13 +3,15 @@
 from functools import partial
 from typing import Any
 
+from burnish.algorithms import algorithm_of
+from burnish.algorithms.interface import Setup
 from burnish.algorithms.models import policy_spec
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.info import ModelInfo, model_folder, read_model_info
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.estimates import normal_interval
-from burnish.observe.terminal import logger
+from burnish.observe.terminal import logger, muted
 from burnish.observe.trace import Trace
 from burnish.store.record import saved_config
 from burnish.store.result import read_record, run_of
@@ -26,7 +28,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     """With `eval.against`, also that model's metrics, and the difference in the main one."""
     config = config.updated({"data": config.eval_data or config.data, "eval_data": None})
     against = config.eval.against
-    if config.method == "dpo" and config.dpo.variant in ("dpo", "ipo"):
+    if "reference" in algorithm_of(config.method).models(Setup(config, _info(config, config.model), 0, None, False)):
         config = config.updated({"eval.against": _reference(config)})
         against = None
     ours = prompted_as(config, config.model)
@@ -40,15 +42,16 @@ def run_evaluation(config: Config) -> dict[str, Any]:
 
 
 def _info(config: Config, model: str) -> ModelInfo:
-    return read_model_info(policy_spec(config.updated({"model": model})))
+    with muted():  # the job reads it again
+        return read_model_info(policy_spec(config.updated({"model": model})))
 
 
 def _reference(config: Config) -> str:
-    """DPO's figures compare the model with the one that it started from."""
+    """Figures such as DPO's compare the model with the one that it started from."""
     if against := config.eval.against:
         ours, theirs = _info(config, config.model), _info(config, against)
         if not theirs.tokenizer.get_vocab().items() <= ours.tokenizer.get_vocab().items():
-            raise InputError(f"eval.against: {against} is DPO's reference, but its vocabulary is not the model's.")
+            raise InputError(f"eval.against: {against} is the reference, but its vocabulary is not the model's.")
         return against
     run = run_of(config.model)
     saved = saved_config(run) if run else None
@@ -59,7 +62,7 @@ def _reference(config: Config) -> str:
         logger.info(f"The reference is the adapter's base: {info.path}.")
         return info.path
     raise InputError(
-        f"DPO's figures compare a model with the one that it started from, and {config.model} names none. "
+        f"{config.method} compares a model with the one that it started from, and {config.model} names none. "
         "Name it with eval.against=MODEL, or evaluate the run itself. method=rrhf needs no reference."
     )
 
