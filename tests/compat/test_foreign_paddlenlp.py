@@ -141,7 +141,7 @@ def test_the_earlier_reward_script():
         ("job.json", PADDLE_SFT | {"prefix_tuning": True, "num_prefix_tokens": 9}, "prefix_tuning: .*Set lora"),
         ("job.json", PADDLE_PAIRS | {"loss_type": "hinge"}, "'hinge' is not available"),
         ("job.json", PADDLE_PAIRS | {"loss_type": "sigmoid", "label_smoothing": 0.1}, "not smoothed"),
-        ("job.json", PADDLE_PAIRS | {"process_reward": True}, "only whole answers"),
+        ("job.json", PADDLE_PAIRS | {"process_reward": True}, "no single step is scored"),
     ],
 )
 def test_what_does_not_translate_is_named(name, job, message):

@@ -246,7 +246,7 @@ def test_a_stray_quote_in_tsv_merges_no_rows(capsys):
     assert [row["completion"] for row in rows_of("q3.tsv")] == ['"He said', "c", '5 ft 11"', "e"]
     assert "the quote on line 2" in capsys.readouterr().err
     written("code.tsv", 'prompt\tcompletion\nLoop\t"while 1:\n\tpass"\n')
-    assert rows_of("code.tsv") == [{"prompt": "Trainer", "completion": "while 1:\n\tpass"}]
+    assert rows_of("code.tsv") == [{"prompt": "Loop", "completion": "while 1:\n\tpass"}]
     assert rows_of(written("one.tsv", 'text\na, b\n"c\nd"\n')) == [{"text": "a, b"}, {"text": "c\nd"}]
 
 

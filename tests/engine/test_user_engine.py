@@ -98,6 +98,27 @@ def test_a_saved_folder_gives_the_engines_log_probs_in_plain_transformers(llama)
     torch.testing.assert_close(engine.forward([[sequence]])[0].logprobs, expected, atol=1e-5, rtol=0)
 
 
+def test_a_call_that_raises_leaves_no_gradient_behind(llama):
+    engine, calls = burnish.Engine(model=llama, micro_tokens=1, **ON_CPU), []
+    groups = [[engine.encode("Hi", text)] for text in ("a", "bb")]
+
+    def fails_once(results):
+        calls.append(1)
+        return imitate(results) if len(calls) != 2 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        engine.forward_backward(groups, fails_once)
+    retried = engine.forward_backward(groups, fails_once) | engine.optim_step(lr=0)
+    assert retried == engine.forward_backward(groups, imitate) | engine.optim_step(lr=0)
+
+
+def test_two_calls_in_a_step_drop_different_units(llama):
+    engine = burnish.Engine(model=llama, lora={"rank": 2, "dropout": 0.5}, **ON_CPU)
+    step(engine)
+    groups = [[engine.encode("Hi", "there")]]
+    assert engine.forward_backward(groups, imitate)["loss"] != engine.forward_backward(groups, imitate)["loss"]
+
+
 def test_the_callers_random_state_is_left_alone(llama):
     before = torch.get_rng_state()
     step(burnish.Engine(model=llama, lora={"rank": 2}, **ON_CPU))
@@ -110,11 +131,25 @@ def test_what_an_engine_cannot_do_is_refused(llama):
     with pytest.raises(InputError, match="torchrun --nproc-per-node=2"):
         burnish.Engine(model=llama, parallel={"data": 2})
     engine = burnish.Engine(model=llama, max_length=16)
+    pair = [engine.encode("Hi", "a", score=1), engine.encode("Hi", "b")]
+    burnish.Engine(model=llama, lora={"rank": 2}).save("adapter")
+
+    def per(unit):
+        return lambda results: {"loss": imitate(results)["loss"]._replace(per=unit)}
+
     for call, words in [
         (lambda: engine.sample(["Hi"], workers=2), "takes no 'workers'"),
         (lambda: engine.sample(["Hi"], top_p=2), "top_p"),
         (lambda: engine.sample(["Hi" * 9]), "max_length=16"),
         (lambda: engine.forward([[engine.encode("Hi", "there" * 9)]]), "max_length is 16"),
+        (lambda: engine.sample("Hi"), "list of prompts"),
+        (lambda: engine.sample([[1, tiny.VOCABULARY]]), "from 0 to 259"),
+        (lambda: engine.forward(pair), "Each group"),
+        (lambda: engine.forward_backward([pair, []], imitate), "Each group"),
+        (lambda: engine.forward_backward([pair], per("pair"), whole_groups=False), "cannot be per 'pair'"),
+        (lambda: engine.forward_backward([pair], per("token/typo")), "cannot be per 'token/typo'"),
+        (lambda: engine.forward_backward([pair], per("max")), "cannot be per 'max'"),
+        (lambda: engine.load("adapter"), "saved with lora"),
         (lambda: engine.save(llama), "did not write"),
         (lambda: engine.load(llama), "give it as model"),
     ]:

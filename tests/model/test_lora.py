@@ -11,10 +11,8 @@ from torch.testing import assert_close
 
 import burnish
 from burnish import InputError
-from burnish.config.loading import load_config
 from burnish.model import loading
 from burnish.objectives.terms import Outputs
-from burnish.training.job import Job
 
 from support import tiny
 from support.interruptions import assert_same_run, interrupt
@@ -66,9 +64,8 @@ def test_the_reference_is_the_starting_adapter(offline, grpo, adapter, lora, mon
     assert burnish.train(keys).metrics[0]["loss"] == approx(math.log(2), abs=1e-5)
     assert len(loads) == (1 if lora is not None else 2)
 
-    resumed, sequences = Job(load_config(keys)), tiny.branching_sequences()
-    resumed.load(Path("run/checkpoints/step-10"))
-    models = (tiny.load(adapter), resumed.reference, resumed.model)
+    resumed, sequences = loaded(keys, Path("run/checkpoints/step-10")), tiny.branching_sequences()
+    models = (tiny.load(adapter), resumed.algorithm.reference.model, resumed.policy.model)
     start, reference, policy = (torch.cat([r.logprobs for r in m.infer(sequences, Outputs(), 999)]) for m in models)
     assert_close(reference, start, atol=1e-4, rtol=0)
     assert (policy - start).abs().max() > 0.1

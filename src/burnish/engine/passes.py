@@ -14,7 +14,7 @@ from burnish.data.groups import Group, TokenSequence
 from burnish.errors import InputError, suggest
 from burnish.model.forward import MicroBatch, Model, outputs_of
 from burnish.objectives.names import LOOP_METRICS
-from burnish.objectives.terms import UNITS, Objective, Outputs, Term, TokenResults, count_units, set_aside, with_terms
+from burnish.objectives.terms import Objective, Outputs, Term, TokenResults, count_units, set_aside, with_terms
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
@@ -50,8 +50,9 @@ class MetricAccumulator:
 
     def merge(self, terms: dict[str, Term]) -> None:
         for name, (total, per, weight) in terms.items():
-            if per.partition("/")[0] not in (*UNITS, "max"):
-                raise InputError(f"objective: the term '{name}' is per '{per}'. {suggest(per, [*UNITS, 'max'])}")
+            units = [*self.counts] if weight else [*self.counts, "max"]  # a loss must be a sum
+            if per not in units:
+                raise InputError(f"objective: the term '{name}' cannot be per '{per}' here. {suggest(per, units)}")
             total = total.detach()
             if name in self.terms:
                 before = self.terms[name].total.to(total.device)
@@ -78,7 +79,7 @@ def run_pass(
     """Accumulates gradients, unless they are turned off. An evaluation may go on with earlier `totals`."""
     totals, outputs, counts = totals or MetricAccumulator(), loss.outputs, count_units(groups, ranked=loss.coupled)
     groups = [kept for group in groups if (kept := [sequence for sequence in group if sequence not in loss.skipped])]
-    totals.counts += counts
+    totals.counts.update(counts)  # which keeps a count of 0, as of pairs where all are tied
     totals.computed_counts += count_units(groups, ranked=loss.coupled) if loss.skipped else counts
     _move_attached([sequence for group in groups for sequence in group], model.hardware.device)
     on_this_rank = MetricAccumulator(totals.counts)

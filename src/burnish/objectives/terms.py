@@ -51,7 +51,7 @@ class TokenResults:
 class Term(NamedTuple):
     """A sum that the loop divides by the whole step's count of `per`, and logs under its name.
 
-    `per` is one of `UNITS`, "token/SOURCE" for one part of a mixture, or "max" to log the largest value.
+    `per` is a unit that `count_units` counts, or "max" to log the largest value.
     The loss is the sum of the terms times their weights, so a weight of 0 makes a metric.
     """
 
@@ -61,8 +61,6 @@ class Term(NamedTuple):
 
 
 Objective = Callable[[list[TokenResults]], dict[str, Term]]
-
-UNITS = ("token", "sequence", "group", "pair", "best_token")
 
 
 def count_units(groups: Iterable[Group], *, ranked: bool = False) -> Counter[str]:

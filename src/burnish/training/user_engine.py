@@ -83,14 +83,15 @@ class Engine(ExitStack):
         self._load(None)
 
     def _load(self, folder: Path | None) -> None:
-        self._sampler: Sampler | None = None
-        self._steps, self._loss, self._engine.scaler = 0, 0.0, None
         with self._running(seeded=0):
-            self._optimizer = self._engine.load(folder).optimizer(self._config.optim)
+            self._engine.load(folder).scaler = None
+            self._optimizer = self._engine.optimizer(self._config.optim)
+        self._sampler: Sampler | None = None
+        self._steps, self._losses = 0, list[float]()  # of each `forward_backward` since the last step
         settle_heap(self._engine.hardware)
 
     @contextmanager
-    def _running(self, seeded: int | None = None) -> Iterator[None]:
+    def _running(self, seeded: int | str | None = None) -> Iterator[None]:
         """New weights and LoRA's dropout draw as in a run with this seed. The caller's generators are left alone."""
         with using(self._mesh), tf32_products(self._config.tf32), self._engine.hardware.replayed_randomness():
             if seeded is not None:
@@ -99,15 +100,22 @@ class Engine(ExitStack):
         self._engine.trace.take()  # nobody reads it
 
     def _sized(self, engine: ModelEngine, groups: Sequence[Group]) -> ModelEngine:
-        longest = max((len(sequence.ids) for group in groups for sequence in group), default=0)
+        if not all(isinstance(group, Sequence) and group for group in groups):
+            raise InputError("Each group should be a list of one or more sequences, as in [[first], [second]].")
+        longest = max((len(self._in_vocabulary(sequence.ids)) for group in groups for sequence in group), default=0)
         if longest > engine.longest:
             raise InputError(f"A sequence has {longest} tokens, and max_length is {engine.longest}.")
         engine.micro_tokens = self._config.micro_tokens or self._memory.micro_tokens(longest)
         return engine
 
+    def _in_vocabulary(self, ids: Ids) -> Ids:
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._engine.info.vocabulary:
+            raise InputError(f"Token ids should be from 0 to {self._engine.info.vocabulary - 1}.")
+        return ids
+
     def _ids(self, prompt: PromptLike) -> Ids:
         if len(prompt) and not isinstance(prompt[0], str | Mapping):
-            return np.asarray(prompt, np.int32)
+            return self._in_vocabulary(np.asarray(prompt, np.int32))
         with _as_input_error():
             return self._template.prompt_ids(Conversation(to_messages(prompt)))
 
@@ -121,6 +129,8 @@ class Engine(ExitStack):
 
     def sample(self, prompts: Sequence[PromptLike], *, seed: int | None = None, **settings: Any) -> list[Group]:
         """A group for each text, chat or list of token ids. `seed` is by default the number of the coming step."""
+        if isinstance(prompts, str):
+            raise InputError("sample takes a list of prompts. Put this one in a list.")
         if unknown := settings.keys() - set(_SAMPLING):
             raise InputError(f"sample takes no '{min(unknown)}'. It takes seed, {', '.join(_SAMPLING)}.")
         rollout, ids = validate(Rollout, self._config.rollout.model_dump() | settings), list(map(self._ids, prompts))
@@ -152,16 +162,22 @@ class Engine(ExitStack):
     ) -> Metrics:
         """Adds the gradient of the objective's loss over these groups, and returns its terms and `loss`."""
         loss = Loss(objective, Outputs(entropy=entropy, temperature=temperature), whole_groups, set(skip))
-        with self._running(seeded=self._steps + 1), torch.enable_grad():
-            metrics = self._sized(self._engine, groups).forward_backward(groups, loss)
-        self._loss += metrics["loss"]
+        engine, step = self._sized(self._engine, groups), self._steps + 1
+        with self._running(seeded=f"{step}/{len(self._losses)}" if self._losses else step), torch.enable_grad():
+            try:
+                metrics = engine.forward_backward(groups, loss)
+            except BaseException:  # some micro-batches have added their gradients, and others have not
+                self._optimizer.clear()
+                self._losses.clear()
+                raise
+        self._losses.append(metrics["loss"])
         return metrics
 
     def optim_step(self, lr: float | None = None) -> Metrics:
         """AdamW on the gradients so far. A step whose loss or gradient is not finite is skipped, and says so."""
         with self._running():
-            update = optim_step({self._optimizer: self._config.optim.lr if lr is None else lr}, self._loss)
-        self._steps, self._loss = self._steps + 1, 0.0
+            update = optim_step({self._optimizer: self._config.optim.lr if lr is None else lr}, sum(self._losses))
+        self._steps, self._losses = self._steps + 1, []
         return update.metrics | {"skipped": int(not update.applied)}
 
     def reference(self) -> "Reference":
@@ -189,8 +205,13 @@ class Engine(ExitStack):
         """Takes up the weights and the optimizer's state that `save` wrote. The reference stays the starting policy."""
         if not (file := Path(folder, _STATE)).is_file():
             raise InputError(f"{folder} was not written by Engine.save. To start from it, give it as model.")
-        state, self._reference = torch.load(file, map_location="cpu"), None
+        if file.with_name("adapter_config.json").is_file() != bool(self._config.lora):
+            raise InputError(
+                f"{folder} was saved {'without' if self._config.lora else 'with'} lora. Use the same keys."
+            )
+        state = torch.load(file, map_location="cpu")
         self._load(file.parent)
+        self._reference = None if self._config.lora else self._reference  # an adapter's shares the old network
         with self._running():
             self._optimizer.restore(state["optimizer"], file.with_name("optimizer"))
         self._steps = state["steps"]
