@@ -120,6 +120,21 @@ def test_a_runaway_regular_expression_ends_at_its_timeout(function):
     assert (good.total, hung.total, hung.timed_out) == (1, None, True) and "timeout of 0.3 s" in hung.error
 
 
+def test_a_second_signal_does_not_cut_a_functions_clean_up_short():
+    cleaned = []
+
+    def tidy(completions):
+        try:
+            regex(completions)
+        finally:
+            signal.raise_signal(signal.SIGVTALRM)
+            cleaned.append(True)
+
+    with reward_of({"source": tidy, "timeout": 0.1}) as reward:
+        [hung] = reward.score(answers("a" * 60 + "b"))
+    assert hung.timed_out and cleaned
+
+
 def test_a_function_that_swallows_the_time_out_once_still_ends():
     def stubborn(completions):
         try:

@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -28,10 +29,12 @@ def _under_signal(seconds: float, function: Callable[[], T]) -> T:
     """A thread wakes a function that blocks. A timer of processor time reaches one that holds the GIL, as a
     regular expression does. Both signal again and again, in case a bare `except` swallows the error."""
     done, main, deadline = threading.Event(), threading.get_ident(), Deadline(seconds)
-    running = True
+    running, quiet_until = True, 0.0
 
     def interrupt(*_: object) -> None:
-        if running and deadline.has_passed():
+        nonlocal quiet_until
+        if running and deadline.has_passed() and time.monotonic() > quiet_until:
+            quiet_until = time.monotonic() + _REPEAT_SECONDS  # the other signal would land in the function's clean-up
             raise OutOfTime
 
     def watch() -> None:
