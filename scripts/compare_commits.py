@@ -112,7 +112,11 @@ def contents(run: Path) -> dict[str, Any]:
         name = str(file.relative_to(run))
         if file.suffix == ".jsonl":
             found[name] = [json.loads(line) | {"seconds": None} for line in file.read_text().splitlines()]
-        elif file.suffix == ".safetensors" or file.name == "scoring.json":
+        elif file.suffix == ".safetensors":  # the keys of its header come in any order
+            data = file.read_bytes()
+            end = 8 + int.from_bytes(data[:8], "little")
+            found[name] = json.loads(data[8:end]), data[end:]
+        elif file.name == "scoring.json":
             found[name] = file.read_bytes()
     assert found, f"{run} has no results"
     return found
