@@ -1,12 +1,13 @@
 """The hook through which stock Transformers models call our attention."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "burnish"
+Positions = TypeVar("Positions", bound=Any)  # a number, an array or a tensor
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,49 @@ class Scoring:
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     cap: float | None = None
+    chunk: int | None = None  # positions are cut into chunks of this size, and a token sees only its own chunk
+    # One score for each query head, which joins the softmax's denominator and has no value.
+    sinks: Tensor | None = field(default=None, compare=False)
+    # Layers with the same name here are given the same keys and values, so a KV cache needs them once.
+    shared_keys: str | None = None
+
+    @property
+    def reach(self) -> int | None:
+        """The most positions that a token sees, if that is limited."""
+        return self.chunk or self.window
+
+    def earliest(self, positions: Positions) -> Positions:
+        """The first position that a query at each of these positions sees. It may be negative."""
+        if self.chunk:
+            return positions - positions % self.chunk
+        return positions - self.window + 1 if self.window else positions * 0
 
 
 class Attention(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Takes and returns [heads, tokens, dim]. Keys and values may have fewer heads than queries."""
+        """Takes and returns [heads, tokens, dim].
+
+        Keys and values may have fewer heads than queries, values another dim than keys, and each layer its own sizes.
+        """
 
 
 class Unsupported(Exception):
     """The model asks for attention that we do not compute."""
+
+
+def _scoring(module: Any, query: Tensor, options: dict[str, Any]) -> Scoring:
+    config = getattr(module, "config", None)
+    layer_types = getattr(config, "layer_types", None) or ()
+    is_chunked = "chunked_attention" in layer_types and layer_types[module.layer_idx] == "chunked_attention"
+    shares = getattr(module, "is_kv_shared_layer", False) or getattr(module, "store_full_length_kv", False)
+    return Scoring(
+        scale=options.get("scaling") or query.shape[-1] ** -0.5,
+        window=options.get("sliding_window"),
+        cap=options.get("softcap"),
+        chunk=module.config.attention_chunk_size if is_chunked else None,
+        sinks=options.get("s_aux"),
+        shared_keys=layer_types[module.layer_idx] if shares else None,
+    )
 
 
 def _attend(
@@ -32,10 +67,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if "burnish_attention" not in options:
         raise Unsupported("its layers do not pass keyword arguments on")
-    if attention_mask is not None or options.get("s_aux") is not None or options.get("position_bias") is not None:
-        raise Unsupported("its attention has a mask, sinks or a bias of its own")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, options.get("sliding_window"), options.get("softcap"))
+    if attention_mask is not None or options.get("position_bias") is not None:
+        raise Unsupported("its attention has a mask or a bias of its own")
+    scoring = _scoring(module, query, options)
     # Under autocast, rotary embeddings return float32 queries and keys.
     output = options["burnish_attention"](*(part.squeeze(0).to(value.dtype) for part in (query, key, value)), scoring)
     return output.transpose(0, 1)[None].contiguous(), None
