@@ -11,10 +11,13 @@ from burnish.model.spec import Heads, ModelSpec
 def policy_spec(config: Config) -> ModelSpec:
     heads: Heads = "language" if config.method != "reward" else "both" if config.lm_coef else "score"
     return ModelSpec(
-        config.model,
+        config.model_at_revision,
         tokenizer=config.tokenizer,
         heads=heads,
         lora=config.lora,
+        quantize=config.quantize,
+        freeze=tuple(config.freeze),
+        add_tokens=tuple(config.add_tokens),
         freeze_backbone=config.reward_model.freeze_backbone,
         gradient_checkpointing=config.recompute,
         from_scratch=config.from_scratch,

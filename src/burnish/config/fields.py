@@ -79,6 +79,7 @@ def keeping(*names: str) -> WrapValidator:
 
 
 Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(as_list)]
 Location = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_anchor)]
 Folder = Annotated[Text, BeforeValidator(_fspath), AfterValidator(_absolute)]
 Function = Annotated[

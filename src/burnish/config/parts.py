@@ -28,3 +28,4 @@ class Runtime:
     eager: bool = False
     trust_remote_code: bool = False
     layout: Parallel = field(default_factory=Parallel)
+    quantize: str | None = None  # of frozen models

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
-from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, keeping
+from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, Texts, keeping
 from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
     DEFAULT_LRS,
@@ -48,8 +48,12 @@ class Config(Section):
     """How the model is trained."""
     model: Location
     """A hub id, a model or adapter folder, a run or a checkpoint."""
+    revision: Text | None = None
+    """Of a hub model: a branch, a tag or a commit. The run stores the commit. Unset: `main`."""
     tokenizer: Location | None = None
     """Another hub id or folder to take it from. Unset: the model's."""
+    add_tokens: Texts = []
+    """Each becomes one token of the vocabulary, with a trained row in the embedding."""
     from_scratch: bool = False
     """Starts from random weights, in the shape of `model`."""
     trust_remote_code: bool = False
@@ -118,6 +122,10 @@ class Config(Section):
     """The weight of the completions' cross-entropy. Above 0 trains a ScoreLM, which keeps its language head."""
     lora: Lora | None = None
     """Trains an adapter in place of the weights. `lora={}` turns it on."""
+    quantize: Literal["nf4"] | None = None
+    """Holds frozen linear layers in 4 bits: the base under `lora` (QLoRA), references, teachers and reward models."""
+    freeze: Texts = []
+    """Patterns of weights that are not trained, such as `[embed_tokens, "layers.[0-3]"]`."""
     optim: Optim = Optim()
     """AdamW and its schedule."""
     rollout: Rollout = Rollout()
@@ -237,6 +245,8 @@ class Config(Section):
         steps = self.rollout.steps_per_round if self.rl.statistics == "round" else 1
         if self.rl.baseline == "batch" and self.rollout.group_size * self.batch_size * steps == 1:
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
+        if self.revision and (Path(self.model).exists() or "@" in self.model):
+            raise ValueError(f"revision is for a hub id such as org/name, and the model is {self.model}; remove it")
         if self.eval.against:
             raise ValueError("eval.against compares two finished models, so it is for burnish eval")
         if not self.evaluates and self.is_set("eval"):
@@ -256,6 +266,11 @@ class Config(Section):
             ),
         }
         return [reason for reason, applies in idle.items() if applies]
+
+    @property
+    def model_at_revision(self) -> str:
+        """As the loader names it: `org/name@revision` for a hub model."""
+        return f"{self.model}@{self.revision}" if self.revision and not Path(self.model).exists() else self.model
 
     @property
     def evaluates(self) -> bool:
@@ -282,7 +297,8 @@ class Config(Section):
     @property
     def runtime(self) -> Runtime:
         eager = self.forward == "plain"
-        return Runtime(self.device, self.precision, self.tf32, eager, self.trust_remote_code, self.parallel)
+        settings = self.device, self.precision, self.tf32, eager, self.trust_remote_code, self.parallel
+        return Runtime(*settings, quantize=self.quantize)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load back to this config, without the keys of other methods."""

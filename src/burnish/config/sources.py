@@ -35,6 +35,8 @@ class DataSource(Section):
     """Of a folder, a glob, a hub dataset or a task. Unset: `train`; for evaluation `test`, else `validation`."""
     subset: Text | None = None
     """A hub dataset's configuration."""
+    revision: Text | None = None
+    """Of a hub dataset: a branch, a tag or a commit. Unset: `main`."""
     subfolder: Text | None = None
     """A folder inside a hub dataset."""
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"

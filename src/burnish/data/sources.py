@@ -92,8 +92,9 @@ def _find(source: DataSource, split: str, text: bool) -> Found | None:
         found = Found([Path(name)], []) if is_one_file else find_files(name, source.split, split, text=text)
     elif isinstance(name, str) and not name.startswith("task:"):
         _check_hub_id(name)
-    if source.subfolder and (found or not isinstance(name, str) or name.startswith("task:")):
-        raise InputError("data: subfolder is for a hub dataset. Remove that key.")
+    for key in ("subfolder", "revision"):
+        if getattr(source, key) and (found or not isinstance(name, str) or name.startswith("task:")):
+            raise InputError(f"data: {key} is for a hub dataset. Remove that key.")
     kinds = {file_kind(file) for file in found.files} if found else set()
     if source.sheet and ".xlsx" not in kinds:
         raise InputError("data: sheet is for an .xlsx file. Remove that key.")
@@ -141,7 +142,8 @@ def _load_dataset(source: DataSource) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(source.path, source.subset, split=source.split, data_dir=source.subfolder)
+        options = {"split": source.split, "data_dir": source.subfolder, "revision": source.revision}
+        return datasets.load_dataset(source.path, source.subset, **options)
     except Exception as error:  # the hub's errors have no common base
         reason = summarize(error)
         raise InputError(f"'{source.path}' is no local path, and loading it from the hub failed. {reason}") from error

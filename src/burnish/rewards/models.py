@@ -1,6 +1,7 @@
 """Reward models as scorers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -33,7 +34,8 @@ class ModelScorer(Scorer):
         if normalize is not None:
             self.card.normalizer.applies = normalize
         spec = ModelSpec(path, heads=self.card.heads, eager=runtime.eager, trust_remote_code=runtime.trust_remote_code)
-        self.path, self.info, self._layout = path, read_model_info(spec.frozen()), runtime.layout
+        spec = replace(spec.frozen(), quantize=runtime.quantize)
+        self.path, self.info, self._layout = path, read_model_info(spec), runtime.layout
         prompting = Prompting(path, self.card.chat_template, self.card.system_prompt, self.card.template_kwargs)
         self._template = Template(self.info.tokenizer, prompting, self.info.eos_ids)
         self._hardware = choose_hardware(runtime.device, runtime.precision)
