@@ -18,6 +18,8 @@ class TokenSequence:
     attached: dict[str, torch.Tensor] = field(default_factory=dict)  # such as advantages or reference log-probs
     source: str = ""  # which part of a mixture it is from
     stale: bool = False  # whether older weights than the trainer's sampled it
+    # An episode whose history was rewritten has its branches one after another. Each sees only its own tokens.
+    branch_starts: tuple[int, ...] = ()  # of all but the first
 
     @classmethod
     def from_parts(cls, prompt: ArrayLike, completion: ArrayLike, score: float = 0.0) -> Self:
@@ -33,16 +35,25 @@ class TokenSequence:
         """The tokens that some target is predicted from. The rest need no forward pass for log-probs."""
         return self.ids[: np.flatnonzero(self.trained)[-1]]
 
+    @property
+    def branches(self) -> list[Self]:
+        if not self.branch_starts:
+            return [self]
+        parts = zip(np.split(self.ids, self.branch_starts), np.split(self.trained, self.branch_starts), strict=True)
+        return [replace(self, ids=ids, trained=trained, attached={}, branch_starts=()) for ids, trained in parts]
+
     def cut(self, length: int) -> Self:
         return replace(self, ids=self.ids[:length], trained=self.trained[:length])
 
     def state(self) -> dict[str, Any]:
         ids, trained = torch.tensor(self.ids), torch.tensor(self.trained)
-        return {"ids": ids, "trained": trained, "score": self.score, "attached": self.attached, "stale": self.stale}
+        plain = {"score": self.score, "stale": self.stale, "branch_starts": list(self.branch_starts)}
+        return {"ids": ids, "trained": trained, "attached": self.attached, **plain}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"ids": state["ids"].numpy(), "trained": state["trained"].numpy()})
+        arrays = {"ids": state["ids"].numpy(), "trained": state["trained"].numpy()}
+        return cls(**state | arrays | {"branch_starts": tuple(state.get("branch_starts", ()))})
 
 
 Group = list[TokenSequence]

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -104,7 +105,10 @@ class Model:
         return torch.no_grad() if outputs.head_only else nullcontext()
 
     def tree_of(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> Tree:
-        return Tree.build(inputs_of(sequences, outputs))
+        """With one path for each sequence, which goes through its branches in turn."""
+        tree = Tree.build(inputs_of(sequences, outputs))
+        paths = iter(tree.paths)
+        return replace(tree, paths=[np.concatenate([*islice(paths, 1 + len(s.branch_starts))]) for s in sequences])
 
     def run(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[TokenResults]:
         if self.backend is None:
@@ -153,6 +157,11 @@ class Model:
         return (self.value_head or self.network.score)(hidden.float())
 
     def _run_eager(self, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
+        if sequence.branch_starts:
+            parts = [self._run_eager(branch, outputs).named() for branch in sequence.branches]
+            found = {name: [part[name] for part in parts] for name in parts[0]}
+            joined = {name: torch.cat(v) if v[0].dim() else torch.stack(v).mean() for name, v in found.items()}
+            return TokenResults(sequence, **joined)
         inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
         results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
         parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
@@ -235,7 +244,12 @@ class Model:
 
 
 def inputs_of(sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Ids]:
-    return [sequence.ids if outputs.scores else sequence.context for sequence in sequences]
+    """One for each branch. Branches are whole, so that their joined paths line up with the sequence's ids."""
+    return [
+        branch.ids if outputs.scores or sequence.branch_starts else branch.context
+        for sequence in sequences
+        for branch in sequence.branches
+    ]
 
 
 def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> Indices:
