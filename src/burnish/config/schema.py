@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
+from burnish.config.best import BestMetric
 from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, Texts, keeping
 from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
@@ -29,7 +30,7 @@ from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx,
 from burnish.config.parts import Prompting, Runtime
 from burnish.config.rewards import RewardPart, RewardParts
 from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
-from burnish.config.sources import DataSource, Sources
+from burnish.config.sources import DataSource, NamedSources, Sources
 
 FORMAT = 2  # of the run folder
 
@@ -60,8 +61,8 @@ class Config(Section):
     """Lets a model run its own code."""
     data: Sources
     """What to train on: one source or a list."""
-    eval_data: Sources | None = None
-    """What to evaluate on. Unset: a task's held-out rows, else nothing."""
+    eval_data: NamedSources | None = None
+    """What to evaluate on: a source, a list, or sources by name. Unset: a task's held-out rows, else nothing."""
     columns: Columns = {}
     """Your names for the standard columns, and under `ignore` those to pass over, for all sources."""
     system_prompt: str | None = None
@@ -251,6 +252,15 @@ class Config(Section):
             raise ValueError("eval.against compares two finished models, so it is for burnish eval")
         if not self.evaluates and self.is_set("eval"):
             raise ValueError("the eval settings need eval_data or eval.split")
+        if (best := self.best_metric) and not self.objective:
+            best.check(self.method, has_rewards=self.method in ("grpo", "ppo"))
+
+    @property
+    def best_metric(self) -> BestMetric | None:
+        """With `eval.patience` alone, it is the method's main one."""
+        main = "reward" if self.method in ("grpo", "ppo") else "loss"
+        name = self.checkpoint.best or (main if self.eval.patience else None)
+        return BestMetric.parse(name) if name else None
 
     def idle_settings(self) -> list[str]:
         """Why a setting that is accepted has no effect, whatever the hardware."""
@@ -259,6 +269,9 @@ class Config(Section):
             "rollout.cache_tokens is for the built-in sampler": rollout.cache_tokens and rollout.engine == "vllm",
             "rollout.temperature_epochs gives way to temperature_steps": (
                 rollout.temperature_epochs and rollout.temperature_steps
+            ),
+            "checkpoint.best and eval.patience need eval.every or eval.every_epochs": (
+                self.best_metric and not (self.eval.every or self.eval.every_epochs)
             ),
             "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
             "rl.scale_eps needs rl.scale and a baseline": (

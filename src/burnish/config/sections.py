@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from burnish.config.best import BestMetric
 from burnish.config.fields import Beta, Folder, Location, Section, Text, as_list
 
 
@@ -170,6 +172,13 @@ class Eval(Section):
     """For `burnish eval`: a second model to compare with, or DPO's reference."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. Unset: the rollout's."""
+    patience: PositiveInt | None = None
+    """Ends the run after so many evaluations without a better `checkpoint.best`."""
+
+
+def _best_metric(text: str) -> str:
+    BestMetric.parse(text)
+    return text
 
 
 class Checkpoint(Section):
@@ -179,6 +188,8 @@ class Checkpoint(Section):
     """Also saves every so many epochs."""
     keep: PositiveInt = 2
     """How many of the newest stay."""
+    best: Annotated[Text, AfterValidator(_best_metric)] | None = None
+    """The evaluation metric whose best checkpoint stays and becomes `model/`. Your own needs `max:` or `min:` first."""
 
 
 class Link(Section):

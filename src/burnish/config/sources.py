@@ -70,4 +70,13 @@ def _is_row(item: Mapping[str, Any]) -> bool:
     return "path" not in item or any(str(name).strip().lower() in _ROW_COLUMNS for name in item)
 
 
+def _named_sources(value: Any) -> Any:
+    """A mapping with no `path` names its sources."""
+    is_mapping = isinstance(value, Mapping) and not hasattr(value, "column_names")
+    if not is_mapping or "path" in value or value.keys() <= DataSource.model_fields.keys():
+        return _sources(value)
+    return [{**(item if isinstance(item, dict) else {"path": item}), "name": name} for name, item in value.items()]
+
+
 Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
+NamedSources = Annotated[list[DataSource], BeforeValidator(_named_sources)]

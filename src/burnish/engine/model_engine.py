@@ -1,5 +1,6 @@
 """One model behind a few calls. Every rank makes the same calls with the same groups, and gets the same results."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -68,11 +69,18 @@ class ModelEngine:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Sequence[Group]], loss: Loss) -> Metrics:
-        """The loss and its metrics over all the batches together."""
-        totals = MetricAccumulator()
-        for groups in batches:
-            run_pass(self.model, groups, loss, self.micro_tokens, totals)
-        return totals.metrics()
+        """The loss and its metrics over all the batches together, and over each source's. A batch has one source."""
+        by_source = defaultdict[str, MetricAccumulator](MetricAccumulator)
+        for groups in filter(None, batches):
+            run_pass(self.model, groups, loss, self.micro_tokens, by_source[groups[0][0].source])
+        totals, named = MetricAccumulator(), {}
+        for source, part in by_source.items():
+            totals.counts.update(part.counts)
+            totals.computed_counts.update(part.computed_counts)
+            totals.merge(part.terms)
+            own = {name: value for name, value in part.metrics().items() if not name.endswith(f"/{source}")}
+            named |= {f"{source}/{name}": value for name, value in own.items() if source}
+        return named | totals.metrics()
 
     def optimizer(self, settings: Optim, parameters: torch.nn.Module | None = None, prefix: str = "") -> Optimizer:
         """Of the model's trained weights, or of `parameters` such as its value head."""

@@ -32,10 +32,14 @@ class DatasetBatches:
         return batch, {"tokens": sum(len(sequence.ids) for group in batch.groups for sequence in group)}, []
 
     def evaluate(self, steps_done: int) -> Evaluation:
-        data, ids = self.job.held_out, self.job.datasets.evaluated_ids()
+        data, sets = self.job.held_out, self.job.datasets.evaluated_sets()
         assert data
-        batches = (_batch(data, ids[at : at + _EVALUATION_BATCH]) for at in range(0, len(ids), _EVALUATION_BATCH))
-        return Evaluation(self.algorithm.evaluate(batches) | {"records": len(ids)})
+        parts = (
+            ids[at : at + _EVALUATION_BATCH] for ids in sets.values() for at in range(0, len(ids), _EVALUATION_BATCH)
+        )
+        counts = {f"{name}/records": len(ids) for name, ids in sets.items() if name}
+        metrics = self.algorithm.evaluate(_batch(data, ids) for ids in parts)
+        return Evaluation(metrics | counts | {"records": sum(map(len, sets.values()))})
 
     def state(self) -> dict[str, Any]:
         return {}  # the step says where in the data the run is

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections import Counter
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from burnish.config.rewards import RewardPart
@@ -62,6 +63,13 @@ class Datasets:
             self.train = self.held_out = self.held_out or self.train
         elif evaluated and self.held_out:
             report_overlap(self.train, self.held_out)
+        if len(held_out) > 1 or (not training and len(parts) > 1):
+            self._note_missed_sets()
+
+    def _note_missed_sets(self) -> None:
+        assert self.held_out
+        if missed := sorted(set(self.held_out.names) - self.evaluated_sets().keys()):
+            logger.info(f"No row of {', '.join(missed)} is evaluated. Raise eval.limit or eval.split.")
 
     def _read(self, source: DataSource, split: str) -> Part[Any]:
         columns, limits = column_settings(source, self._config.columns), self._limits
@@ -117,6 +125,11 @@ class Datasets:
         size = len(self.held_out or ())
         count = min(size, self._config.eval.limit or size)
         return [index * size // count for index in range(count)]
+
+    def evaluated_sets(self) -> dict[str, list[int]]:
+        """Those ids by the name of their source, which is empty where there is only one."""
+        assert self.held_out
+        return {name: list(ids) for name, ids in groupby(self.evaluated_ids(), self.held_out.source_of)}
 
 
 def _prompt_key(record: Any) -> bytes:

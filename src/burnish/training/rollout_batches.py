@@ -1,5 +1,6 @@
 """The source of the RL methods: rollout batches, each of which feeds one or more steps."""
 
+from itertools import compress
 from typing import Any
 
 from burnish.algorithms.interface import Batch, OnlineAlgorithm
@@ -8,7 +9,7 @@ from burnish.engine.passes import Metrics
 from burnish.errors import InputError
 from burnish.objectives.estimates import pass_rates, reward_interval
 from burnish.observe.terminal import logger
-from burnish.rewards.figures import totals_or_worst
+from burnish.rewards.figures import mean, totals_or_worst
 from burnish.rollout.episodes import Groups, episode_metrics, failure_report, flat, has_variance
 from burnish.rollout.local import Request, Rollouts
 from burnish.rollout.schedule import EVALUATION, Minibatch, RolloutSchedule
@@ -97,16 +98,18 @@ class RolloutBatches:
                 "No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does."
             )
         batch = Batch([[episode.sequence for episode in group] for group in groups], temperature=training_temperature)
-        metrics = {
-            **episode_metrics(episodes),
-            **reward_interval(rewards),
-            **(pass_rates(_in_groups(correct, size)) if correct else {}),
-            **self._algorithm.evaluate([batch]),
-            "records": len(groups),
-        }
+        passed = _in_groups(correct or [], size)
+        metrics = _figures(groups, rewards, passed) | self._algorithm.evaluate([batch])
+        sources = [data.source_of(index) for index in ids]
+        for name in filter(None, dict.fromkeys(sources)):
+            chosen = [source == name for source in sources]
+            figures = _figures(*(list(compress(values, chosen)) for values in (groups, rewards, passed)))
+            metrics |= {f"{name}/{key}": value for key, value in figures.items()}
         places = (f"{data.source_of(index)}/{prompt.where}" for index, prompt in zip(ids, request.prompts, strict=True))
         means = {place: sum(totals) / size for place, totals in zip(places, rewards, strict=True)}
-        return Evaluation(metrics, [episode.record() for episode in episodes], means)
+        labels = [{"set": name} if name else {} for name in sources for _ in range(size)]
+        lines = [episode.record() | label for episode, label in zip(episodes, labels, strict=True)]
+        return Evaluation(metrics, lines, means)
 
     def state(self) -> dict[str, Any]:
         batches, age = (self._batches, self._age) if self._steps_in_hand else ([], 0)
@@ -115,6 +118,16 @@ class RolloutBatches:
     def restore(self, state: dict[str, Any]) -> None:
         self._batches, self._age = list(map(_from_state, state["round"])), state["age"]
         self._schedule.restore(state)
+
+
+def _figures(groups: Groups, rewards: list[list[float]], passed: list[list[bool]]) -> Metrics:
+    return {
+        **episode_metrics(flat(groups)),
+        **reward_interval(rewards),
+        "reward": mean(total for totals in rewards for total in totals),  # a failure is the worst of all sets
+        **(pass_rates(passed) if passed else {}),
+        "records": len(groups),
+    }
 
 
 def _state_of(batch: Batch) -> dict[str, Any]:
