@@ -52,7 +52,7 @@ class Optimizer:
             for decays, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         fused = model.hardware.device.type in ("cpu", "cuda")
-        self._adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
+        self.adamw = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
 
     def gradient_norm(self) -> float:
         """Completes the gradient over the ranks and takes the loss scale out. Once per step."""
@@ -74,9 +74,9 @@ class Optimizer:
         assert math.isfinite(gradient_norm)
         if 0 < self.settings.clip < gradient_norm:
             torch.nn.utils.clip_grads_with_norm_(self._parts.values(), self.settings.clip, torch.tensor(gradient_norm))
-        for group in self._adamw.param_groups:
+        for group in self.adamw.param_groups:
             group["lr"] = learning_rate
-        self._adamw.step()
+        self.adamw.step()
         self._shard.publish()
         self._steps += 1
 
@@ -85,7 +85,7 @@ class Optimizer:
 
     def state(self, folder: Path) -> dict[str, Any]:
         """One process returns the moments. Several write their own parts to `folder`."""
-        state = {name: self._adamw.state[part] for name, part in self._parts.items() if part in self._adamw.state}
+        state = {name: self.adamw.state[part] for name, part in self._parts.items() if part in self.adamw.state}
         if not self._shard.mesh.running or not self._steps:
             return state
         self._shard.save({(name, kind): moments[kind] for name, moments in state.items() for kind in _MOMENTS}, folder)
@@ -101,12 +101,12 @@ class Optimizer:
             value.copy_(self._shard.places[name].cut(state[name][kind], self._shard.mesh))
         self._steps = state.get(_IN_FOLDER) or int(next(iter(state.values()))["step"])
         names = {part: name for name, part in self._parts.items()}
-        order = [names[part] for group in self._adamw.param_groups for part in group["params"]]
+        order = [names[part] for group in self.adamw.param_groups for part in group["params"]]
         by_index = {
             index: {"step": torch.tensor(float(self._steps)), **{kind: moments[name, kind] for kind in _MOMENTS}}
             for index, name in enumerate(order)
         }
-        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": by_index})
+        self.adamw.load_state_dict({**self.adamw.state_dict(), "state": by_index})
 
 
 def _is_exempt(name: str, weight: torch.Tensor, no_decay: list[str] | None) -> bool:
