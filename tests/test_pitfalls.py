@@ -199,7 +199,7 @@ def test_one_prompt_is_sampled_from_the_new_weights_after_a_large_update_and_aft
     live, resumed = trained(keys), loaded(keys, Path("run/checkpoints/step-1"))
     old, new = map(transformers.AutoModelForCausalLM.from_pretrained, (llama, "run/model"))
     for run in (live, resumed):
-        for sample, _ in run.batches._rollouts.sampler.generate([run.job.data[0].ids], run.job.config.rollout, (0,)):
+        for sample in run.batches._rollouts.sampler.complete([run.job.data[0].ids], run.job.config.rollout, (0,)):
             sequence, drawn = TokenSequence.from_parts(sample.prompt, sample.ids), torch.tensor(sample.logprobs)
             assert_close(drawn, tiny.logprobs_by_hand(new, sequence)[1], atol=2e-5, rtol=0)
             assert (drawn - tiny.logprobs_by_hand(old, sequence)[1]).abs().max() > 0.05
@@ -360,7 +360,7 @@ REPLIES = ("yes", "no, not at all")
 
 def observed(keys):
     """Trains, and notes this process's gradients before each update, its rows and its samples."""
-    found, sample = SimpleNamespace(gradients=[], rows=[], samples=[]), TreeSampler.__call__
+    found, sample = SimpleNamespace(gradients=[], rows=[], samples=[]), TreeSampler.step
 
     def before_update(optimizer, *_):
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
@@ -370,12 +370,12 @@ def observed(keys):
         found.rows += [result.sequence.num_trained for result in results if result.logprobs.requires_grad]
         return cross_entropy(results)
 
-    def sampler(own, samples, rules):
-        sample(own, samples, rules)
-        found.samples += [one.ids for one in samples]
+    def sampler(own, requests):
+        sample(own, requests)
+        found.samples += [request.sample.ids for request in requests if request.sample.finished]
 
     with pytest.MonkeyPatch.context() as patch, register_optimizer_step_pre_hook(before_update):
-        patch.setattr(TreeSampler, "__call__", sampler)
+        patch.setattr(TreeSampler, "step", sampler)
         patch.setattr("burnish.algorithms.sft.cross_entropy", objective)
         found.outcome = burnish.train(keys)
     return found

@@ -97,10 +97,8 @@ def test_dropout_and_top_p_leave_the_ratio_at_one(grpo, model_of, architecture):
 
 
 def test_a_stale_sampler_shows_in_the_gap(grpo, llama, monkeypatch):
-    frozen, real = tiny.load(llama), TreeSampler.__call__
-    monkeypatch.setattr(
-        TreeSampler, "__call__", lambda _, *given: real(TreeSampler(frozen, frozen.backend, 999), *given)
-    )
+    frozen = tiny.load(llama)
+    monkeypatch.setattr("burnish.sampling.sampler.TreeSampler", lambda *_: TreeSampler(frozen, frozen.backend, 999))
     first, second, _ = column(burnish.train(grpo), "logprob_gap")
     assert first < 1e-4 < 1e-2 < second
 
@@ -163,7 +161,11 @@ def test_sampled_ids_are_not_tokenised_again(grpo, monkeypatch):
 
 
 def test_a_count_of_logprobs_that_differs_from_the_ids_is_an_error(grpo, monkeypatch):
-    monkeypatch.setattr(TreeSampler, "__call__", lambda _, samples, __: [s.ids.append(5) for s in samples])
+    def step(_, requests):
+        for request in requests:
+            request.sample.ids, request.sample.finished = [5], True
+
+    monkeypatch.setattr(TreeSampler, "step", step)
     with pytest.raises(RuntimeError, match="1 tokens and 0 log-probs"):
         batch_of(loaded(grpo))
 

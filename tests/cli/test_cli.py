@@ -102,12 +102,12 @@ def test_chat_reads_replies_as_sampled_unless_the_history_changes(cli, llama, mo
     tokenizer, prompts = tiny.make_tokenizer(), []
     reply = tokenizer.convert_tokens_to_ids(["a", "b"])  # "ab" is also one token
 
-    def sampler(_, samples, rules):
-        prompts.append(samples[0].prompt.tolist())
+    def sampler(_, requests):
+        prompts.append(requests[0].sample.prompt.tolist())
         for token in reply + ending:
-            rules.append(samples[0], token, -1.0)
+            requests[0].append(token, -1.0)
 
-    monkeypatch.setattr(TreeSampler, "__call__", sampler)
+    monkeypatch.setattr(TreeSampler, "step", sampler)
     assert cli("chat", llama, settings, stdin="1\n2\n3\n").out == "ab\n" * 3
     parts = tokenizer(expected, add_special_tokens=False)["input_ids"]
     assert prompts[-1] == [token for part in parts for token in reply + part][2:]

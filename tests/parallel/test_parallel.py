@@ -42,12 +42,12 @@ PATHS = {
     "attention kernel": (KernelAttention, "__call__"),
     "fused layers": (fused_layers, "_forward"),
     "tiled output layer": (OutputLayer, "logprobs"),
-    "tree sampler": (TreeSampler, "__call__"),
+    "tree sampler": (TreeSampler, "step"),
     "eager forward": (Model, "_run_eager"),
-    "eager sampler": (EagerSampler, "__call__"),
+    "eager sampler": (EagerSampler, "step"),
 }
 # Only calls inside these count, since the probes at load try paths that may then be given up.
-WORK = {"train": (ModelEngine, "forward_backward"), "sample": (Sampler, "generate")}
+WORK = {"train": (ModelEngine, "forward_backward"), "sample": (Sampler, "_spread")}
 
 
 def train_watched(keys):

@@ -250,7 +250,7 @@ from burnish.sampling.sampler import Sampler
 
 def reward(completion_ids, **_):
     pathlib.Path("producer.pid").write_text(str(os.getpid()))
-    Sampler.generate = lambda *_: pathlib.Path("failed").touch() or 1 / 0
+    Sampler._spread = lambda *_: pathlib.Path("failed").touch() or 1 / 0
     return [float(sum(ids) % 7) for ids in completion_ids]
 """
 

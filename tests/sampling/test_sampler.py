@@ -8,15 +8,14 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from burnish.config.sections import Rollout
 from burnish.data.groups import TokenSequence
 from burnish.model.kernels import library
 from burnish.objectives.terms import Outputs
 from burnish.sampling import compiled
 from burnish.sampling import kv_cache as cache
 from burnish.sampling.builtin import TreeSampler
-from burnish.sampling.draw import advance, gumbel_max, truncate
-from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.draw import append_all, choose, gumbel_max, read, truncate
+from burnish.sampling.samples import Request, Sample, SamplingParams
 
 from support import tiny
 from support.completions import MANY_ENDS, PROMPTS, ids_of, write
@@ -28,15 +27,19 @@ def is_compiled(model):
 
 
 def largest_gap(model, written, temperature=1.0):
-    sequences = [TokenSequence.from_parts(sample.prompt, sample.ids) for sample, _ in written]
+    sequences = [TokenSequence.from_parts(sample.prompt, sample.ids) for sample in written]
     results = model.infer(sequences, Outputs(temperature=temperature), 10**5)
-    return max((r.logprobs - torch.tensor(s.logprobs)).abs().max() for r, (s, _) in zip(results, written, strict=True))
+    return max((r.logprobs - torch.tensor(s.logprobs)).abs().max() for r, s in zip(results, written, strict=True))
+
+
+def request_of(params, seed=0, decode=str):
+    return Request(Sample(np.array([0]), 99), params, np.random.default_rng(seed), frozenset(), decode)
 
 
 def draw(logits, count, **settings):
-    samples = [Sample(np.array([0]), 5, np.random.default_rng(index)) for index in range(count)]
-    advance(samples, torch.tensor([logits] * count), SamplingParams(Rollout(**settings), frozenset(), str))
-    return samples
+    requests = [request_of(SamplingParams(**settings), seed) for seed in range(count)]
+    append_all(requests, read([choose(requests, torch.tensor([logits] * count), None)]))
+    return [request.sample for request in requests]
 
 
 @pytest.mark.parametrize("architecture", tiny.FAST)
@@ -99,13 +102,13 @@ def test_only_stop_tokens_come_from_the_generation_config(tmp_path, llama, forwa
     Path(path, "generation_config.json").write_text(json.dumps(settings))
     written = write(tiny.load(path, forward=forward))
     assert ids_of(written) == ids_of(write(tiny.load(llama, rollout={"eos_ids": MANY_ENDS})))
-    assert len({sample.ids[-1] for sample, _ in written if not sample.truncated}) > 2
+    assert len({sample.ids[-1] for sample in written if not sample.truncated}) > 2
 
 
 def test_least_and_most_new_tokens(llama):
     written = write(tiny.load(llama, rollout={"eos_ids": list(range(3, 80))}), min_new_tokens=4, max_new_tokens=7)
     assert {len(ids) for ids in ids_of(written)} == {5, 6, 7}  # four tokens, then a stop token at the earliest
-    assert all(sample.truncated == (sample.ids[-1] not in range(2, 80)) for sample, _ in written)
+    assert all(sample.truncated == (sample.ids[-1] not in range(2, 80)) for sample in written)
 
 
 def test_answers_end_at_max_length(llama):
@@ -115,11 +118,12 @@ def test_answers_end_at_max_length(llama):
 
 def test_a_stop_string_may_span_tokens_and_end_inside_one():
     tokenizer = tiny.make_tokenizer()
-    params = SamplingParams(Rollout(stop=["zz", "é:a"]), frozenset(), tokenizer.decode)
-    sample = Sample(np.array([0]), 99, np.random.default_rng(0))
+    params = SamplingParams(stop=("zz", "é:a"))
+    request = request_of(params, decode=tokenizer.decode)
+    sample = request.sample
     for token in tokenizer("z: é:ab more", add_special_tokens=False)["input_ids"]:
         if not sample.finished:
-            params.append(sample, token, 0.0)
+            request.append(token, 0.0)
     assert (tokenizer.decode(sample.ids), sample.truncated) == ("z: é:ab", False)
     assert params.trim("z: é:ab") == "z: é:a"
 

@@ -16,15 +16,18 @@ PROMPTS = [sequence.ids for sequence in tiny.branching_sequences()]
 MANY_ENDS = list(range(3, 30))  # so that samples finish at different times
 
 
-def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), **settings):
-    settings = {"group_size": 3, "max_new_tokens": 12, **settings}
+def sampler_of(model, cache_tokens=10**5, engine="builtin"):
     config = load_config({"model": "unused", "data": "unused"})
-    template = Template(model.info.tokenizer, config.prompting, model.info.eos_ids)
-    return Sampler(model, template, cache_tokens).generate(prompts, Rollout(**settings), key)
+    return Sampler(model, Template(model.info.tokenizer, config.prompting, model.info.eos_ids), cache_tokens, engine)
+
+
+def write(model, prompts=PROMPTS, cache_tokens=10**5, key=(0,), engine="builtin", **settings):
+    settings = {"group_size": 3, "max_new_tokens": 12, **settings}
+    return sampler_of(model, cache_tokens, engine).complete(prompts, Rollout(**settings), key)
 
 
 def ids_of(written):
-    return [sample.ids for sample, _ in written]
+    return [sample.ids for sample in written]
 
 
 write_singly = partial(write, group_size=1)
@@ -35,7 +38,7 @@ def assert_stock_samples(model, written, atol=1e-4, **settings):
         patch.setattr(builtin, "decodes_on_device", lambda _: False)
         expected = write_singly(model, **settings)
     assert ids_of(written) == ids_of(expected)
-    for (sample, _), (other, _) in zip(written, expected, strict=True):
+    for sample, other in zip(written, expected, strict=True):
         assert sample.logprobs == pytest.approx(other.logprobs, abs=atol)
 
 

@@ -38,12 +38,13 @@ def column(outcome, name):
 def script(monkeypatch, answers):
     """Makes the sampler give these ids, in turn."""
 
-    def sampler(_, samples, rules):
-        for index, sample in enumerate(samples):
+    def step(_, requests):
+        for index, request in enumerate(requests):
             for token in answers[index % len(answers)]:
-                rules.append(sample, token, -1.0)
+                request.append(token, -1.0)
+            request.sample.finished = True
 
-    monkeypatch.setattr(TreeSampler, "__call__", sampler)
+    monkeypatch.setattr(TreeSampler, "step", step)
 
 
 VARIANTS = {

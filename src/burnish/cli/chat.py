@@ -42,9 +42,9 @@ def run_chat(name: str, settings: list[str]) -> None:
         except RowError as error:
             logger.info(f"That message is left out: {error}.")
             continue
-        [(sample, reply)] = sampler.generate([ids], config.rollout, (config.seed, turn))
-        conversation.answer(reply.strip(), sample.ids)
-        print(printable(reply.strip()), flush=True)
+        [sample] = sampler.complete([ids], config.rollout, (config.seed, turn))
+        conversation.answer(sample.text.strip(), sample.ids)
+        print(printable(sample.text.strip()), flush=True)
 
 
 def _chat_config(name: str, settings: list[str]) -> Config:

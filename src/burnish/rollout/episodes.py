@@ -5,15 +5,11 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-
 from burnish.data.groups import TokenSequence
 from burnish.data.prompts import Prompt
 from burnish.rewards.base import Score
 from burnish.rewards.figures import mean, score_metrics
 from burnish.sampling.samples import Sample
-
-_SPENT = np.random.default_rng(0)  # a finished sample draws no more
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Episode:
 
     @classmethod
     def from_state(cls, prompt: Prompt, state: dict[str, Any]) -> Self:
-        sample = Sample(prompt.ids, random=_SPENT, **state["sample"])
+        sample = Sample(prompt.ids, text=state["text"], **state["sample"])
         return cls(prompt, sample, state["text"], Score(**state["score"]), state["version"])
 
     def record(self) -> dict[str, Any]:

@@ -54,8 +54,8 @@ class LocalRollouts:
         size, ranks = request.settings.group_size, self.sampler.mesh.world
         with self.trace.span("sample"):
             ids = [prompt.ids for prompt in request.prompts]
-            drawn = self.sampler.generate(ids, request.settings, request.seed, request.first_place)
-        turns = [(request.prompts[index // size], sample, text) for index, (sample, text) in enumerate(drawn)]
+            drawn = self.sampler.complete(ids, request.settings, request.seed, request.first_place)
+        turns = [(request.prompts[index // size], sample, sample.text) for index, sample in enumerate(drawn)]
         with self.trace.span("score"):
             leads = not request.first_place and not ranks.rank
             state = replace(self.trainer_state, global_step=request.version, is_world_process_zero=leads)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +16,10 @@ from burnish.model.fusion import unfused
 from burnish.observe.terminal import logger
 from burnish.parallel.model import mesh_of
 from burnish.sampling.compiled import CompiledDecoder, can_compile
-from burnish.sampling.draw import append_all, choose, draw
+from burnish.sampling.draw import append_all, choose, read
 from burnish.sampling.graphs import GraphDecoder, Recorder, Row, decodes_on_device
 from burnish.sampling.kv_cache import KVCache
-from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.samples import Request, Sample
 from burnish.sampling.weights import prepared_weights
 
 # Bounds the logits, at rows x vocabulary, where the KV cache alone would allow more rows.
@@ -100,14 +100,20 @@ class TreeSampler:
         gap, allowed = float(torch.stack(gaps).max()), 2e-3 if model.hardware.dtype == torch.float32 else 0.05
         return None if gap < allowed else f"their results differ from the model's own by {gap:.2g}"
 
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.compiled else prepared_weights(self.model)
+
     @torch.inference_mode()
-    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
+    def step(self, requests: Sequence[Request]) -> None:
         decoder: Decoder = CompiledDecoder(self.model) if self.compiled else StockDecoder(self.model)
+        self._requests = {request.sample: request for request in requests}
+        samples = list(self._requests)
         # Prompts take at most half of the KV cache at a time, so that completions have the rest.
-        waves = pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS))
-        with nullcontext() if self.compiled else prepared_weights(self.model):
-            for wave in waves:
-                self._finish([samples[index] for index in wave], params, decoder)
+        for wave in pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS)):
+            self._finish([samples[index] for index in wave], decoder)
+
+    def _of(self, samples: list[Sample]) -> list[Request]:
+        return [self._requests[sample] for sample in samples]
 
     def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[KVCache, Tensor]:
         model, cache = self.model, KVCache(tree, rows, new_tokens, self.model.hardware.device)
@@ -115,15 +121,16 @@ class TreeSampler:
         ids, positions, ends = map(model.tensor, (tree.ids, tree.positions, np.unique([p[-1] for p in tree.paths])))
         return cache, model.hidden_states(ids, positions, attention, ends)
 
-    def _finish(self, samples: list[Sample], params: SamplingParams, decoder: Decoder) -> None:
+    def _finish(self, samples: list[Sample], decoder: Decoder) -> None:
         model, device = self.model, self.model.hardware.device
         tree = Tree.build([sample.prompt for sample in samples])
         longest = max(sample.limit for sample in samples)
         most = _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"])
         capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
         cache, prompt_states = self._prefill(tree, capacity, longest)
+        samples[0].prefilled = len(tree)
         if self.on_device:
-            self._finish_on_device(samples, params, cache, prompt_states)
+            self._finish_on_device(samples, cache, prompt_states)
             return
 
         waiting = deque(zip(samples, tree.paths, strict=True))
@@ -137,12 +144,10 @@ class TreeSampler:
             if joining:
                 states.append(prompt_states[model.tensor([path[-1] for _, path in joining])])
             running += joining
-            self._advance([sample for sample, _ in running], torch.cat(states), params, decoder)
+            self._advance([sample for sample, _ in running], torch.cat(states), decoder)
             changed = _release_finished(running, cache) or bool(joining)
 
-    def _finish_on_device(
-        self, samples: list[Sample], params: SamplingParams, cache: KVCache, prompt_states: Tensor
-    ) -> None:
+    def _finish_on_device(self, samples: list[Sample], cache: KVCache, prompt_states: Tensor) -> None:
         """A sample keeps its row of the KV cache until it ends, and the host reads several steps' tokens at a time."""
         model, decoder = self.model, GraphDecoder(self.model, cache, self.recorder)
         leaves = {sample: int(path[-1]) for sample, path in zip(samples, cache.tree.paths, strict=True)}
@@ -153,24 +158,23 @@ class TreeSampler:
                 drawing = [waiting.popleft() for _ in range(min(len(waiting), len(free)))]
                 homes |= {sample: free.pop() for sample in drawing}
                 states = prompt_states[model.tensor([leaves[sample] for sample in drawing])]
-                drawn = [choose(drawing, model.project(states), model.output_layer, params, [])]
+                drawn = [choose(self._of(drawing), model.project(states), model.output_layer)]
             else:
                 drawing, drawn = list(homes), []
                 ends = [(s.ids[-1], len(s.ids) - 1, len(s.prompt) + len(s.ids) - 1) for s in drawing]
                 decoder.seat([Row(*end, homes[s], paths[leaves[s]]) for s, end in zip(drawing, ends, strict=True)])
                 for _ in range(min(_STEPS_AHEAD, *(sample.limit - len(sample.ids) for sample in drawing))):
-                    drawn.append(choose(drawing, model.project(decoder.decode()), model.output_layer, params, drawn))
-                    decoder.feed(drawn[-1].tokens)
-            append_all(drawing, drawn, params)
+                    drawn.append(choose(self._of(drawing), model.project(decoder.decode()), model.output_layer, drawn))
+                    decoder.feed(drawn[-1].tokens[:, 0])
+            append_all(self._of(drawing), read(drawn))
             free += [homes.pop(sample) for sample in drawing if sample.finished]
         self.recorder = decoder.recorder
 
-    def _advance(self, samples: list[Sample], states: Tensor, params: SamplingParams, decoder: Decoder) -> None:
-        def draw_next() -> list[tuple[int, float]]:
-            return draw(samples, self.model.output_layer.finish(decoder.project(states)), params)
+    def _advance(self, samples: list[Sample], states: Tensor, decoder: Decoder) -> None:
+        def draw_next() -> list[list[float]]:
+            return read([choose(self._of(samples), decoder.project(states), self.model.output_layer)])
 
-        for sample, drawn in zip(samples, mesh_of(self.model).pipeline.once(draw_next, rank=-1), strict=True):
-            params.append(sample, *drawn)
+        append_all(self._of(samples), mesh_of(self.model).pipeline.once(draw_next, rank=-1))
 
     def _decode(self, samples: list[Sample], cache: KVCache, decoder: Decoder) -> Tensor:
         slots = [len(sample.ids) - 1 for sample in samples]

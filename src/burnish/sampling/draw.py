@@ -1,8 +1,10 @@
 """Logits to one token per sample."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,74 +15,84 @@ from burnish.errors import BurnishError
 from burnish.model.fusion import fused
 from burnish.model.output_layer import OutputLayer
 from burnish.objectives.transfer import sent
-from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.samples import Request, SamplingParams
 
 _BLOCK = 256
 _NUCLEUS_GUESSES = (256, 4096)  # a nucleus nearly always fits in one of these, which spares a full sort
 
+_shaping = attrgetter("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
 
 class Drawn(NamedTuple):
-    """One step's tokens and their log-probs, on the device."""
+    """One step's results, on the device. Each row has the drawn token, and then the likeliest ones if any ask."""
 
     tokens: Tensor
     logprobs: Tensor
 
 
-def advance(samples: Sequence[Sample], logits: Tensor, params: SamplingParams) -> None:
-    append_all(samples, [_from_logits(samples, logits, params, [])], params)
+def choose(requests: Sequence[Request], raw: Tensor, layer: OutputLayer | None, ahead: Sequence[Drawn] = ()) -> Drawn:
+    """Each request's next token, after the steps `ahead` that the host has not read.
+
+    `raw` is what the weights of `layer` give, or else the logits. Penalties, top-k and top-p shape only the draw.
+    """
+    alike, top = defaultdict[tuple[float, ...], list[int]](list), max(r.params.top_logprobs for r in requests)
+    for row, request in enumerate(requests):
+        alike[_shaping(request.params)].append(row)
+    if len(alike) == 1:
+        return _choose_alike(requests, raw, layer, [step.tokens[:, 0] for step in ahead], top)
+    shape = len(raw), 1 + top
+    drawn = Drawn(raw.new_empty(shape, dtype=torch.int64), raw.new_empty(shape, dtype=torch.float32))
+    for rows in alike.values():
+        index = sent(rows, raw.device)
+        unread = [step.tokens[index, 0] for step in ahead]
+        part = _choose_alike([requests[row] for row in rows], raw[index], layer, unread, top)
+        drawn.tokens[index], drawn.logprobs[index] = part
+    return drawn
 
 
-def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams) -> list[tuple[int, float]]:
-    """Each sample's next token and its log-prob. Penalties, top-k and top-p shape only the draw."""
-    tokens, logprobs = _from_logits(samples, logits, params, [])
-    return list(zip(tokens.tolist(), map(_finite, logprobs.tolist()), strict=True))
+def read(steps: Sequence[Drawn]) -> list[Any]:
+    """The steps' tokens and log-probs as lists by row and step, with one wait for the device."""
+    return torch.stack([torch.stack(part, 1).double() for part in zip(*steps, strict=True)]).tolist()
 
 
-def choose(
-    samples: Sequence[Sample], raw: Tensor, layer: OutputLayer, params: SamplingParams, ahead: Sequence[Drawn]
+def append_all(requests: Sequence[Request], drawn: list[Any]) -> None:
+    """Takes what `read` gave. What follows a sample's end is dropped."""
+    for request, *steps in zip(requests, *drawn, strict=True):
+        for tokens, logprobs in zip(*steps, strict=True):
+            if request.sample.finished:
+                break
+            if not math.isfinite(logprobs[0]):
+                raise BurnishError("The model's logits are not finite. Its weights are damaged, or training diverged.")
+            top = [(int(tokens[rank]), logprobs[rank]) for rank in range(1, 1 + request.params.top_logprobs)]
+            request.append(int(tokens[0]), logprobs[0], top)
+
+
+def _choose_alike(
+    requests: Sequence[Request], raw: Tensor, layer: OutputLayer | None, unread: list[Tensor], top: int
 ) -> Drawn:
-    """As `draw`, from what the output layer's weights give, and after the steps `ahead` that the host has not read."""
-    settings = params.settings
-    if not settings.temperature or settings.top_k > 0 or settings.top_p < 1 or settings.repetition_penalty != 1:
-        return _from_logits(samples, layer.finish(raw), params, ahead)
-    early = [len(sample.ids) + len(ahead) < settings.min_new_tokens for sample in samples]
-    ends = tuple(sorted(params.eos_ids)) if settings.min_new_tokens else ()
-    noise = _noise([sample.random for sample in samples], raw)
-    return Drawn(*_from_blocks(layer, settings.temperature, raw, noise, sent(early, raw.device, torch.bool), ends))
-
-
-def append_all(samples: Sequence[Sample], steps: Sequence[Drawn], params: SamplingParams) -> None:
-    """With one wait for the device."""
-    tokens, logprobs = torch.stack([torch.stack(part, 1).double() for part in zip(*steps, strict=True)]).tolist()
-    for sample, *drawn in zip(samples, tokens, logprobs, strict=True):
-        for token, logprob in zip(*drawn, strict=True):
-            if not sample.finished:
-                params.append(sample, int(token), _finite(logprob))
-
-
-def _finite(logprob: float) -> float:
-    if not math.isfinite(logprob):
-        raise BurnishError("The model's logits are not finite. Its weights are damaged, or training diverged.")
-    return logprob
-
-
-def _from_logits(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, ahead: Sequence[Drawn]) -> Drawn:
-    settings = params.settings
-    temperature = settings.temperature or 1.0
+    params, ends = requests[0].params, tuple(sorted(requests[0].eos_ids))
+    early = [len(request.sample.ids) + len(unread) < request.params.min_new_tokens for request in requests]
+    streams, temperature = [request.random for request in requests], params.temperature or 1.0
+    plain = _shaping(params) == _shaping(SamplingParams(temperature=temperature))
+    if layer and raw.is_cuda and plain and not top:
+        ends = ends if any(request.params.min_new_tokens for request in requests) else ()
+        drawn = _from_blocks(layer, temperature, raw, _noise(streams, raw), sent(early, raw.device, torch.bool), ends)
+        return Drawn(drawn[0][:, None], drawn[1][:, None])
+    logits = layer.finish(raw) if layer else raw
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    if settings.repetition_penalty != 1:
-        logits = _penalize(logits, samples, ahead, settings.repetition_penalty)
-    early = [row for row, sample in enumerate(samples) if len(sample.ids) + len(ahead) < settings.min_new_tokens]
-    if early and params.eos_ids:
-        rows, ends = (sent(values, logits.device) for values in (early, sorted(params.eos_ids)))
-        logits = logits.index_put((rows[:, None], ends), logits.new_full((), -torch.inf))
-    if settings.temperature == 0:
+    logits = _penalize(logits, requests, unread)
+    if any(early) and ends:
+        rows, columns = (sent(values, logits.device) for values in (np.flatnonzero(early), ends))
+        logits = logits.index_put((rows[:, None], columns), logits.new_full((), -torch.inf))
+    if params.temperature == 0:
         tokens = logits.argmax(-1)
     else:
         weights = (logits if temperature == 1 else logits / temperature).softmax(-1)
-        tokens = gumbel_max(truncate(weights, settings.top_k, settings.top_p), [s.random for s in samples])
-    tokens = tokens.clamp(max=logits.shape[1] - 1)  # logits that are not finite may pick the padding
-    return Drawn(tokens, logprobs.gather(1, tokens[:, None])[:, 0])
+        tokens = gumbel_max(truncate(weights, params.top_k, params.top_p), streams)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)[:, None]  # logits that are not finite may pick the padding
+    if top:
+        tokens = torch.cat([tokens, logprobs.topk(top).indices], 1)
+    return Drawn(tokens, logprobs.gather(1, tokens))
 
 
 @fused
@@ -101,16 +113,26 @@ def _from_blocks(
     return [tokens, logits.gather(1, tokens[:, None])[:, 0] - normalizer]
 
 
-def _penalize(logits: Tensor, samples: Sequence[Sample], ahead: Sequence[Drawn], penalty: float) -> Tensor:
-    """Lowers every token of the prompt and of the completion so far, as Transformers and vLLM do."""
-    seen = np.empty((len(samples), max(len(s.prompt) + len(s.ids) for s in samples)), np.int64)
-    for row, sample in zip(seen, samples, strict=True):
-        row[:] = sample.prompt[0]  # repeating a token changes nothing
-        row[: len(sample.prompt)] = sample.prompt
-        row[len(sample.prompt) : len(sample.prompt) + len(sample.ids)] = sample.ids
-    index = torch.column_stack([sent(seen, logits.device), *(step.tokens for step in ahead)])
-    values = logits.gather(1, index)
-    return logits.scatter(1, index, torch.where(values > 0, values / penalty, values * penalty))
+def _penalize(logits: Tensor, requests: Sequence[Request], unread: list[Tensor]) -> Tensor:
+    """The repetition penalty is Transformers', and counts the prompt too. The other two are OpenAI's."""
+    params, samples = requests[0].params, [request.sample for request in requests]
+
+    def index_of(rows: list[Any]) -> Tensor:
+        """Padded with one more column of the vocabulary."""
+        seen = np.full((len(rows), max(map(len, rows))), logits.shape[1])
+        for padded, row in zip(seen, rows, strict=True):
+            padded[: len(row)] = row
+        return torch.column_stack([sent(seen, logits.device), *unread])
+
+    if (penalty := params.repetition_penalty) != 1:
+        index, wider = index_of([np.append(sample.prompt, sample.ids) for sample in samples]), pad(logits, (0, 1))
+        values = wider.gather(1, index)
+        logits = wider.scatter_(1, index, torch.where(values > 0, values / penalty, values * penalty))[:, :-1]
+    if params.presence_penalty or params.frequency_penalty:
+        index, counts = index_of([sample.ids for sample in samples]), logits.new_zeros(len(logits), logits.shape[1] + 1)
+        counts = counts.scatter_add_(1, index, logits.new_ones(index.shape))[:, :-1]
+        logits = logits - params.frequency_penalty * counts - params.presence_penalty * counts.sign()
+    return logits
 
 
 def truncate(weights: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -1,16 +1,16 @@
 """The eager fallback's sampler: the model's own `generate` and KV cache, with our draw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from burnish.model.forward import Model
-from burnish.sampling.draw import advance
-from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.draw import append_all, choose, read
+from burnish.sampling.samples import Request
 
 
 @dataclass(frozen=True)
@@ -18,24 +18,30 @@ class EagerSampler:
     model: Model
     cache_tokens: int
 
-    def __call__(self, samples: Sequence[Sample], params: SamplingParams) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         network = self.model.network
         original, network.generation_config = network.generation_config, GenerationConfig()  # nothing may leak in
         try:
-            # Prompts of one length need no padding, which some of these models cannot mask.
-            for length, group in groupby(sorted(samples, key=lambda s: len(s.prompt)), lambda s: len(s.prompt)):
-                alike = list(group)
-                rows = max(1, self.cache_tokens // (length + alike[0].limit))
-                for start in range(0, len(alike), rows):
-                    self._finish(alike[start : start + rows], params)
+            yield
         finally:
             network.generation_config = original
 
-    def _finish(self, samples: list[Sample], params: SamplingParams) -> None:
+    def step(self, requests: Sequence[Request]) -> None:
+        """Prompts of one length need no padding, which some of these models cannot mask."""
+        length = len(requests[0].sample.prompt)
+        alike = [request for request in requests if len(request.sample.prompt) == length]
+        self._finish(alike[: max(1, self.cache_tokens // (length + max(request.sample.limit for request in alike)))])
+
+    def _finish(self, requests: list[Request]) -> None:
+        samples = [request.sample for request in requests]
+        for sample in samples:
+            sample.prefilled = len(sample.prompt)
+
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-            rows = [row for row, sample in enumerate(samples) if not sample.finished]
-            if rows:
-                advance([samples[row] for row in rows], logits[rows].float(), params)
+            if rows := [row for row, sample in enumerate(samples) if not sample.finished]:
+                drawing = [requests[row] for row in rows]
+                append_all(drawing, read([choose(drawing, logits[rows].float(), None)]))
             chosen = self.model.tensor([[sample.ids[-1]] for sample in samples])
             return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 

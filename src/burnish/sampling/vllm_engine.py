@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,9 @@ from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.loading import skeleton_of
 from burnish.model.token_rows import end_names
-from burnish.parallel.mesh import Mesh
 from burnish.sampling import vllm_process, weight_sync
 from burnish.sampling.sampler import Sampler
-from burnish.sampling.samples import Sample, SamplingParams
+from burnish.sampling.samples import Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
 _ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
@@ -91,31 +90,42 @@ class _Process:
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
+class _VllmBackend:
+    def __init__(self, process: _Process) -> None:
+        self._process = process
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def step(self, requests: Sequence[Request]) -> None:
+        temperature = requests[0].params.temperature
+        requests = [request for request in requests if request.params.temperature == temperature]
+        prompts = [request.sample.prompt.tolist() for request in requests]
+        completions = self._process.call("sample", prompts, list(map(_settings, requests)), temperature or 1.0)
+        for request, tokens in zip(requests, completions, strict=True):
+            for token, logprob in tokens:
+                if not request.sample.finished:
+                    request.append(token, logprob)
+            request.sample.finished = True
+
+
+def _settings(request: Request) -> dict[str, Any]:
+    """Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits."""
+    params, limit = request.params, request.sample.limit
+    copied = ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    return {
+        **{"n": 1, "temperature": float(params.temperature > 0), "logprobs": 0, "skip_special_tokens": False},
+        **{name: getattr(params, name) for name in copied},
+        **{"min_p": 0, "seed": int(request.random.integers(2**62))},
+        **{"ignore_eos": True, "stop_token_ids": sorted(request.eos_ids)},
+        **{"stop": list(params.stop), "detokenize": bool(params.stop)},
+        **{"max_tokens": limit, "min_tokens": min(params.min_new_tokens, limit)},
+    }
+
+
 class _VllmSampler(Sampler):
     def __init__(self, info: ModelInfo, template: Template, process: _Process) -> None:
-        self._max_length, self.template, self._process, self.mesh = info.max_length, template, process, Mesh()
-
-    def _finish(self, samples: list[Sample], params: SamplingParams) -> list[Sample]:
-        rollout = params.settings
-        # Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits.
-        shared = {"n": 1, "temperature": float(rollout.temperature > 0), "logprobs": 0, "skip_special_tokens": False}
-        shared |= {"top_p": rollout.top_p, "top_k": rollout.top_k, "min_p": 0}
-        shared |= {"repetition_penalty": rollout.repetition_penalty, "presence_penalty": 0, "frequency_penalty": 0}
-        stop_tokens = {"ignore_eos": True, "stop_token_ids": sorted(params.eos_ids)}
-        stop_texts = {"stop": rollout.stop, "detokenize": bool(rollout.stop)}
-        settings = [
-            {**shared, **stop_tokens, **stop_texts, "seed": int(sample.random.integers(2**62))}
-            | {"max_tokens": sample.limit, "min_tokens": min(rollout.min_new_tokens, sample.limit)}
-            for sample in samples
-        ]
-        prompts = [sample.prompt.tolist() for sample in samples]
-        completions = self._process.call("sample", prompts, settings, rollout.temperature or 1.0)
-        for sample, tokens in zip(samples, completions, strict=True):
-            for token, logprob in tokens:
-                if not sample.finished:
-                    params.append(sample, token, logprob)
-            sample.finished = True
-        return samples
+        self._use(_VllmBackend(process), info, template)
 
 
 class VllmEngine:

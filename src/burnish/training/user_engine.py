@@ -140,7 +140,7 @@ class Engine(ExitStack):
             cache_tokens = rollout.cache_tokens or self._memory.cache_tokens()
             self._sampler = self._sampler or Sampler(self._engine.model, self._template, cache_tokens)
             stream = self._config.seed, TRAINING, self._steps + 1 if seed is None else seed
-            sequences = [sample.as_sequence() for sample, _ in self._sampler.generate(ids, rollout, stream)]
+            sequences = [sample.as_sequence() for sample in self._sampler.complete(ids, rollout, stream)]
         return [sequences[start : start + rollout.group_size] for start in range(0, len(sequences), rollout.group_size)]
 
     def forward(
