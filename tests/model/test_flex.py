@@ -7,12 +7,14 @@ import torch
 from torch.testing import assert_close
 
 from burnish.data.tree import Tree
+from burnish.model.attention import Scoring
 from burnish.model.flex_attention import BLOCK, FlexAttention, block_mask
 from burnish.model.patches import probe
 from burnish.model.segment_attention import SegmentAttention
 from burnish.objectives.terms import Outputs
 
 from support import tiny
+from support.dense_attention import visible
 
 
 def marked(counts, indices):
@@ -20,15 +22,10 @@ def marked(counts, indices):
     return torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
 
 
-@pytest.mark.parametrize("window", [None, 5, 400])
-def test_the_block_mask_is_exactly_ancestors_within_the_window(window):
+@pytest.mark.parametrize("limits", [{}, {"window": 5}, {"window": 400}, {"chunk": 5}, {"chunk": 400}])
+def test_the_block_mask_is_exactly_ancestors_within_the_window_or_chunk(limits):
     tree = Tree.build([sequence.ids for sequence in tiny.branching_sequences(scale=37)])
-    expected = torch.zeros(len(tree), len(tree), dtype=torch.bool)
-    for path in tree.paths:
-        for depth, token in enumerate(path):
-            expected[token, path[max(0, depth + 1 - (window or len(tree))) : depth + 1]] = True
-
-    mask = block_mask(tree, window, torch.device("cpu"))
+    expected, mask = visible(tree, **limits), block_mask(tree, Scoring(1.0, **limits), torch.device("cpu"))
     partial, whole = marked(mask.kv_num_blocks, mask.kv_indices), marked(mask.full_kv_num_blocks, mask.full_kv_indices)
     index = torch.arange(len(whole) * BLOCK)
     block = (index[:, None] // BLOCK, index // BLOCK)
@@ -36,7 +33,7 @@ def test_the_block_mask_is_exactly_ancestors_within_the_window(window):
     assert torch.equal(actual[: len(tree), : len(tree)], expected)
     assert actual.any(1).all()  # a filler row that saw nothing would give NaN
     assert (partial | whole).float().mean() < 0.4
-    assert whole.any() == (window != 5)
+    assert whole.any() == (5 not in limits.values())
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")

@@ -12,6 +12,7 @@ from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.elementwise import Gate, Norm, Rotation
 
 from support import tiny
+from support.dense_attention import with_gradients
 from support.marks import needs_gcc
 
 pytestmark = needs_gcc
@@ -23,13 +24,6 @@ def threads(request):
     torch.set_num_threads(request.param)
     yield
     torch.set_num_threads(before)
-
-
-def with_gradients(function, *tensors):
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    output = function(*leaves)
-    upstream = torch.arange(output.numel()).view(output.shape).sin().to(output)
-    return [tensor.float() for tensor in (output, *torch.autograd.grad(output, leaves, upstream))]
 
 
 def assert_same(kernel, plain, *tensors, atol=2e-5):
@@ -51,7 +45,7 @@ def test_attention_on_random_trees_heads_and_windows(seed, threads):
     rng = np.random.default_rng(seed)
     tree, key_heads, shared = random_tree(rng), rng.integers(1, 4), rng.integers(1, 4)
     dim, window = [8, 16, 24, 48, 64, 128][seed % 6], [None, None, 1, 7, 100][seed % 5]
-    assert attention._library(dim)  # without it, PyTorch would stand in
+    assert attention._library(dim, dim)  # without it, PyTorch would stand in
     scoring, at = Scoring(dim**-0.5 * (1 + seed % 3), window), np.arange(len(tree))
     near = tree.positions[:, None] - tree.positions < (window or len(tree))
     mask = torch.from_numpy((at <= at[:, None]) & (at[:, None] < tree.ends) & near)

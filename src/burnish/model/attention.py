@@ -34,6 +34,16 @@ class Scoring:
             return positions - positions % self.chunk
         return positions - self.window + 1 if self.window else positions * 0
 
+    def horizon(self, positions: Positions, unlimited: int) -> Positions:
+        """The first position that no longer sees a key at each of these positions."""
+        return self.earliest(positions) + self.chunk if self.chunk else positions + (self.window or unlimited)
+
+
+def sink_gradient(sinks: Tensor, normalizer: Tensor, grad: Tensor, output: Tensor) -> Tensor:
+    """The tensors are [heads, tokens, ...], and `normalizer` is the log-sum-exp of all scores, the sink's included."""
+    weights = (sinks[:, None] - normalizer).exp()
+    return -(weights * (grad.float() * output.float()).sum(-1)).sum(1).to(sinks.dtype)
+
 
 class Attention(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -47,7 +57,12 @@ class Unsupported(Exception):
     """The model asks for attention that we do not compute."""
 
 
-def _scoring(module: Any, query: Tensor, options: dict[str, Any]) -> Scoring:
+def _origin(module: Any, key: Tensor, value: Tensor) -> str:
+    """The layers that first attended to these very tensors. Each family names the source in a way of its own."""
+    return "/".join(str(vars(tensor).setdefault("burnish_layer", module.layer_idx)) for tensor in (key, value))
+
+
+def _scoring(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Scoring:
     config = getattr(module, "config", None)
     layer_types = getattr(config, "layer_types", None) or ()
     is_chunked = "chunked_attention" in layer_types and layer_types[module.layer_idx] == "chunked_attention"
@@ -58,7 +73,7 @@ def _scoring(module: Any, query: Tensor, options: dict[str, Any]) -> Scoring:
         cap=options.get("softcap"),
         chunk=module.config.attention_chunk_size if is_chunked else None,
         sinks=options.get("s_aux"),
-        shared_keys=layer_types[module.layer_idx] if shares else None,
+        shared_keys=_origin(module, key, value) if shares else None,
     )
 
 
@@ -69,7 +84,7 @@ def _attend(
         raise Unsupported("its layers do not pass keyword arguments on")
     if attention_mask is not None or options.get("position_bias") is not None:
         raise Unsupported("its attention has a mask or a bias of its own")
-    scoring = _scoring(module, query, options)
+    scoring = _scoring(module, query, key, value, options)
     # Under autocast, rotary embeddings return float32 queries and keys.
     output = options["burnish_attention"](*(part.squeeze(0).to(value.dtype) for part in (query, key, value)), scoring)
     return output.transpose(0, 1)[None].contiguous(), None

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from burnish.data.tree import Tree
@@ -20,7 +21,7 @@ _SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 3
 
 
 @cache
-def _kernel() -> Callable[..., Tensor]:
+def _kernel() -> Callable[..., Any]:
     return torch.compile(flex_attention, fullgraph=True)  # an eager fallback would hold all T x T scores
 
 
@@ -29,14 +30,14 @@ def _soft_cap(cap: float) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
 
 
-def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
+def block_mask(tree: Tree, scoring: Scoring, device: torch.device) -> BlockMask:
     """Built from each block's extremes, so the cost is per pair of blocks and not per pair of tokens."""
     size = -(-len(tree) // BLOCK) * BLOCK
     # Filler tokens attend to themselves alone.
     ends = torch.cat([torch.from_numpy(tree.ends), torch.arange(len(tree), size) + 1])
     positions = pad(torch.from_numpy(tree.positions), (0, size - len(tree)))
     ends, positions = sent(torch.stack([ends, positions]), device)
-    horizons = positions + (window or size)  # the first depth from which a key is out of sight
+    horizons = scoring.horizon(positions, size)
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key]) & (positions[query] < horizons[key])
@@ -69,23 +70,28 @@ def _options(query: Tensor) -> dict[str, int] | None:
 class FlexAttention:
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._tree, self._device = tree, device
-        self._masks: dict[int | None, BlockMask] = {}
+        self._masks: dict[tuple[int | None, int | None], BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if torch._dynamo.config.disable:
             raise Unsupported("PyTorch's compiler is turned off")
-        if scoring.window not in self._masks:
-            self._masks[scoring.window] = block_mask(self._tree, scoring.window, self._device)
-        size = len(self._tree)
+        size, sinks, limits = len(self._tree), scoring.sinks, (scoring.window, scoring.chunk)
+        if limits not in self._masks:
+            self._masks[limits] = block_mask(self._tree, scoring, self._device)
         padded = (_padded(tensor) for tensor in (query, key, value))
-        # Each length class, window and cap compiles once with gradients and once without.
+        # Each length class, size of head and cap compiles once with gradients and once without.
         with torch.autocast(self._device.type, enabled=False), room_for_variants():
             output = _kernel()(
                 *padded,
                 score_mod=_soft_cap(scoring.cap) if scoring.cap else None,
-                block_mask=self._masks[scoring.window],
+                block_mask=self._masks[limits],
                 scale=scoring.scale,
                 enable_gqa=True,
                 kernel_options=_options(query),
+                return_aux=None if sinks is None else AuxRequest(lse=True),
             )
-        return output[0, :, :size]
+        if sinks is None:
+            return output[0, :, :size]
+        # A sink takes its share of the softmax, and adds nothing.
+        mixed, normalizer = output[0][0, :, :size], output[1].lse[0, :, :size]
+        return mixed * torch.sigmoid(normalizer - sinks[:, None]).to(mixed.dtype)[..., None]

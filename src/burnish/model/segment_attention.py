@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from burnish.data.tree import Tree
-from burnish.model.attention import Scoring
+from burnish.model.attention import Scoring, sink_gradient
 from burnish.objectives.transfer import sent
 
 TILE = 512  # the portable kernel holds at most TILE x TILE scores per head
@@ -41,7 +41,7 @@ class _FlashKernel:
 
 @dataclass(frozen=True)
 class _PortableKernel:
-    """Matrix products in float32, a tile at a time. Handles windows and caps."""
+    """Matrix products in float32, a tile at a time. Handles windows, chunks and caps."""
 
     segments: list[tuple[int, int, int]]
     tree: Tree
@@ -49,24 +49,24 @@ class _PortableKernel:
     scoring: Scoring
 
     def blocks(self) -> Iterator[tuple[slice, slice]]:
-        depth, window = self.tree.positions, self.scoring.window
+        depth = self.tree.positions
         for start, stop, end in self.segments:
             for first in range(start, stop, TILE):
                 keys = slice(first, min(first + TILE, stop))
                 for queries in (slice(at, min(at + TILE, end)) for at in range(first, end, TILE)):
-                    if not window or depth[queries].min() - depth[keys.stop - 1] < window:
+                    if self.scoring.earliest(depth[queries].min()) <= depth[keys.stop - 1]:
                         yield queries, keys
 
     def _scores(self, block: tuple[slice, slice], query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
         """Masked scores as [key heads, queries per key head, queries, keys], and their slope in the raw products."""
-        scale, window, cap = self.scoring.scale, self.scoring.window, self.scoring.cap
+        scale, cap = self.scoring.scale, self.scoring.cap
         scores = _grouped(query, key) @ key.float()[:, None].mT * scale
         slope: Tensor | float = scale
         if cap:
             scores = torch.tanh(scores / cap)
             scores, slope = scores * cap, (1 - scores.square()) * scale
-        distance = self.positions[block[0], None] - self.positions[None, block[1]]
-        return scores.masked_fill_((distance < 0) | (distance >= (window or len(self.tree))), HIDDEN), slope
+        queries, keys = self.positions[block[0], None], self.positions[None, block[1]]
+        return scores.masked_fill_((keys > queries) | (keys < self.scoring.earliest(queries)), HIDDEN), slope
 
     def forward(self, block: tuple[slice, slice], *tensors: Tensor) -> list[Tensor]:
         query, key, value = tensors
@@ -94,22 +94,24 @@ def _zeros(like: Tensor, dim: int) -> Tensor:
 
 class _Merged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Any) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: Any) -> Tensor:
         output = _zeros(query, value.shape[-1])
         normalizer = torch.full(query.shape[:2], -torch.inf, device=query.device)
+        if sinks is not None:  # a sink is a key whose value is zero
+            normalizer.copy_(sinks[:, None])
         for queries, keys in kernel.blocks():
             part, part_normalizer = kernel.forward((queries, keys), query[:, queries], key[:, keys], value[:, keys])
             so_far = normalizer[:, queries]
             output[:, queries].lerp_(part.float(), torch.sigmoid(part_normalizer - so_far)[..., None])
             so_far.copy_(torch.logaddexp(so_far, part_normalizer))
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, normalizer)
+        ctx.save_for_backward(query, key, value, sinks, output, normalizer)
         ctx.kernel = kernel
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, normalizer = ctx.saved_tensors
+        query, key, value, sinks, output, normalizer = ctx.saved_tensors
         totals = [_zeros(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
         for queries, keys in ctx.kernel.blocks():
             inputs = (grad[:, queries], query[:, queries], key[:, keys], value[:, keys])
@@ -117,7 +119,8 @@ class _Merged(torch.autograd.Function):
                 parts = ctx.kernel.backward((queries, keys), *inputs, output[:, queries], normalizer[:, queries])
             for total, where, part in zip(totals, (queries, keys, keys), parts, strict=True):
                 total[:, where].add_(part)
-        return (*(total.to(query.dtype) for total in totals), None)
+        grad_sinks = sink_gradient(sinks, normalizer, grad, output) if ctx.needs_input_grad[3] else None
+        return (*(total.to(query.dtype) for total in totals), grad_sinks, None)
 
 
 class SegmentAttention:
@@ -129,8 +132,8 @@ class SegmentAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         kernel: _FlashKernel | _PortableKernel = _FlashKernel(self._segments, scoring.scale)
-        windowed = scoring.window is not None and scoring.window < self._longest
+        windowed = scoring.reach is not None and scoring.reach < self._longest
         if not self._flash or windowed or scoring.cap or key.shape[-1] != value.shape[-1]:
             kernel = _PortableKernel(self._segments, self._tree, self._positions, scoring)
         with torch.autocast(query.device.type, enabled=False):
-            return _Merged.apply(query, key, value, kernel)
+            return _Merged.apply(query, key, value, scoring.sinks, kernel)
