@@ -1,6 +1,6 @@
 """Log-probs from hidden states, a tile at a time, with no tensor of all logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
@@ -37,6 +37,10 @@ class OutputLayer:
             logits, factor = (logits * (self.scale / self.cap)).tanh_(), self.cap / temperature
         return logits if factor == 1 else logits * factor
 
+    def through_cap(self, grad: Tensor, logits: Tensor, temperature: float) -> Tensor:
+        """Multiplies `grad` in place by the cap's slope at these logits."""
+        return grad.mul_(1 - (logits * (temperature / self.cap)).square_()) if self.cap else grad
+
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each target's log-prob, and each row's entropy or an empty tensor."""
         kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
@@ -45,14 +49,14 @@ class OutputLayer:
             return _Tiled.apply(hidden.to(self.dtype), self.linear.weight, self.linear.bias, local_targets, settings)
 
 
-def _tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
+def tiles(hidden: Tensor, vocabulary: int) -> Iterator[tuple[slice, slice]]:
     """Rows and vocabulary columns. Narrow tiles keep the products square and the logits in the processor's cache."""
     height, width = TILES.get(hidden.device.type, TILES["cpu"])
     for top, left in product(range(0, len(hidden), height), range(0, vocabulary, width)):
-        yield slice(top, top + height), slice(left, left + width)
+        yield slice(top, top + height), slice(left, min(left + width, vocabulary))
 
 
-def _raw(layer: OutputLayer, hidden: Tensor, columns: slice) -> Tensor:
+def raw_logits(layer: OutputLayer, hidden: Tensor, columns: slice) -> Tensor:
     weight, bias = layer.linear.weight, layer.linear.bias
     return nn.functional.linear(hidden, weight[columns].to(hidden), None if bias is None else bias[columns].to(hidden))
 
@@ -60,6 +64,12 @@ def _raw(layer: OutputLayer, hidden: Tensor, columns: slice) -> Tensor:
 def _locate(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Each row's target as a column of the tile, and whether it is in this tile at all."""
     return targets[:, None].clamp(0, width - 1), ((targets >= 0) & (targets < width))[:, None]
+
+
+def picked_logits(tile: Tensor, targets: Tensor) -> Tensor:
+    """Each row's target's, or 0 where that is in another tile."""
+    local, inside = _locate(targets, tile.shape[1])
+    return (tile.gather(1, local) * inside)[:, 0]
 
 
 def _add_at(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
@@ -72,8 +82,8 @@ def _add_at(tile: Tensor, targets: Tensor, values: Tensor) -> Tensor:
 @fused
 def _tile_summary(layer: OutputLayer, temperature: float, raw: Tensor, targets: Tensor, entropy: bool) -> list[Tensor]:
     """By row: the target's logit or 0, the log-sum-exp, and for the entropy the expected logit."""
-    logits, (local, inside) = layer.finish(raw, temperature), _locate(targets, raw.shape[1])
-    summary = [(logits.gather(1, local) * inside)[:, 0], logits.logsumexp(-1)]
+    logits = layer.finish(raw, temperature)
+    summary = [picked_logits(logits, targets), logits.logsumexp(-1)]
     return [*summary, (logits.softmax(-1) * logits).sum(-1)] if entropy else summary
 
 
@@ -86,7 +96,7 @@ def _tile_gradient(
     normalizer, mean_logit, grad_picked, grad_entropy = by_row.split(1, 1)
     pull = -grad_picked - grad_entropy * (logits - mean_logit) if entropy else -grad_picked
     grad = _add_at((logits - normalizer).exp_().mul_(pull), targets, grad_picked)
-    return (grad.mul_(1 - (logits * (temperature / layer.cap)).square_()) if layer.cap else grad).to(raw.dtype)
+    return layer.through_cap(grad, logits, temperature).to(raw.dtype)
 
 
 class _Tiled(torch.autograd.Function):
@@ -95,8 +105,8 @@ class _Tiled(torch.autograd.Function):
         layer, temperature, wants_entropy, room = ctx.settings = settings
         picked, mean_logit = torch.zeros(2, len(hidden), device=hidden.device)
         normalizer, ctx.kept = torch.full_like(picked, -torch.inf), {}
-        for rows, columns in _tiles(hidden, len(weight)):
-            raw = _raw(layer, hidden[rows], columns)
+        for rows, columns in tiles(hidden, len(weight)):
+            raw = raw_logits(layer, hidden[rows], columns)
             pick, tile_lse, *mean = _tile_summary(layer, temperature, raw, targets[rows] - columns.start, wants_entropy)
             picked[rows] += pick
             if wants_entropy:
@@ -120,24 +130,41 @@ class _Tiled(torch.autograd.Function):
         given = (grad_picked, grad_entropy if entropy else None)
         upstream = [torch.zeros_like(normalizer) if grad is None else grad * factor for grad in given]
         by_row = torch.stack([normalizer, mean_logit, *upstream], 1)
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        # A gradient buffer that exists is added to directly, which spares a temporary as large as the layer.
-        in_place = weight.is_leaf and weight.grad is not None
-        grad_weight = (weight.grad if in_place else torch.zeros_like(weight)) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows, columns in _tiles(hidden, len(weight)):
+
+        def gradient(rows: slice, columns: slice) -> Tensor:
             raw = ctx.kept.pop((rows.start, columns.start), None)
             if raw is None:
-                raw = _raw(layer, hidden[rows], columns)
-            grad = _tile_gradient(layer, temperature, raw, targets[rows] - columns.start, by_row[rows], entropy)
-            if grad_bias is not None:
-                grad_bias[columns] += grad.sum(0, dtype=torch.float32)
-            _add_product(grad_hidden[rows], grad, weight[columns].to(grad))
-            if grad_weight is not None:
-                _add_product(grad_weight[columns], grad.T, hidden[rows])
-        if layer.ranks:
-            layer.ranks.sum(grad_hidden)
-        return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, grad_bias, None, None
+                raw = raw_logits(layer, hidden[rows], columns)
+            return _tile_gradient(layer, temperature, raw, targets[rows] - columns.start, by_row[rows], entropy)
+
+        return *backward_by_tile(ctx, layer, hidden, weight, bias, len(weight), gradient), None, None
+
+
+def backward_by_tile(
+    ctx: Any,
+    layer: OutputLayer,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Any,
+    vocabulary: int,
+    gradient: Callable[[slice, slice], Tensor],
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of a function's first three inputs, from each tile's `gradient` at the linear layer's output."""
+    grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+    # A gradient buffer that exists is added to directly, which spares a temporary as large as the layer.
+    in_place = weight.is_leaf and weight.grad is not None
+    grad_weight = (weight.grad if in_place else torch.zeros_like(weight)) if ctx.needs_input_grad[1] else None
+    grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+    for rows, columns in tiles(hidden, vocabulary):
+        grad = gradient(rows, columns)
+        if grad_bias is not None:
+            grad_bias[columns] += grad.sum(0, dtype=torch.float32)
+        _add_product(grad_hidden[rows], grad, weight[columns].to(grad))
+        if grad_weight is not None:
+            _add_product(grad_weight[columns], grad.T, hidden[rows])
+    if layer.ranks:
+        layer.ranks.sum(grad_hidden)
+    return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, grad_bias
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -21,6 +21,13 @@ class Outputs:
     values: bool = False
     head_only: bool = False  # no gradient reaches the backbone
     last_score_only: bool = False
+    states: bool = False
+    # A `TeacherStates`, for the divergence from it. The log-probs then come free, if they need no gradient.
+    teacher: Any = None
+
+    @property
+    def predicts(self) -> bool:
+        return self.logprobs or self.teacher is not None
 
     @property
     def scored(self) -> slice:
@@ -39,6 +46,8 @@ class TokenResults:
     scores: Tensor  # the score head's output at every token, unless only the last is wanted
     balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
     values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
+    states: Tensor | None = None  # [trained tokens, width]: the final hidden state before the token
+    divergence: Tensor | None = None  # from the teacher's distribution, at each trained token
 
     def named(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
