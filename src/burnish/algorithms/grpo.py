@@ -54,6 +54,8 @@ class Grpo:
             episode.sequence.attached["advantages"] = torch.full((episode.sequence.num_trained,), advantage)
         # A masked episode has still counted in its baseline.
         kept = ([episode.sequence for episode in group if self.shaper.trains_on(episode)] for group in groups)
+        if self.rl.baseline == "best":  # the loss is a mean over the completions that are kept
+            kept = ([sequence for sequence in group if sequence.attached["advantages"].any()] for group in kept)
         return [group for group in kept if group]
 
     def _has_no_gradient(self, sequence: TokenSequence) -> bool:

@@ -28,8 +28,9 @@ class PolicyLoss:
 
     def terms(self, results: list[TokenResults]) -> dict[str, Term]:
         config, longest = self._run.config, self._run.config.rollout.max_new_tokens
-        objective = self._run.custom_objective or partial(policy_gradient, settings=config.rl, max_new_tokens=longest)
-        terms, added = objective(results), {}
+        sampler_differs = self._run.trusts_samples and config.sampler_differs
+        built_in = partial(policy_gradient, settings=config.rl, max_new_tokens=longest, sampler_differs=sampler_differs)
+        terms, added = (self._run.custom_objective or built_in)(results), {}
         if config.kl and not self.kl_in_reward:
             added["kl"] = kl_penalty(results, config.kl, config.rl, longest)
         if config.rl.entropy:

@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 
 from burnish.config.fields import Beta, Section, Text, as_list
 
-Method = Literal["pretrain", "sft", "reward", "dpo", "rrhf", "stable_alignment", "ppo", "grpo"]
+Method = Literal["pretrain", "sft", "reward", "dpo", "kto", "rrhf", "stable_alignment", "ppo", "grpo"]
 
 DEFAULT_LRS: dict[Method, float] = {
     **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "ppo": 1e-6, "grpo": 1e-6},
-    **{"dpo": 2e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
+    **{"dpo": 2e-6, "kto": 1e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
 LORA_LR_FACTOR = 10
 DPO_DEFAULTS: dict[str, dict[str, float]] = {
@@ -20,7 +20,7 @@ DPO_DEFAULTS: dict[str, dict[str, float]] = {
 Candidates = Annotated[int, Field(ge=2)] | None
 
 ONLINE_METHODS = ("ppo", "grpo")
-METHOD_SECTIONS = ("dpo", "rrhf", "stable_alignment")  # each is a method, and the key of its own settings
+METHOD_SECTIONS = ("dpo", "kto", "rrhf", "stable_alignment")  # each is a method, and the key of its own settings
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
@@ -39,8 +39,10 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
     "batch_tokens": tuple(method for method in DEFAULT_LRS if method not in ONLINE_METHODS),
     "overlong": tuple(method for method in DEFAULT_LRS if method not in ("pretrain", *ONLINE_METHODS)),
 }
+IMPORTANCE_KEYS = ("rl.importance", "rl.importance_cap", "rl.importance_floor", "rl.importance_mask")
 LOSS_KEYS = (
-    *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss", "rl.importance_cap"),
+    *("rl.clip", "rl.clip_high", "rl.average", "rl.ratio", "rl.loss", *IMPORTANCE_KEYS),
+    *("kto.beta", "kto.desirable_weight", "kto.undesirable_weight"),
     *("dpo", "stable_alignment", "rrhf.length_penalty", "rrhf.weight"),
     *("reward_model.loss", "reward_model.regularization"),
 )
@@ -105,6 +107,17 @@ class Dpo(Section):
         defaults = {key.removeprefix("dpo."): value for key, value in DPO_DEFAULTS[self.variant].items()}
         self._fill({name: value for name, value in defaults.items() if getattr(self, name) is None})
         return self
+
+
+class Kto(Section):
+    beta: PositiveFloat = 0.1
+    """β in the loss."""
+    desirable_weight: PositiveFloat = 1.0
+    """Of a desirable completion's loss."""
+    undesirable_weight: PositiveFloat = 1.0
+    """Of an undesirable completion's loss."""
+    baseline: bool = True
+    """Estimates the KL to the reference from the step's mismatched pairs. `false` takes 0, which is APO-zero."""
 
 
 class Rrhf(Section):

@@ -20,14 +20,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"rl.loss": "cispo", "rl.average": "token", "rl.clip_high": 4.0},
     "rloo": {"rl.baseline": "leave_one_out", "rl.scale": False, "rl.average": "constant"},
     "reinforce++": {"rl.baseline": "none", "rl.kl_in": "reward", "rl.whiten": True},
+    "rejection_sampling": {"rl.baseline": "best", "rl.scale": False, "rl.loss": "cispo"},
 }
 
 
 class Rl(Section):
-    preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce++"] | None = None
+    preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce++", "rejection_sampling"] | None = None
     """Fills in the keys of `rl` that you leave unset."""
-    baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
-    """The mean reward to subtract: the group's, its other completions', the step's, or none."""
+    baseline: Literal["group", "leave_one_out", "batch", "none", "best"] = "group"
+    """The mean reward to subtract: the group's, its other completions', the step's, or none. `best` keeps the best."""
     scale: bool = True
     """Divides by the standard deviation of what the baseline covers."""
     scale_eps: PositiveFloat = 1e-6
@@ -46,8 +47,14 @@ class Rl(Section):
     """How far the ratio may fall below 1."""
     clip_high: PositiveFloat | None = None
     """How far the ratio may rise above 1. Unset: `clip`."""
+    importance: Literal["token", "sequence", "none"] = "token"
+    """Corrects for a sampler that differs from the trainer, by each token's ratio or by a completion's product."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    """The largest weight that corrects a stale token."""
+    """The largest importance weight."""
+    importance_floor: Share = 0.0
+    """The least importance weight."""
+    importance_mask: bool = False
+    """A weight outside these bounds becomes 0, not the bound."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Whether the KL is a term of the loss, or is taken off the reward."""
     kl_clip: PositiveFloat | None = None
@@ -76,10 +83,11 @@ class Rl(Section):
             raise ValueError(
                 "rl.refill drops groups whose rewards are all equal, so it needs rollout.group_size above 1"
             )
-        if self.importance_cap != Rl.model_fields["importance_cap"].default and not rollout.lead:
-            raise ValueError(
-                "rl.importance_cap corrects samples that rollout workers drew ahead; raise rollout.max_staleness"
-            )
+        has_bounds = self.importance_cap != Rl.model_fields["importance_cap"].default or self.importance_floor
+        if self.importance == "none" and (has_bounds or self.importance_mask):
+            raise ValueError("rl.importance is none, so there is no weight to bound; remove its cap, floor and mask")
+        if self.baseline == "best" and self.whiten:
+            raise ValueError("rl.baseline best gives every kept completion one advantage, which rl.whiten would make 0")
         if self.kl_clip and self.kl_in != "loss":
             raise ValueError("rl.kl_clip bounds the KL loss, so it needs rl.kl_in=loss")
         if self.length_buffer and not self.length_penalty:

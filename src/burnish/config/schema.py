@@ -20,6 +20,7 @@ from burnish.config.methods import (
     LOSS_KEYS,
     ONLINE_METHODS,
     Dpo,
+    Kto,
     Lora,
     Method,
     RewardModel,
@@ -147,6 +148,8 @@ class Config(Section):
     """The head, its loss and its normaliser."""
     dpo: Dpo = Dpo()
     """DPO and its variants."""
+    kto: Kto = Kto()
+    """KTO's loss on labelled completions."""
     rrhf: Rrhf = Rrhf()
     """RRHF's ranking loss."""
     stable_alignment: StableAlignment = StableAlignment()
@@ -234,7 +237,7 @@ class Config(Section):
         """Rules that do not bind `burnish eval`, which takes the same keys."""
         if self.rollout.temperature == 0:
             raise ValueError("rollout.temperature must be above 0 to train; eval.temperature=0 evaluates greedily")
-        has_baseline = self.method == "grpo" and (self.rl.baseline != "none" or self.rl.whiten)
+        has_baseline = self.method == "grpo" and (self.rl.baseline not in ("none", "best") or self.rl.whiten)
         self.rl.check(self.rollout, has_baseline=has_baseline)
         if self.bspo and self.ppo.lam == 1:
             raise ValueError("at ppo.lam=1 later values cancel out of an advantage, so bspo would do nothing; lower it")
@@ -248,6 +251,8 @@ class Config(Section):
             raise ValueError("the batch baseline needs two samples per step; raise batch_size")
         if self.revision and (Path(self.model).exists() or "@" in self.model):
             raise ValueError(f"revision is for a hub id such as org/name, and the model is {self.model}; remove it")
+        if self.method == "kto" and self.kto.baseline and self.batch_size == 1:
+            raise ValueError("KTO's baseline needs two prompts per step; raise batch_size, or set kto.baseline=false")
         if self.eval.against:
             raise ValueError("eval.against compares two finished models, so it is for burnish eval")
         if not self.evaluates and self.is_set("eval"):
@@ -275,7 +280,7 @@ class Config(Section):
             ),
             "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
             "rl.scale_eps needs rl.scale and a baseline": (
-                self.is_set("rl.scale_eps") and (not rl.scale or rl.baseline == "none")
+                self.is_set("rl.scale_eps") and (not rl.scale or rl.baseline in ("none", "best"))
             ),
         }
         return [reason for reason, applies in idle.items() if applies]
@@ -293,6 +298,11 @@ class Config(Section):
     def is_online(self) -> bool:
         """Whether the method samples its own training data."""
         return self.method in ONLINE_METHODS
+
+    @property
+    def sampler_differs(self) -> bool:
+        """Whether its log-probs are not the trainer's even with the same weights, once `precision` is chosen."""
+        return self.rollout.engine == "vllm" or self.precision != "fp32" or self.tf32
 
     @property
     def compares_within_groups(self) -> bool:

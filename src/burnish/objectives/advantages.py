@@ -13,6 +13,8 @@ def advantages(groups: list[Tensor], baseline: str, scale: bool, epsilon: float 
     """One advantage per reward. `scale` divides by the sample standard deviation of what the baseline covers."""
     if baseline == "none" or not groups:
         return [rewards.float() for rewards in groups]
+    if baseline == "best":
+        return list(map(_best, groups))
     if baseline == "batch":
         return list(_center(torch.cat(groups), scale, epsilon).split([len(rewards) for rewards in groups]))
     centered = [_center(rewards, scale, epsilon) for rewards in groups]
@@ -42,6 +44,12 @@ def overlength(length: int, limit: int, buffer: int | None) -> float:
     """Rises from 0 to 1 over the last `buffer` tokens before `limit`, by default the last fifth."""
     buffer = min(buffer, limit) if buffer else max(1, limit // 5)
     return max(0, length - (limit - buffer)) / buffer
+
+
+def _best(rewards: Tensor) -> Tensor:
+    """1 for the highest rewards, else 0. Where all are equal, only their sign says whether they are worth keeping."""
+    is_best = rewards == rewards.max()
+    return (rewards > 0 if is_best.all() else is_best).float()
 
 
 def _center(rewards: Tensor, scale: bool, epsilon: float) -> Tensor:

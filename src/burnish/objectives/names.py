@@ -11,7 +11,9 @@ _SAMPLING_METRICS = frozenset(
     | {"flat_groups", "sampled_groups", "kept_groups", "answer_kl", "multiplier", "unsupported", "ptx_loss"}
     | {"value", "value_loss", "cost_value", "cost_value_loss", "difference", "difference_low", "difference_high"}
 )
-_POLICY_TERMS = frozenset({"loss", "policy_loss", "clipped", "capped", "kl", "entropy", "balance_loss"})
+_POLICY_TERMS = frozenset(
+    {"loss", "policy_loss", "clipped", "kl", "entropy", "balance_loss", "importance", "capped", "sampler_kl"}
+)
 
 
 def is_rl_metric(name: str) -> bool:

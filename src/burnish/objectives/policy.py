@@ -54,7 +54,23 @@ def _average(per_token: Tensor, weight: float, results: list[TokenResults], sett
     return Term(torch.stack(means).sum(), "sequence", weight)
 
 
-def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens: int) -> dict[str, Term]:
+def importance_weights(log_ratio: Tensor, lengths: list[int], settings: Rl) -> tuple[Tensor, dict[str, Term]]:
+    """Each token's weight, and its metrics. `log_ratio` is the trainer's log-prob less the sampler's."""
+    sampler_kl = kl_k3(torch.zeros_like(log_ratio), log_ratio)
+    if settings.importance == "sequence":
+        log_ratio = torch.cat([part.sum().expand(len(part)) for part in log_ratio.split(lengths)])
+    ratio = log_ratio.clamp(max=_LOG_RATIO_LIMIT).exp()
+    is_outside = (ratio < settings.importance_floor) | (ratio > settings.importance_cap)
+    weights = ratio.clamp(settings.importance_floor, settings.importance_cap)
+    if settings.importance_mask:
+        weights = weights * ~is_outside
+    totals = {"importance": weights.sum(), "capped": is_outside.sum(), "sampler_kl": sampler_kl.sum()}
+    return weights, {name: Term(total, "token") for name, total in totals.items()}
+
+
+def policy_gradient(
+    results: list[TokenResults], *, settings: Rl, max_new_tokens: int, sampler_differs: bool = False
+) -> dict[str, Term]:
     logprobs = torch.cat([result.logprobs for result in results])
     # A rollout batch that feeds one step is on-policy: the old log-probs are these.
     old = _attached(results, "old_logprobs") if "old_logprobs" in results[0].sequence.attached else logprobs.detach()
@@ -62,9 +78,11 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
     if settings.ratio == "sequence":  # its value is the completion's mean, and its gradient each token's own
         means = [part.mean().expand(len(part)) for part in log_ratio.detach().split(_lengths(results))]
         log_ratio = torch.cat(means) + (logprobs - logprobs.detach())
-    stale = results[0].sequence.stale
-    importance = (old - _attached(results, "sampler_logprobs")).exp() if stale else torch.ones_like(old)
-    advantages = advantages * importance.clamp(max=settings.importance_cap)
+    correction: dict[str, Term] = {}
+    if settings.importance != "none" and (sampler_differs or results[0].sequence.stale):
+        from_sampler = old - _attached(results, "sampler_logprobs")
+        weights, correction = importance_weights(from_sampler, _lengths(results), settings)
+        advantages = advantages * weights
     high = settings.clip_high or settings.clip
     if settings.loss == "cispo":
         loss, clipped = cispo_loss(log_ratio, logprobs, advantages, high)
@@ -73,7 +91,7 @@ def policy_gradient(results: list[TokenResults], *, settings: Rl, max_new_tokens
     return {
         "policy_loss": _average(loss, 1.0, results, settings, max_new_tokens),
         "clipped": Term(clipped.sum(), "token"),
-        **({"capped": Term((importance > settings.importance_cap).sum(), "token")} if stale else {}),
+        **correction,
     }
 
 

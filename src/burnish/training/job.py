@@ -10,6 +10,7 @@ from burnish.algorithms.models import policy_spec, token_mismatch
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
 from burnish.data.dataset import Dataset
+from burnish.data.labels import check_labels, longest_mismatch
 from burnish.data.order import Order
 from burnish.data.prompts import PromptReader
 from burnish.data.records import Limits, Reader
@@ -52,6 +53,8 @@ class Job(ExitStack):
 
         self.datasets = self._read_data(config)
         self.data, self.held_out = self.datasets.train, self.datasets.held_out
+        if config.method == "kto" and training:
+            check_labels(self.data, config.kto)
         longest = self._longest(config)
         specs = self.algorithm.models(Setup(config, self.policy, longest, self.reward, training))
         self.has_reference = any(spec.is_reference for spec in specs.values())
@@ -92,6 +95,8 @@ class Job(ExitStack):
 
         sampled = config.rollout.max_new_tokens if config.is_online else 0
         longest = min(self.policy.max_length, longest_in(self.data, self.held_out) + sampled)
+        if config.method == "kto" and config.kto.baseline:
+            longest = min(self.policy.max_length, max(map(longest_mismatch, (self.data, self.held_out or ()))))
         return max(longest, longest_in(self.datasets.ptx))
 
     def _read_other(self, spec: ModelSpec, longest: int) -> ModelInfo:

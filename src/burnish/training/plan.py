@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from burnish.config.methods import IMPORTANCE_KEYS
 from burnish.config.online import PRESETS
 from burnish.config.schema import Config
 from burnish.config.sections import LossScale
@@ -87,6 +88,8 @@ def note_rl_surprises(config: Config, tight_prompts: int, total_steps: int, *, t
         logger.info("Dynamic sampling draws further prompts, so epochs sets only the number of steps.")
     if rollout.max_staleness and not rollout.lead:
         logger.info("One rollout batch uses up rollout.max_staleness, so the workers and the trainer take turns.")
+    if not (config.sampler_differs or rollout.lead) and (unused := [*filter(config.is_set, IMPORTANCE_KEYS)]):
+        logger.info(f"The sampler computes what the trainer does, so {', '.join(unused)} changes nothing in this run.")
     if rollout.engine == "dummy":
         logger.info("The dummy engine writes random tokens, and every group is trained on. The run learns nothing.")
     if config.method == "grpo" and rl.kl_in == "reward" and not config.kl:
