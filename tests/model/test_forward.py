@@ -111,7 +111,6 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_thet
     ("architecture", "changes", "reason"),
     [
         ("alibi", {}, "attention code of its own"),
-        ("recurrent", {}, "eager fallback"),
         ("llama", DYNAMIC, "rotary scaling"),
         ("experts", {"output_router_logits": True}, "expert-balancing"),
         ("llama", {"sliding_window": 100}, "sliding window"),

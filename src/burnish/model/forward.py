@@ -18,6 +18,8 @@ from burnish.model.attention import Attention
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.output_layer import OutputLayer
+from burnish.model.recurrent.mixer import Mixing, mixing_by
+from burnish.model.recurrent.recurrence import Recurrence
 from burnish.model.token_rows import WrappedLinear
 from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import sent
@@ -47,6 +49,7 @@ class Model:
     value_head: torch.nn.Module | None = None  # outside the network, so that the saved policy stays a plain one
     rests_on_host: bool = False  # a frozen model that visits the device only to run
     has_dropout: bool = False
+    recurrence: Recurrence | None = None  # the recurrent and convolutional layers of a model on the tree
 
     @property
     def has_all_layers(self) -> bool:
@@ -69,14 +72,25 @@ class Model:
     def tensor(self, values: Any) -> Tensor:
         return sent(values, self.hardware.device)
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None = None) -> Tensor:
-        """One row of tokens through the backbone. `attention` decides who sees whom.
+    def mixing_over(self, tree: Tree) -> Mixing | None:
+        return self.recurrence.over(tree) if self.recurrence else None
+
+    def hidden_states(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        read: Tensor | None = None,
+        mixing: Mixing | None = None,
+    ) -> Tensor:
+        """One row of tokens through the backbone. `attention` decides who sees whom, and `mixing` in recurrent layers.
 
         With `read`, only the states at these distinct indices have a meaning.
         """
+        assert mixing or not self.recurrence
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "burnish_attention": attention}
         inputs |= {} if read is None else {"burnish_read": read}
-        with self.hardware.autocast():
+        with self.hardware.autocast(), mixing_by(mixing):
             return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state.squeeze(0)
 
     @contextmanager
@@ -117,7 +131,7 @@ class Model:
         attention = self.backend(tree, self.hardware.device)
         ids, positions, read = map(self.tensor, (tree.ids, tree.positions, tokens_read(tree, sequences, outputs)))
         with self.backbone_mode(outputs):
-            hidden = self.hidden_states(ids, positions, attention, read)
+            hidden = self.hidden_states(ids, positions, attention, read, self.mixing_over(tree))
         return self.read(hidden, tree, sequences, outputs)
 
     def read(

@@ -15,6 +15,7 @@ from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
 from burnish.model.forward import MicroBatch, Model, inputs_of, outputs_of, tokens_read
 from burnish.model.output_layer import OutputLayer
+from burnish.model.recurrent.mixer import Mixing
 from burnish.model.token_rows import unwrapped
 from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import moved
@@ -93,7 +94,7 @@ class MeshModel(Model):
             inputs = self.tensor(tree.ids), self.tensor(tree.positions), self.backend(tree, self.hardware.device)
             with self.backbone_mode(outputs), self.dropout_of(micro_batch, self.mesh.pipeline.rank):
                 read = self.tensor(tokens_read(tree, micro_batch.sequences, outputs))
-                hidden = self._own_layers(*inputs, read, incoming)
+                hidden = self._own_layers(*inputs, read, self.mixing_over(tree), incoming)
             if not self.mesh.is_last_stage:
                 return hidden
             results = self.read(hidden, tree, micro_batch.sequences, outputs)
@@ -104,14 +105,27 @@ class MeshModel(Model):
         return self.sharding.root(compute) if self.sharding else compute()
 
     def _own_layers(
-        self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None, incoming: Tensor | None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        read: Tensor | None,
+        mixing: Mixing | None,
+        incoming: Tensor | None,
     ) -> Tensor:
-        forward = partial(super().hidden_states, ids, positions, attention, read)
+        forward = partial(super().hidden_states, ids, positions, attention, read, mixing)
         return self.stage.run(forward, incoming) if self.stage else forward()
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention, read: Tensor | None = None) -> Tensor:
+    def hidden_states(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        read: Tensor | None = None,
+        mixing: Mixing | None = None,
+    ) -> Tensor:
         """They are final only on the last stage."""
-        return self._relay(partial(self._own_layers, ids, positions, attention, read), len(ids))
+        return self._relay(partial(self._own_layers, ids, positions, attention, read, mixing), len(ids))
 
     def _state_like(self) -> Tensor:
         dtype = unwrapped(self.network.get_input_embeddings()).weight.dtype

@@ -1,6 +1,7 @@
 """Gradient checkpointing trades computation in the backward pass for memory."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,12 @@ def checkpoint_layers(network: Any, layers: list[Any] | None = None) -> None:
     if not layers:
         raise InputError("recompute: this model does not mark its layers. Set recompute=false.")
     for layer in layers:
-        layer.forward = partial(checkpointed, layer.forward)
+        layer.forward = partial(_checkpointed_layer, layer.forward)
+
+
+def _checkpointed_layer(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The second pass gets the first one's context variables, in which recurrent layers find their tree."""
+    return checkpointed(partial(copy_context().run, forward), *arguments, **keywords)
 
 
 def checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -18,10 +18,14 @@ from burnish.model.fusion import unfused
 from burnish.model.hardware import Hardware
 from burnish.model.kernels.attention import KernelAttention
 from burnish.model.kernels.library import has_kernels
+from burnish.model.recurrent.probe import RECURRENT_LAYERS, attention_layers, find_recurrence
+from burnish.model.recurrent.recurrence import Kinds, Recurrence
 from burnish.model.segment_attention import SegmentAttention
 from burnish.model.token_rows import is_linear
 from burnish.objectives.terms import Outputs
 from burnish.observe.terminal import logger
+
+_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}
 
 
 @unfused()
@@ -30,6 +34,10 @@ def find_backend(model: Model, longest: int) -> str | None:
     sequences = _sequences(model.info.vocabulary, longest)
     with torch.no_grad():
         expected = _outputs(model, sequences)
+    try:
+        model.recurrence = find_recurrence(model.network, model.hardware, model.info.vocabulary)
+    except Unsupported as error:
+        return str(error)
     original = model.network.config._attn_implementation
     model.network.config._attn_implementation = IMPLEMENTATION
     failures: list[str] = []
@@ -40,8 +48,14 @@ def find_backend(model: Model, longest: int) -> str | None:
                 logger.info(f"Using slower attention, because the fastest kernel failed: {failures[0]}.")
             return None
         failures.append(reason)
-    model.network.config._attn_implementation = original
+    model.network.config._attn_implementation, model.recurrence = original, None
     return failures[-1]
+
+
+def install(model: Model, backend: Backend, mixers: Kinds) -> None:
+    """Puts a model on the tree as `find_backend` did its twin. It reads no weights."""
+    model.network.config._attn_implementation, model.backend = IMPLEMENTATION, backend
+    model.recurrence = Recurrence(mixers, model.network, model.hardware.device) if mixers else None
 
 
 def _candidates(hardware: Hardware) -> list[Backend]:
@@ -58,7 +72,7 @@ def reason_in_config(model: Model, longest: int) -> str | None:
         return "it has attention code of its own"
     if model.info.spec.heads != "score" and not is_linear(model.network.get_output_embeddings()):
         return "its output layer is not a plain linear one"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
         return "its attention is chunked or sparse"
@@ -116,7 +130,7 @@ def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence]
         return str(error) if isinstance(error, Unsupported) else f"the tree forward raised {summarize(error)}"
 
     config = model.info.text_config
-    if len(calls) < config.num_hidden_layers:
+    if len(calls) < attention_layers(config):
         return "some of its layers are not attention"
     if _declares_window(config) and not any(scoring.window for *_, scoring in calls):
         return "it applies its sliding window through a mask"
