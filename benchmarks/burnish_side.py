@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, ON_CPU, WORKLOADS, checksum_reward, report, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, ON_CPU, WORKLOADS, checksum_reward, model_of, report, rows
 
 import burnish
 from burnish.model.forward import Model
@@ -30,14 +30,16 @@ class Work:
     def watch(self) -> None:
         backbone, output_layer = Model.hidden_states, OutputLayer.logprobs
 
-        def hidden_states(model: Model, ids: torch.Tensor, positions: Any, attention: Any, read: Any = None) -> Any:
+        def hidden_states(
+            model: Model, ids: torch.Tensor, positions: Any, attention: Any, read: Any = None, *more: Any, **named: Any
+        ) -> Any:
             if not self.weights:
                 self.weights, last = model.network.num_parameters(), model.network.base_model.layers[-1]
                 self.layers = self.weights - model.network.get_input_embeddings().weight.numel()
                 self.ending = sum(w.numel() for part in (last.self_attn.o_proj, last.mlp) for w in part.parameters())
             self.multiply(len(ids), self.layers - self.ending)
             self.multiply(len(ids if read is None else read), self.ending)
-            return backbone(model, ids, positions, attention, read)
+            return backbone(model, ids, positions, attention, read, *more, **named)
 
         def logprobs(layer: OutputLayer, hidden: torch.Tensor, *arguments: Any) -> Any:
             self.multiply(len(hidden), layer.linear.weight.numel())
@@ -55,7 +57,7 @@ class Work:
         self.bytes["sample"] += 4 * self.weights * max(map(len, completion_ids))
 
 
-def main(name: str, data: Path, output: str) -> None:
+def main(name: str, data: Path, folder: str) -> None:
     workload, work = WORKLOADS[name], Work()
     work.watch()
 
@@ -71,9 +73,9 @@ def main(name: str, data: Path, output: str) -> None:
         }
     outcome = burnish.train(
         method=workload.method,
-        model=MODEL,
+        model=model_of(name, f"{folder}/start"),
         data=rows(name, data),
-        output=output,
+        output=f"{folder}/run",
         steps=workload.steps,
         batch_size=workload.batch_size,
         shuffle=False,

@@ -9,7 +9,7 @@ from typing import Any
 import trl
 from datasets import Dataset
 from transformers import TrainerCallback
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, checksum_reward, report, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, checksum_reward, model_of, report, rows
 
 
 class Stopwatch(TrainerCallback):
@@ -47,7 +47,8 @@ def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> No
     settings = common_settings(output, steps, per_step, micro_batch)
     stopwatch = Stopwatch()
     completion_tokens: list[int] = []
-    parts = {"model": MODEL, "train_dataset": Dataset.from_list(rows(name, data)), "callbacks": [stopwatch]}
+    model = model_of(name, f"{output}/start")
+    parts = {"model": model, "train_dataset": Dataset.from_list(rows(name, data)), "callbacks": [stopwatch]}
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         completion_tokens.append(sum(map(len, completion_ids)))

@@ -27,10 +27,32 @@ class Workload:
 WORKLOADS = {
     "long-answer": Workload("grpo", 2, (1, 2, 4), max_new_tokens=128),
     "long-prompt": Workload("grpo", 2, (1, 2, 4), max_new_tokens=32),
+    "hybrid": Workload("grpo", 2, (1, 2, 4), max_new_tokens=64),
     "sft": Workload("sft", 8, (1, 2, 4)),
     "reward": Workload("reward", 8, (1, 2)),
     "dpo": Workload("dpo", 8, (1, 2)),
 }
+
+
+def model_of(name: str, folder: str) -> str:
+    """The hybrid workload's is a random one of Qwen3.5's pattern, with MODEL's tokenizer. It is saved in `folder`."""
+    if name != "hybrid":
+        return MODEL
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    config = transformers.Qwen3_5TextConfig(
+        **{"num_hidden_layers": 16, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4},
+        **{"hidden_size": 512, "intermediate_size": 1792, "vocab_size": len(tokenizer), "tie_word_embeddings": True},
+        **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128},
+        **{f"linear_num_{part}_heads": 8 for part in ("key", "value")},
+        **{f"linear_{part}_head_dim": 64 for part in ("key", "value")},
+        **{f"{token}_token_id": getattr(tokenizer, f"{token}_token_id") for token in ("bos", "eos", "pad")},
+    )
+    transformers.set_seed(0)
+    for part in (transformers.Qwen3_5ForCausalLM(config), tokenizer):
+        part.save_pretrained(folder)
+    return folder
 
 
 def rows(name: str, data: Path) -> list[Row]:
@@ -45,7 +67,8 @@ def rows(name: str, data: Path) -> list[Row]:
             {"prompt": _turn("user", row["question"]), "completion": _turn("assistant", row["answer"])}
             for row in problems[:count]
         ]
-    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in problems[:3])
+    worked = problems[: 3 if name == "long-prompt" else 1]
+    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in worked)
     form = "{question}" if name == "long-answer" else "{examples}Question: {question}\nAnswer:"
     return [
         {"prompt": _turn("user", form.format(examples=examples, question=row["question"]))}
