@@ -140,14 +140,20 @@ class Model:
         """From the tree's hidden states, through the heads."""
         logprobs = entropy = scores = [hidden.new_empty(0)] * len(sequences)
         parents, scored = _parents(tree, sequences, outputs), _scored(tree, outputs)
-        if outputs.logprobs:
-            logprobs, entropy = self._predict(hidden, parents, sequences, outputs)
+        divergence: list[Tensor] = []
+        if outputs.predicts:
+            logprobs, entropy, divergence = self._predict(hidden, parents, sequences, outputs)
         if outputs.scores:
             scores = self._spread(self._score(hidden), np.concatenate(scored), list(map(len, scored)))
         results = [TokenResults(*parts) for parts in zip(sequences, logprobs, entropy, scores, strict=True)]
         if outputs.values:
             values = self._spread(self._values(hidden), np.concatenate(parents), list(map(len, parents)))
             results = [replace(result, values=part) for result, part in zip(results, values, strict=True)]
+        if outputs.states:
+            states = self._spread(hidden.to(self.hardware.dtype), np.concatenate(parents), list(map(len, parents)))
+            results = [replace(result, states=part) for result, part in zip(results, states, strict=True)]
+        if outputs.teacher:
+            results = [replace(result, divergence=part) for result, part in zip(results, divergence, strict=True)]
         return results
 
     def _predict(
@@ -155,10 +161,17 @@ class Model:
     ) -> list[list[Tensor]]:
         """A target is predicted at its parent. Sequences that share both share the result."""
         targets = [sequence.ids[sequence.trained] for sequence in sequences]
-        pairs, inverse = np.unique(np.concatenate(parents) << 32 | np.concatenate(targets), return_inverse=True)
-        rows = hidden.index_select(0, self.tensor(pairs >> 32))
-        found = self.output_layer.logprobs(rows, self.tensor(pairs & 0xFFFFFFFF), outputs.temperature, outputs.entropy)
-        counts = list(map(len, targets))
+        keys = np.concatenate(parents) << 32 | np.concatenate(targets)
+        pairs, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        rows, ids = hidden.index_select(0, self.tensor(pairs >> 32)), self.tensor(pairs & 0xFFFFFFFF)
+        layer, entropy = self.output_layer, hidden.new_empty(0)
+        divergence = logprobs = entropy
+        if teacher := outputs.teacher:
+            states = teacher.of(sequences).index_select(0, self.tensor(firsts))
+            divergence, logprobs = teacher.divergence(layer, rows, states, ids, outputs.temperature)
+        if outputs.logprobs:
+            logprobs, entropy = layer.logprobs(rows, ids, outputs.temperature, outputs.entropy)
+        found, counts = (logprobs, entropy, divergence), list(map(len, targets))
         return [self._spread(values, inverse, counts) if len(values) else [values] * len(counts) for values in found]
 
     def _spread(self, values: Tensor, places: np.ndarray, counts: list[int]) -> list[Tensor]:
@@ -179,17 +192,20 @@ class Model:
         inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
         results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
         parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
-        if outputs.scores or outputs.values:
+        if outputs.scores or outputs.values or outputs.states:
             with self.hardware.autocast(), self.backbone_mode(outputs):
                 hidden = self.network.base_model(**inputs).last_hidden_state[0]
             results.scores = self._score(hidden[outputs.scored]) if outputs.scores else results.scores
             results.values = self._values(hidden[parents]) if outputs.values else None
-        if outputs.logprobs:
+            results.states = hidden[parents].to(self.hardware.dtype) if outputs.states else None
+        if outputs.predicts:
             with self.hardware.autocast():
                 output = self.network(**inputs)
             logits = output.logits[0, parents]
             logprobs = (logits.float() / outputs.temperature).log_softmax(-1)
             results.logprobs = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
+            if outputs.teacher:
+                results.divergence = outputs.teacher.plain_divergence(logits, sequence, outputs.temperature)
             if outputs.entropy:
                 results.entropy = -(logprobs.exp() * logprobs).sum(-1)
             if self.has_balancing_loss:
@@ -273,7 +289,7 @@ def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs
 
 def _parents(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Indices]:
     """Where in the tree each trained token is predicted and valued."""
-    pairs = zip(tree.paths, sequences, strict=True) if outputs.logprobs or outputs.values else ()
+    pairs = zip(tree.paths, sequences, strict=True) if outputs.predicts or outputs.values or outputs.states else ()
     return [path[np.flatnonzero(sequence.trained) - 1] for path, sequence in pairs]
 
 
