@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import burnish
-from burnish import Interrupted
-from burnish.rewards import client
+from burnish import Interrupted, connection
 from burnish.urls import public_url
 
 from support import tiny
@@ -70,13 +69,13 @@ def test_wandb_gets_the_command_line_without_its_secrets(grpo, cli, monkeypatch,
 
 def test_the_server_gets_the_whole_url_and_a_code_verifier_its_key(monkeypatch):
     monkeypatch.setenv("KEY", SECRET)
-    sent, real = [], client.httpx.Client.send
+    sent, real = [], connection.httpx.Client.send
 
     def send(own, request, **options):
         sent.append(request)
         return real(own, request, **options)
 
-    monkeypatch.setattr(client.httpx.Client, "send", send)
+    monkeypatch.setattr(connection.httpx.Client, "send", send)
     [answer], part = answers("```python\nprint(1)\n```"), {"protocol": "code", "token_env": "KEY", "retries": 0}
     answer.columns["test_cases"] = '{"inputs": [""], "outputs": ["1"]}'
     with scripted(lambda _: (500, {})) as address, reward_of(part | {"source": f"{address}/?k=v"}) as reward:
@@ -86,8 +85,8 @@ def test_the_server_gets_the_whole_url_and_a_code_verifier_its_key(monkeypatch):
 
 @pytest.mark.parametrize("trouble", ["busy", "silent", "failing"])
 def test_sigterm_ends_the_wait_for_a_server_and_keeps_the_steps_before(grpo, monkeypatch, trouble):
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 600)
-    monkeypatch.setattr(client, "_LONGEST_PAUSE", 600)
+    monkeypatch.setattr(connection, "_FIRST_PAUSE", 600)
+    monkeypatch.setattr(connection, "_LONGEST_PAUSE", 600)
     monkeypatch.setattr("burnish.signals._GRACE_SECONDS", 0.5)
     requests, released = [], threading.Event()
 

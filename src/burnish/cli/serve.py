@@ -7,9 +7,9 @@ from contextlib import closing
 from burnish.cli.score import reward_parts
 from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
+from burnish.connection import read_token
 from burnish.errors import InputError
 from burnish.observe.terminal import logger
-from burnish.rewards.client import read_token
 from burnish.rewards.mixture import Reward
 
 _FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail before its client gives up

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from burnish.connection import message_in
 from burnish.data.cells import parse_cell
 from burnish.data.errors import RowError
 from burnish.data.messages import to_messages
@@ -161,14 +162,6 @@ def _check_scores(values: Any, count: int) -> None:
         raise BadMessage(f"the reply does not have {count} scores: {values!r:.200}")
     if not all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values):
         raise BadMessage(f"the reply has a score that is not a finite number: {values!r:.200}")
-
-
-def message_in(reply: Any) -> str:
-    """The text of an error reply, whichever server wrote it."""
-    keys = ("error_msg", "error", "message", "detail")
-    while isinstance(reply, dict) and (key := next(filter(reply.get, keys), None)):
-        reply = reply[key]
-    return " ".join(str(reply).split())[:400]
 
 
 def _transcript(completion: Completion) -> Transcript:
