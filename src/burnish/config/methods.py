@@ -27,7 +27,7 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
         ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"),
         ONLINE_METHODS,
     ),
-    **dict.fromkeys(("ptx", "safety"), ONLINE_METHODS),
+    **dict.fromkeys(("ptx", "safety", "sandbox"), ONLINE_METHODS),
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),

@@ -5,6 +5,7 @@ from datetime import date
 from typing import Any
 
 from burnish.config.layout import Parallel
+from burnish.config.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,4 @@ class Runtime:
     trust_remote_code: bool = False
     layout: Parallel = field(default_factory=Parallel)
     quantize: str | None = None  # of frozen models
+    sandbox: Sandbox = field(default_factory=Sandbox)  # for the programs that they write

@@ -30,6 +30,7 @@ from burnish.config.methods import (
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
 from burnish.config.parts import Prompting, Runtime
 from burnish.config.rewards import RewardPart, RewardParts
+from burnish.config.sandbox import Sandbox
 from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
 from burnish.config.sources import DataSource, NamedSources, Sources
 
@@ -132,6 +133,8 @@ class Config(Section):
     """AdamW and its schedule."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""
+    sandbox: Sandbox = Sandbox()
+    """Where the tool `python` and the reward `code` run programs."""
     rl: Rl = Rl()
     """The policy loss and the shaping of rewards."""
     ptx: Ptx | None = None
@@ -321,7 +324,7 @@ class Config(Section):
     def runtime(self) -> Runtime:
         eager = self.forward == "plain"
         settings = self.device, self.precision, self.tf32, eager, self.trust_remote_code, self.parallel
-        return Runtime(*settings, quantize=self.quantize)
+        return Runtime(*settings, quantize=self.quantize, sandbox=self.sandbox)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load back to this config, without the keys of other methods."""

@@ -24,6 +24,7 @@ _HELD = (
 # These are for one start on one machine, so leaving them out asks for their defaults.
 _OF_ONE_START = (
     *("output", "format", "save", "trust_remote_code", "device", "parallel", "cluster"),
+    *(f"sandbox.{key}" for key in ("isolation", "url", "token_env", "concurrency")),
     *(f"rollout.{key}" for key in ("workers", "tensor", "timeout", "python", "gpu_share", "allow_long")),
 )
 _AUTOMATIC = ("micro_tokens", "rollout.cache_tokens", "precision")

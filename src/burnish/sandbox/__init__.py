@@ -1,0 +1,1 @@
+"""Running the programs that a model writes, and the built-in tools."""
