@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import GROUP_SIZE, LEARNING_RATE, ON_CPU, WORKLOADS, checksum_reward, model_of, report, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, ON_CPU, TEACHER, WORKLOADS, checksum_reward, model_of, report, rows
 
 import burnish
+from burnish.model.divergence import TeacherStates
 from burnish.model.forward import Model
 from burnish.model.output_layer import OutputLayer
 
@@ -24,28 +25,33 @@ class Work:
     def __init__(self) -> None:
         self.flops: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
-        self.layers = self.weights = 0
-        self.ending = 0  # the weights after the last attention, which only the tokens that are read go through
+        self.weights = 0  # of the policy, which is the first model to run
 
     def watch(self) -> None:
-        backbone, output_layer = Model.hidden_states, OutputLayer.logprobs
+        backbone, output_layer, from_teacher = Model.hidden_states, OutputLayer.logprobs, TeacherStates.divergence
 
         def hidden_states(
             model: Model, ids: torch.Tensor, positions: Any, attention: Any, read: Any = None, *more: Any, **named: Any
         ) -> Any:
-            if not self.weights:
-                self.weights, last = model.network.num_parameters(), model.network.base_model.layers[-1]
-                self.layers = self.weights - model.network.get_input_embeddings().weight.numel()
-                self.ending = sum(w.numel() for part in (last.self_attn.o_proj, last.mlp) for w in part.parameters())
-            self.multiply(len(ids), self.layers - self.ending)
-            self.multiply(len(ids if read is None else read), self.ending)
+            if len(ids) > PROBE_TOKENS or not self.weights:
+                weights, last = model.network.num_parameters(), model.network.base_model.layers[-1]
+                self.weights = self.weights or weights
+                # Only the tokens that are read go through the weights after the last attention.
+                ending = sum(w.numel() for part in (last.self_attn.o_proj, last.mlp) for w in part.parameters())
+                self.multiply(len(ids), weights - model.network.get_input_embeddings().weight.numel() - ending)
+                self.multiply(len(ids if read is None else read), ending)
             return backbone(model, ids, positions, attention, read, *more, **named)
 
         def logprobs(layer: OutputLayer, hidden: torch.Tensor, *arguments: Any) -> Any:
             self.multiply(len(hidden), layer.linear.weight.numel())
             return output_layer(layer, hidden, *arguments)
 
-        Model.hidden_states, OutputLayer.logprobs = hidden_states, logprobs
+        def divergence(teacher: TeacherStates, student: OutputLayer, hidden: torch.Tensor, *arguments: Any) -> Any:
+            self.multiply(len(hidden), student.linear.weight.numel())
+            self.flops["train"] += 2 * len(hidden) * teacher.layer.linear.weight.numel()
+            return from_teacher(teacher, student, hidden, *arguments)
+
+        Model.hidden_states, OutputLayer.logprobs, TeacherStates.divergence = hidden_states, logprobs, divergence
 
     def multiply(self, tokens: int, weights: int) -> None:
         phase = "train" if torch.is_grad_enabled() else "sample" if torch.is_inference_mode_enabled() else "infer"
@@ -71,6 +77,8 @@ def main(name: str, data: Path, folder: str) -> None:
             "reward": reward,
             "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": workload.max_new_tokens, "temperature": 1.0},
         }
+    if workload.method == "distill":
+        keys = {"teacher": TEACHER, "rollout": {"max_new_tokens": workload.max_new_tokens, "temperature": 1.0}}
     outcome = burnish.train(
         method=workload.method,
         model=model_of(name, f"{folder}/start"),
@@ -83,6 +91,10 @@ def main(name: str, data: Path, folder: str) -> None:
         **keys,
         **ON_CPU,
     )
+    if workload.method == "distill":  # which has no reward to count for it
+        samples = list(map(json.loads, (outcome.output / "samples.jsonl").read_text(encoding="utf-8").splitlines()))
+        for line in outcome.metrics:
+            work.decode([[0] * sample["tokens"] for sample in samples if sample["step"] == line["step"]])
     work.bytes["update"] = UPDATE_BYTES * work.weights * workload.steps
     seconds: Counter[str] = Counter()
     for event in json.loads((outcome.output / "trace.json").read_text()):

@@ -28,8 +28,8 @@ def run(script: str, *arguments: object) -> Result | None:
 
 
 def speed(name: str, result: Result) -> float:
-    """For GRPO, completion tokens per second without the first step. Otherwise runs per second."""
-    if WORKLOADS[name].method == "grpo":
+    """Where it samples, completion tokens per second without the first step. Otherwise runs per second."""
+    if WORKLOADS[name].max_new_tokens:
         return sum(result["completion_tokens"][1:]) / sum(result["seconds"][1:])
     return 1 / sum(result["seconds"])
 
@@ -51,7 +51,7 @@ def best_peer(name: str, data: Path, sizes: list[int]) -> Result:
 
 def describe(name: str, result: Result) -> str:
     value = speed(name, result)
-    measure = f"{value:.1f} tokens/s" if WORKLOADS[name].method == "grpo" else f"{1 / value:.1f} s"
+    measure = f"{value:.1f} tokens/s" if WORKLOADS[name].max_new_tokens else f"{1 / value:.1f} s"
     return f"{measure}, {result['peak_gib']:.2f} GiB"
 
 

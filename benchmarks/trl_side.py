@@ -9,7 +9,7 @@ from typing import Any
 import trl
 from datasets import Dataset
 from transformers import TrainerCallback
-from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, checksum_reward, model_of, report, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, TEACHER, WORKLOADS, checksum_reward, model_of, report, rows
 
 
 class Stopwatch(TrainerCallback):
@@ -64,8 +64,26 @@ def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> No
             shuffle_dataset=False,
         )
         trainer = trl.GRPOTrainer(**parts, args=config, reward_funcs=reward)
+    elif workload.method == "distill":
+        config = trl.DistillationConfig(
+            **settings,
+            teacher_model_init_kwargs={"dtype": "float32"},
+            max_completion_length=workload.max_new_tokens,
+            temperature=1.0,
+            beta=1.0,
+            shuffle_dataset=False,
+        )
+        trainer = trl.DistillationTrainer(**parts, teacher_model=TEACHER, args=config)
+        sample = trainer._generate_and_score_completions
+
+        def sample_and_count(inputs: Any) -> Any:
+            batch = sample(inputs)
+            completion_tokens.append(int(batch["completion_mask"].sum()))
+            return batch
+
+        trainer._generate_and_score_completions = sample_and_count
     else:
-        kind = {"sft": "SFT", "reward": "Reward", "dpo": "DPO"}[workload.method]
+        kind = {"sft": "SFT", "kto": "KTO", "reward": "Reward", "dpo": "DPO"}[workload.method]
         config = getattr(trl, f"{kind}Config")(**settings, max_length=None)
         trainer = getattr(trl, f"{kind}Trainer")(**parts, args=config)
     trainer.train()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LEARNING_RATE = 1e-6
 GROUP_SIZE = 8
 ON_CPU = {"device": "cpu", "precision": "fp32"}
@@ -28,7 +29,9 @@ WORKLOADS = {
     "long-answer": Workload("grpo", 2, (1, 2, 4), max_new_tokens=128),
     "long-prompt": Workload("grpo", 2, (1, 2, 4), max_new_tokens=32),
     "hybrid": Workload("grpo", 2, (1, 2, 4), max_new_tokens=64),
+    "distill": Workload("distill", 8, (2, 8), max_new_tokens=128),
     "sft": Workload("sft", 8, (1, 2, 4)),
+    "kto": Workload("kto", 8, (2, 4)),  # TRL's baseline needs two rows in a micro-batch
     "reward": Workload("reward", 8, (1, 2)),
     "dpo": Workload("dpo", 8, (1, 2)),
 }
@@ -62,14 +65,15 @@ def rows(name: str, data: Path) -> list[Row]:
         questions = _read(data / "qa_feedback" / "dev_feedback.jsonl")
         return [_pair(row) for row in questions if row["preference"][0]][:count]
     problems = _read(data / "gsm8k" / "train.jsonl")
-    if workload.method == "sft":
+    if workload.method in ("sft", "kto"):
         return [
             {"prompt": _turn("user", row["question"]), "completion": _turn("assistant", row["answer"])}
-            for row in problems[:count]
+            | ({"label": index % 2 == 0} if workload.method == "kto" else {})
+            for index, row in enumerate(problems[:count])
         ]
     worked = problems[: 3 if name == "long-prompt" else 1]
     examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in worked)
-    form = "{question}" if name == "long-answer" else "{examples}Question: {question}\nAnswer:"
+    form = "{question}" if name in ("long-answer", "distill") else "{examples}Question: {question}\nAnswer:"
     return [
         {"prompt": _turn("user", form.format(examples=examples, question=row["question"]))}
         for row in problems[10 : 10 + count]
