@@ -94,11 +94,14 @@ def test_a_nan_is_passed_on():
     assert Gate.apply(nan, ones).isnan().all() and Norm.apply(nan, ones[0, 0], 0.1).isnan().all()
 
 
-@pytest.mark.parametrize(("architecture", "fused"), [("llama", True), ("qwen3", True), ("capped", False)])
-def test_only_norms_and_gates_of_the_kernels_own_form_go_through_them(model_of, architecture, fused):
+@pytest.mark.parametrize(
+    ("architecture", "norm", "gate"),
+    [("llama", True, True), ("qwen3", True, True), ("capped", True, False), ("cohere", False, True)],
+)
+def test_only_norms_and_gates_of_the_kernels_own_form_go_through_them(model_of, architecture, norm, gate):
     layer = tiny.load(model_of(architecture)).network.base_model.layers[0]
-    assert (layer.input_layernorm(torch.ones(1, 2, 32)).grad_fn.name() == "NormBackward") == fused
-    assert (layer.mlp.forward.__name__ == "_kernel_gated") == fused
+    assert (layer.input_layernorm(torch.ones(1, 2, 32)).grad_fn.name() == "NormBackward") == norm
+    assert (layer.mlp.forward.__name__ == "_kernel_gated") == gate
 
 
 def test_the_attention_kernel_passes_its_probe_and_is_chosen(llama):

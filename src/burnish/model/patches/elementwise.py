@@ -1,6 +1,6 @@
 """Elementwise ops: norms and gates take no matrix product to get back, and are about 40% of a Llama's activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -18,7 +18,11 @@ def patch_elementwise_ops(network: Any, *, kernels: bool) -> None:
     # As methods: `torch.compile` would compile every layer anew for a callable of its own.
     for module in network.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            module.forward = MethodType(_kernel_norm if kernels and _is_plain_norm(module) else _norm, module)
+            kernel = kernels and _kernel_for(module, (_kernel_norm, _kernel_centred_norm), 1)
+            module.forward = MethodType(kernel or _norm, module)
+        elif type(module).__name__.endswith("RMSNormGated"):
+            kernel = kernels and _kernel_for(module, (_kernel_gated_norm,), 2)
+            module.forward = MethodType(kernel or _norm, module)
         elif _is_gated_block(module):
             module.forward = MethodType(_kernel_gated if kernels and _is_silu(module.act_fn) else _gated, module)
 
@@ -28,7 +32,15 @@ def _norm(module: Any, *arguments: Any, **keywords: Any) -> Tensor:
 
 
 def _kernel_norm(module: Any, hidden_states: Tensor) -> Tensor:
-    return Norm.apply(hidden_states, module.weight, module.variance_epsilon)
+    return Norm.apply(hidden_states, module.weight, epsilon_of(module))
+
+
+def _kernel_centred_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    return Norm.apply(hidden_states, 1 + module.weight, epsilon_of(module))
+
+
+def _kernel_gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    return Gate.apply(gate, _kernel_norm(module, hidden_states))
 
 
 def _gated(block: Any, inputs: Tensor) -> Tensor:
@@ -45,16 +57,23 @@ def _through(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Te
 
 
 @torch.no_grad()
-def _is_plain_norm(module: Any) -> bool:
-    weight = getattr(module, "weight", None)
-    if not hasattr(module, "variance_epsilon") or weight is None or (weight.dim(), weight.dtype) != (1, torch.float32):
-        return False
+def _kernel_for(module: Any, kernels: Sequence[Callable[..., Tensor]], arguments: int) -> Any:
+    """The first that computes what the norm does, if any."""
+    weight, epsilon = getattr(module, "weight", None), epsilon_of(module)
+    if epsilon is None or not isinstance(weight, nn.Parameter) or (weight.dim(), weight.dtype) != (1, torch.float32):
+        return None
     # The second row is small enough for epsilon to show.
-    inputs = torch.linspace(-1, 2, len(weight)) * torch.tensor([[[1], [module.variance_epsilon**0.5]]])
+    row = torch.linspace(-1, 2, len(weight))
+    inputs = [row * torch.tensor([[[1], [epsilon**0.5]]]), row.flip(0).repeat(1, 2, 1)][:arguments]
     try:
-        return torch.allclose(module(inputs), _kernel_norm(module, inputs), rtol=1e-5, atol=0)
+        expected = module(*inputs)
+        return next((k for k in kernels if torch.allclose(expected, k(module, *inputs), rtol=1e-5, atol=0)), None)
     except (TypeError, RuntimeError):
-        return False
+        return None
+
+
+def epsilon_of(norm: Any) -> Any:
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
 
 
 def _is_silu(activation: Any) -> bool:

@@ -31,13 +31,14 @@ _LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYER
 @unfused()
 def find_backend(model: Model, longest: int) -> str | None:
     """Gives the model the fastest back end that agrees with its own forward, or returns why none does."""
+    try:
+        recurrence = find_recurrence(model.network, model.hardware, model.info.vocabulary)
+    except Unsupported as error:
+        return str(error)
     sequences = _sequences(model.info.vocabulary, longest)
     with torch.no_grad():
         expected = _outputs(model, sequences)
-    try:
-        model.recurrence = find_recurrence(model.network, model.hardware, model.info.vocabulary)
-    except Unsupported as error:
-        return str(error)
+    model.recurrence = recurrence
     original = model.network.config._attn_implementation
     model.network.config._attn_implementation = IMPLEMENTATION
     failures: list[str] = []

@@ -23,15 +23,20 @@ def unfolded(mixer: Mixer, call: Call, segments: Segments) -> Any:
     return joined([run(number, *given) for number in range(len(rows.shapes))], rows.collect)
 
 
-def from_states(mixer: Mixer, call: Call, segments: Segments, starts: States, kept: list[int]) -> tuple[Any, States]:
-    """Segment by segment, without gradients, from the state before each root. Also the states after `kept` tokens."""
+def from_states(
+    mixer: Mixer, call: Call, segments: Segments, starts: States, blank: set[int], kept: list[int]
+) -> tuple[Any, States]:
+    """Segment by segment, without gradients, from the state before each root. Also the states after `kept` tokens.
+
+    The roots in `blank` start a text.
+    """
     rows, outputs = segments.exact_levels, []
     known = {name: dict(enumerate(values)) for name, values in starts.items()}  # by the states' numbers
     for members, part in zip(rows.members, call.split(rows.spread), strict=True):
         sources = segments.sources[members].tolist()
         states = {name: torch.stack([values[source] for source in sources]) for name, values in known.items()}
-        steps = []
-        for step in [part] if mixer.kind.resumes else part.split(lambda values: values.split(1, 1)):
+        steps, at_once = [], mixer.kind.resumes or blank.issuperset(sources)
+        for step in [part] if at_once else part.split(lambda values: values.split(1, 1)):
             output, states = mixer.through_cache(step, states)
             steps.append(output)
         outputs.append(joined(steps, lambda parts: torch.cat(list(parts), 1)))

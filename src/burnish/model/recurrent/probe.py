@@ -1,6 +1,7 @@
 """Finds a model's mixers by watching who stores a state in Transformers' cache, and the fastest tier for each."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from burnish.data.tree import Tree
 from burnish.errors import summarize
 from burnish.model.attention import Unsupported
 from burnish.model.hardware import Hardware
+from burnish.model.info import quiet
 from burnish.model.kernels.library import has_kernels
 from burnish.model.recurrent.mixer import CONVOLUTION, RECURRENT, Call, Mixer, MixerKind, Tier, joined
 from burnish.model.recurrent.passing import replaceable
@@ -47,7 +49,8 @@ def find_recurrence(network: Any, hardware: Hardware, vocabulary: int) -> Recurr
     if not is_recurrent(network.config.get_text_config()):
         return None
     ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, len(_TREE))
-    with hardware.autocast():
+    # Transformers says once which packages would be faster, and they are all for GPUs.
+    with hardware.autocast(), quiet() if hardware.device.type == "cpu" else nullcontext():
         try:
             found = _watch(network, sent(ids, hardware.device))
         except Exception as error:  # model code raises anything

@@ -83,6 +83,7 @@ class StatePool:
         segments, kept = Segments(tree.ends, self._device, keep), list(keep)
         assert len(starts) == segments.roots
         continued = {root: slot for root, slot in enumerate(starts) if slot is not None}
+        blank = set(range(len(starts))) - set(continued)
         roots, sources = sent([list(continued), list(continued.values())], self._device)
         targets = sent(list(keep.values()), self._device)
 
@@ -93,7 +94,7 @@ class StatePool:
                 for name, values in pool.items()
             }
             if mixer.kind.tier == "general":
-                output, finals = general.from_states(mixer, call, segments, before, kept)
+                output, finals = general.from_states(mixer, call, segments, before, blank, kept)
             else:
                 operations = TreeOperations(mixer, segments, before, kept)
                 output, finals = run_with(operations, mixer, call), operations.finals
