@@ -82,9 +82,9 @@ class Template:
         markers = TurnMarkers(renderer, set(controls), known, eos, bos)
         stops = {stop: controls[stop] if stop in controls else self.eos[0] for stop in markers.stops}
         self.stop_ids |= set(stops.values())
-        self._text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(prompting), bos)
-        self.notices = self._text.notices
-        self._turn_by_turn = TurnByTurn(self._text, self.encoder, stops)
+        self.text = ChatText(renderer, markers, Reasoning(renderer, preamble.template_kwargs), _name(prompting), bos)
+        self.notices = self.text.notices
+        self._turn_by_turn = TurnByTurn(self.text, self.encoder, stops)
         self._one_pass = OnePass(self._turn_by_turn)
 
     def fit_to_data(self, notices: Collection[str]) -> None:
@@ -142,11 +142,11 @@ class Template:
 
     def raw_sequence(self, text: str) -> TokenSequence:
         """A text with no template, between one BOS and one EOS, all of it trained."""
-        if self._renderer and self._text.markers.is_templated(text):  # it has its own ends
-            body, stop = self._text.markers.split_stop(text)
+        if self._renderer and self.text.markers.is_templated(text):  # it has its own ends
+            body, stop = self.text.markers.split_stop(text)
             if stop:
                 ids = self.encode(text[: text.index(stop, len(body))] + stop).tolist()
-                lacks_bos = self._text.markers.writes_bos and ids[:1] != self.bos
+                lacks_bos = self.text.markers.writes_bos and ids[:1] != self.bos
                 return TokenSequence.from_parts([], [*self.bos * lacks_bos, *ids])
         ids = self.encode(text).tolist()
         start = [] if ids[:1] == self.bos else self.bos
@@ -155,21 +155,21 @@ class Template:
 
     def prompt_text(self, conversation: Conversation) -> str:
         """What sampling starts from. A last assistant's message with a prefill is continued."""
-        return self._text.prompt(self._text.prepared(conversation), conversation.tools)
+        return self.text.prompt(self.text.prepared(conversation), conversation.tools)
 
     def prompt_ids(self, conversation: Conversation) -> Ids:
         return self.encode(self.prompt_text(conversation))
 
     def after_one_prompt(self, completions: list[list[Message]]) -> list[list[Message]]:
         """Completions that are compared: if one needs the template's thinking prompt, all follow it."""
-        reasoning = self._text.reasoning
+        reasoning = self.text.reasoning
         if reasoning.is_off and any(reasoning.is_in(reasoning.placed(turn)) for turns in completions for turn in turns):
             return [[{**turn, "thinks": True} for turn in turns] for turns in completions]
         return completions
 
     def closed_sequence(self, prompt: Conversation, replies: list[Message]) -> TokenSequence:
         """The whole conversation as the template closes it, trained after the prompt."""
-        whole = self.encode(self._text.closed(self._text.prepared(prompt.followed_by(replies)), prompt.tools))
+        whole = self.encode(self.text.closed(self.text.prepared(prompt.followed_by(replies)), prompt.tools))
         start = shared_length(self.prompt_ids(prompt), whole)
         return TokenSequence.from_parts(whole[:start], whole[start:])
 
@@ -182,7 +182,7 @@ class Template:
         trained = [i for i, m in turns if i >= max(first, 1) and m["role"] == "assistant" and m.get("weight") != 0]
         if not trained:
             return []
-        messages, tools = self._text.prepared(conversation)[: trained[-1] + 1], conversation.tools
+        messages, tools = self.text.prepared(conversation)[: trained[-1] + 1], conversation.tools
         quick = self._one_pass.read(messages, tools, trained, max_length)
         return quick or self._turn_by_turn.read(messages, tools, trained, max_length)
 

@@ -45,8 +45,15 @@ class TurnMarkers:
         earlier, _, later = history.partition(probes.ANSWER)
         between = later.partition(probes.QUESTION)[0]
         self._reply = self._reply_ending(between, after_question)
-        self._call = self._call_ending(renderer)
+        self.before_stop = self.closing.partition(self._reply.stop)[0] if self._reply.is_written else ""
+        called, answered = (
+            renderer.probe([probes.USER, probes.CALL, *result], probes.TOOLS).partition(probes.ARGUMENT)[2]
+            for result in ([], [probes.TOOL])
+        )
+        self._call = self._call_ending(called, answered)
         self.stops = stops | {self._reply.stop, self._call.stop} - {""}
+        if "ipython" in answered:  # Llama's models end a call with this token, which their templates seldom write
+            self.stops |= controls & {"<|eom_id|>"}
 
         # What shows that a text is rendered already: how conversations start, and how each reply does.
         starts = (self.prompt, renderer.probe([probes.SYSTEM, probes.USER]), between.removeprefix(self.closing))
@@ -108,11 +115,8 @@ class TurnMarkers:
         # Phi ends a turn with <|end|>, and only the whole conversation with EOS.
         return Ending([token for token in controls if token in between or token == controls[0]][-1], True)
 
-    def _call_ending(self, renderer: Renderer) -> Ending:
-        closing, followed = (
-            renderer.probe([probes.USER, probes.CALL, *result], probes.TOOLS).partition(probes.ARGUMENT)[2]
-            for result in ([], [probes.TOOL])
-        )
+    def _call_ending(self, closing: str, followed: str) -> Ending:
+        """Of the text after a call's argument, without a result and with one."""
         if not self._reply.is_written:
             return self._reply if self.closing.strip() else self._next_turn(followed.removeprefix(closing))
         controls = self._controls_in(closing)
