@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 
+from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
 from burnish.model.recurrent.mixer import mixing_by
 from burnish.model.recurrent.recurrence import Recurrence
@@ -124,3 +126,104 @@ def test_states_are_forked_stepped_and_continued(family, name, tier):
     spans = np.s_[1, 14:29], np.s_[0, :3], np.s_[2, 5:6]
     check(pool.prefill(chains(15, 3, 1), [1, None, 0], {14: 0, 18: 1}), *spans)
     check(pool.step(torch.tensor([0, 1, 3])), np.s_[1, 29:], np.s_[2, 6:7], np.s_[0, 14:15])
+
+
+@pytest.mark.parametrize(("name", "tier"), [("qwen3_5", None), ("qwen3_5", "general"), ("nemotron_h", None)])
+def test_gradient_checkpointing_finds_each_pass_its_own_tree(family, name, tier):
+    model = load(family(name), tier, recompute=True)
+    results = model.run(tiny.branching_sequences(scale=2), Outputs())
+    model.run(tiny.branching_sequences(seed=1), Outputs())
+    actual = loss_and_gradients(model.network, [result.logprobs for result in results])
+    assert_close(actual, own_results(family(name)), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_lora_on_the_mixers_trains_as_on_the_plain_path(family, name):
+    model, sequences = load(family(name), **{"lora.rank": 2}), tiny.branching_sequences()
+    for weight in model.trainable().values():
+        weight.data.normal_(std=0.1)
+    actual = on_the_tree(model, sequences)
+    assert any("in_proj" in name and gradient.any() for name, gradient in actual[1].items())
+    model.network.config._attn_implementation = "eager"
+    assert_close(actual, one_by_one(model.network, sequences), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "nemotron_h"])
+def test_a_score_head_reads_the_same_states(family, name):
+    def scores(**keys):
+        torch.manual_seed(0)
+        model = load(family(name), method="reward", **keys)
+        results = model.run(tiny.branching_sequences(), Outputs(logprobs=False, scores=True))
+        return bool(model.recurrence), loss_and_gradients(model.network, [result.scores for result in results])
+
+    (fast, actual), (_, expected) = scores(), scores(forward="plain")
+    assert fast
+    assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granitemoehybrid"])
+def test_bf16_passes_the_state_too(family, name):
+    model = load(family(name), dtype=torch.bfloat16)
+    assert {kind.tier for kind in model.recurrence.kinds.values()} == {"segments"}
+    values, _ = on_the_tree(model, tiny.branching_sequences(scale=2))
+    assert (values - own_results(family(name))[0]).abs().mean() < 0.05
+
+
+def test_the_general_tier_keeps_no_more_activations_for_more_branches(family):
+    model, prompt = load(family("lfm2"), "general"), list(range(3, 103))
+
+    def kept_bytes(branches):
+        sequences, storages = [TokenSequence.from_parts(prompt, [3 + n, 5]) for n in range(branches)], {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            results = model.run(sequences, Outputs())
+        return sum(storages.values()), results
+
+    assert kept_bytes(16)[0] < 1.2 * kept_bytes(1)[0]
+
+
+def unknown_mixer(monkeypatch, mix):
+    """Gives LFM2 a mixer that no tier knows: its convolution, and then `mix` with a state in Transformers' cache."""
+    own = Lfm2ShortConv.forward
+
+    def forward(self, hidden_states, cache=None, **_):
+        state = None if cache is None else cache.get_recurrent_state(self.layer_idx)
+        output, state = mix(own(self, hidden_states, cache), 0 if state is None else state)
+        if cache is not None:
+            cache.update_recurrent_state(state, self.layer_idx)
+        return output
+
+    monkeypatch.setattr(Lfm2ShortConv, "forward", forward)
+
+
+def running_sum(values, before):
+    sums = before + values.cumsum(1)
+    return sums.tanh(), sums[:, -1:]
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_mixer_that_nobody_has_seen_takes_the_general_tier(family, monkeypatch, resumes):
+    unknown_mixer(monkeypatch, lambda values, before: running_sum(values, before * (resumes or values.shape[1] == 1)))
+    model, sequences = tiny.load(family("lfm2")), tiny.branching_sequences()
+    assert [(kind.tier, kind.resumes) for kind in model.recurrence.kinds.values()] == [("general", resumes)]
+    expected = one_by_one(stock_network(family("lfm2")), sequences)
+    assert_close(on_the_tree(model, sequences), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda values, before: running_sum(values + 1e-2 * values.mean(1, keepdim=True), before),  # sees the future
+        lambda values, before: running_sum(values, 0),  # ignores its state
+    ],
+)
+def test_a_mixer_that_differs_takes_the_eager_fallback_and_says_so(family, monkeypatch, caplog, mix):
+    unknown_mixer(monkeypatch, mix)
+    with caplog.at_level("INFO", "burnish"):
+        model = tiny.load(family("lfm2"))
+    assert (model.backend, model.recurrence) == (None, None)
+    assert "eager fallback, which is slower, because its conv layers differ" in caplog.text

@@ -1,5 +1,6 @@
 """Elementwise ops: norms and gates take no matrix product to get back, and are about 40% of a Llama's activations."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -61,6 +62,8 @@ def _kernel_for(module: Any, kernels: Sequence[Callable[..., Tensor]], arguments
     """The first that computes what the norm does, if any."""
     weight, epsilon = getattr(module, "weight", None), epsilon_of(module)
     if epsilon is None or not isinstance(weight, nn.Parameter) or (weight.dim(), weight.dtype) != (1, torch.float32):
+        return None
+    if len(inspect.signature(module.forward).parameters) != arguments:
         return None
     # The second row is small enough for epsilon to show.
     row = torch.linspace(-1, 2, len(weight))

@@ -32,15 +32,15 @@ _REPLACED = {
 
 
 @cache
-def replaceable(mixer_class: Any) -> tuple[Any, list[str]]:
+def replaceable(forward: Any) -> tuple[Any, list[str]]:
     """A class's forward without its decorators, and the functions in it that we know."""
-    forward = inspect.unwrap(mixer_class.forward)
+    forward = inspect.unwrap(forward)
     return forward, [name for name in forward.__code__.co_names if name in _REPLACED and name in forward.__globals__]
 
 
 def run_with(operations: Any, mixer: Mixer, call: Call) -> Any:
     """Runs a copy of the forward that has other globals. Transformers' module, which others may use, is untouched."""
-    own, names = replaceable(type(mixer.module))
+    own, names = replaceable(type(mixer.module).forward)
     changes = {name: partial(getattr(operations, _REPLACED[name]), own.__globals__[name]) for name in names}
     forward = FunctionType(own.__code__, own.__globals__ | changes, own.__name__, own.__defaults__, own.__closure__)
     forward.__kwdefaults__ = own.__kwdefaults__
@@ -100,7 +100,7 @@ class TreeOperations:
     def mamba2(
         self, _: Any, module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **options: Any
     ) -> Tensor:
-        chunk_scan = replaceable(type(module))[0].__globals__["mamba2_chunk_scan"]
+        chunk_scan = replaceable(type(module).forward)[0].__globals__["mamba2_chunk_scan"]
 
         def scan(state: Tensor, inputs: Tensor, steps: Tensor, b: Tensor, c: Tensor) -> Any:
             rates, chunk_size = -module.A_log.float().exp(), min(module.chunk_size, 64 if steps.is_cpu else 256)

@@ -96,7 +96,7 @@ def _states(cache: Cache) -> Iterator[tuple[tuple[int, str, int], Tensor]]:
 
 
 def _fastest(name: str, mixer: Mixer, call: Call, hardware: Hardware) -> MixerKind:
-    replaced = replaceable(type(mixer.module))[1]
+    replaced = replaceable(type(mixer.module).forward)[1]
     scans = [function for function in replaced if "conv" not in function]
     tiers: list[Tier] = []
     if replaced and len(scans) >= sum(field == RECURRENT for field, _ in mixer.kind.blank):
