@@ -20,7 +20,7 @@ from burnish.sampling.builtin import TreeSampler
 from burnish.training.job import Job
 
 from support import tiny
-from support.jobs import backward, batch_of, column, loaded, script, sequences_of
+from support.jobs import backward, batch_of, column, loaded, script
 
 
 @pytest.mark.parametrize("micro_tokens", [1, 40, 10**4])
@@ -248,23 +248,9 @@ def test_the_update_is_clipped_adamw_with_decay_on_matrices_only(grpo, llama):
         assert_close(tiny.weights(outcome.model)[name], expected, atol=1e-6, rtol=1e-5)
 
 
-def test_the_balancing_loss_is_the_switch_transformers_for_each_sequence(tmp_path, grpo):
+def test_a_flat_group_still_trains_the_balancing_loss(tmp_path, grpo):
     model = tiny.make_model(tmp_path / "experts", "experts", output_router_logits=True, router_aux_loss_coef=0.5)
-    keys = grpo | {"model": model, "reward": lambda prompts: [1.0] * len(prompts), "steps": 1}
-    job, network, losses = loaded(keys), transformers.AutoModelForCausalLM.from_pretrained(model), []
-    batch = batch_of(job)
-    for sequence in sequences_of(batch):
-        routing = torch.cat(network(torch.tensor(sequence.ids).long()[None]).router_logits).softmax(-1)
-        chosen = routing > routing.min(-1, keepdim=True).values  # two experts of three
-        losses.append(3 * (chosen.float().mean(0) * routing.mean(0)).sum())
-    expected = 0.5 * torch.stack(losses).mean()
-    expected.backward()
-    gradients = tiny.gradients(network)
-    assert backward(job, batch=batch)["balance_loss"] == approx(expected.item(), abs=1e-5)
-    ours = tiny.gradients(job.policy.model.network)
-    assert_close(ours, {name: gradients.get(name, 0 * own) for name, own in ours.items()}, atol=1e-6, rtol=1e-4)
-
-    [line] = burnish.train(keys).metrics
+    [line] = burnish.train(grpo, model=model, reward=lambda prompts: [1.0] * len(prompts), steps=1).metrics
     assert line["loss"] == line["balance_loss"] > 0.4
     assert line["grad_norm"] > 0
 

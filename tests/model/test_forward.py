@@ -104,15 +104,10 @@ def test_recomputation_keeps_fewer_activations(llama):
     assert saved_bytes(tiny.load(llama, recompute=True), sequences) < saved_bytes(tiny.load(llama), sequences) / 4
 
 
-DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, "max_position_embeddings": 64}
-
-
 @pytest.mark.parametrize(
     ("architecture", "changes", "reason"),
     [
         ("alibi", {}, "attention code of its own"),
-        ("llama", DYNAMIC, "rotary scaling"),
-        ("experts", {"output_router_logits": True}, "expert-balancing"),
         ("llama", {"sliding_window": 100}, "sliding window"),
         ("llama", {"final_logit_softcapping": 2.0}, "differ from its own"),  # which Llama's code does not apply
     ],
@@ -126,10 +121,6 @@ def test_a_model_that_differs_takes_the_plain_path_and_says_so(tmp_path, capsys,
     sequences = tiny.branching_sequences()
     expected = results_and_gradients(tiny.load(path, forward="plain"), sequences)
     assert_close(results_and_gradients(model, sequences), expected)
-
-
-def test_length_dependent_rotary_scaling_is_fast_below_its_threshold(tmp_path):
-    assert tiny.load(tiny.make_model(tmp_path / "model", **DYNAMIC), longest=64).backend in FASTEST
 
 
 MEASURE = """

@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from support.tiny import BOS, EOS, PAD, VOCABULARY, make_tokenizer
 
@@ -113,3 +115,14 @@ def make_family(folder, name, *, seed=0, tokenizer=None, **changes):
 def stock_network(path):
     """As Transformers alone loads it, with its plainest attention."""
     return transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
+
+
+def padded(sequences, *, labels=False):
+    """One batch for a stock forward."""
+
+    def rows(values, fill):
+        return pad_sequence([torch.tensor(row).long() for row in values], batch_first=True, padding_value=fill)
+
+    batch = {"input_ids": rows((s.ids for s in sequences), PAD), "use_cache": False}
+    batch["attention_mask"] = rows((np.ones_like(s.ids) for s in sequences), 0)
+    return batch | ({"labels": rows((np.where(s.trained, s.ids, -100) for s in sequences), -100)} if labels else {})

@@ -24,6 +24,7 @@ def policy_spec(config: Config) -> ModelSpec:
         pretrains=config.method == "pretrain",
         max_length=config.max_length,
         eos_ids=tuple(config.rollout.eos_ids),
+        balancing_weight=config.router_aux_loss_coef,
         eager=config.runtime.eager,
         trust_remote_code=config.trust_remote_code,
     )

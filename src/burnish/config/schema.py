@@ -125,6 +125,8 @@ class Config(Section):
     """The weight of the completions' cross-entropy. Above 0 trains a ScoreLM, which keeps its language head."""
     lora: Lora | None = None
     """Trains an adapter in place of the weights. `lora={}` turns it on."""
+    router_aux_loss_coef: NonNegativeFloat | None = None
+    """The weight of the experts' balancing loss. Unset: the model's, if its config has `output_router_logits`."""
     quantize: Literal["nf4"] | None = None
     """Holds frozen linear layers in 4 bits: the base under `lora` (QLoRA), references, teachers and reward models."""
     freeze: Texts = []

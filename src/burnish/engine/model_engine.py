@@ -99,7 +99,8 @@ class ModelEngine:
 
 
 def summed(first: Metrics, *others: Metrics) -> Metrics:
-    """Of several calls of `forward_backward` in one step. The count of tokens is the first's."""
+    """Of several calls of `forward_backward` in one step. The counts of tokens are the first's."""
     merged = {name: value for metrics in (first, *others) for name, value in metrics.items()}
     loss = sum(metrics["loss"] for metrics in (first, *others))
-    return merged | {"loss": loss, "computed_tokens": first["computed_tokens"]}
+    loads = {name: value for name, value in first.items() if name.startswith("expert_load")}
+    return merged | loads | {"loss": loss, "computed_tokens": first["computed_tokens"]}

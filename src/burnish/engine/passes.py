@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from burnish.data.groups import Group, TokenSequence
+from burnish.engine.balancing import RoutedPass
 from burnish.errors import InputError, suggest
 from burnish.model.forward import MicroBatch, Model, outputs_of
+from burnish.model.routing import Tally
 from burnish.objectives.names import LOOP_METRICS
-from burnish.objectives.terms import Objective, Outputs, Term, TokenResults, count_units, set_aside, with_terms
+from burnish.objectives.terms import Objective, Outputs, Term, TokenResults, count_units, set_aside
 from burnish.objectives.transfer import moved
 from burnish.parallel.model import mesh_of
 
@@ -39,6 +41,7 @@ class MetricAccumulator:
     computed_counts: Counter[str] = field(default_factory=Counter)  # without skipped sequences, for metrics
     computed_tokens: int = 0
     terms: dict[str, Term] = field(default_factory=dict)
+    routed: Tally = field(default_factory=Tally)
 
     def add(self, terms: dict[str, Term]) -> Tensor:
         """Returns these terms' share of the step's loss."""
@@ -65,7 +68,8 @@ class MetricAccumulator:
     def metrics(self) -> Metrics:
         means = {name: float(self._mean(term)) for name, term in self.terms.items()}
         weighted = (term.weight * means[name] for name, term in self.terms.items() if term.weight)
-        return means | {"loss": sum(weighted, 0.0)}
+        routed = self.routed.metrics()
+        return means | routed | {"loss": sum(weighted, routed.get("balance_loss", 0.0))}
 
 
 def run_pass(
@@ -77,7 +81,9 @@ def run_pass(
     scale: float = 1.0,
 ) -> MetricAccumulator:
     """Accumulates gradients, unless they are turned off. An evaluation may go on with earlier `totals`."""
-    totals, outputs, counts = totals or MetricAccumulator(), loss.outputs, count_units(groups, ranked=loss.coupled)
+    totals, counts = totals or MetricAccumulator(), count_units(groups, ranked=loss.coupled)
+    routed = RoutedPass(model, groups, loss.outputs, loss.skipped, micro_tokens, totals.routed)
+    loss, outputs = replace(loss, outputs=routed.outputs), routed.outputs
     groups = [kept for group in groups if (kept := [sequence for sequence in group if sequence not in loss.skipped])]
     totals.counts.update(counts)  # which keeps a count of 0, as of pairs where all are tied
     totals.computed_counts += count_units(groups, ranked=loss.coupled) if loss.skipped else counts
@@ -96,8 +102,10 @@ def run_pass(
     whole = [MicroBatch([sequence for unit in part for sequence in unit], partial(finish, part)) for part in parts]
     with model.adapter_dropout(torch.is_grad_enabled()), model.on_device():
         pieces = _in_pieces(model, list(compress(units, large)), loss, micro_tokens, totals, scale)
-        totals.computed_tokens += sum(model.cost(micro_batch.sequences, outputs) for micro_batch in whole + pieces)
-        model.execute(whole + pieces if torch.is_grad_enabled() else whole, outputs)
+        micro_batches = whole + pieces + routed.skipped
+        totals.computed_tokens += sum(model.cost(micro_batch.sequences, outputs) for micro_batch in micro_batches)
+        with routed.watching(micro_batches, scale) as watched:
+            model.execute(micro_batches if torch.is_grad_enabled() else whole, watched)
     mesh = mesh_of(model)
     on_host = {name: term._replace(total=term.total.cpu()) for name, term in on_this_rank.terms.items()}
     for terms in mesh.world.gather({} if mesh.tensor.rank else on_host):
@@ -117,10 +125,8 @@ def _terms(loss: Loss, results: list[TokenResults]) -> dict[str, Term]:
         raise InputError("objective: return a dict of burnish.objectives.terms.Term, each with a scalar tensor.")
     # A weighted term may be called loss, since it is part of that figure.
     plain_loss = "loss" in terms and not terms["loss"].weight
-    terms = set_aside(terms, lambda name: name in LOOP_METRICS or (name == "loss" and plain_loss))
-    if balances := [result.balance for result in results if result.balance is not None]:
-        return with_terms(terms, {"balance_loss": Term(torch.stack(balances).sum(), "sequence", 1.0)})
-    return terms
+    taken = LOOP_METRICS | {"balance_loss"} | ({"loss"} if plain_loss else set())
+    return set_aside(terms, lambda name: name in taken or name.startswith("expert_load"))
 
 
 def _is_scalar_term(term: object) -> bool:
@@ -145,7 +151,8 @@ def _in_pieces(
 
     def finish(results: list[TokenResults]) -> Tensor | None:
         pairs = zip(outputs_of(results), (leaf.grad for r in results for leaf in leaves[r.sequence]), strict=True)
-        products = [(output * grad).sum() for output, grad in pairs if grad is not None]
+        # Without a gradient the share is zero, but the balancing loss still needs the backward pass.
+        products = [output[:0].sum() if grad is None else (output * grad).sum() for output, grad in pairs]
         return torch.stack(products).sum() if products else None
 
     return [MicroBatch(piece, finish) for piece in pieces]

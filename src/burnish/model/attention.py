@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "burnish"
@@ -77,14 +78,24 @@ def _scoring(module: Any, query: Tensor, key: Tensor, value: Tensor, options: di
     )
 
 
+def _retempered(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 scales some layers' queries by their index in the row, where it means their position."""
+    indices = torch.arange(len(positions), device=positions.device)
+    steps = (torch.stack([positions, indices]) + 1) // module.floor_scale
+    meant, applied = steps.float().log1p() * module.attn_scale + 1
+    return query * (meant / applied)[:, None]
+
+
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     if "burnish_attention" not in options:
         raise Unsupported("its layers do not pass keyword arguments on")
     if attention_mask is not None or options.get("position_bias") is not None:
         raise Unsupported("its attention has a mask or a bias of its own")
     scoring = _scoring(module, query, key, value, options)
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _retempered(module, query, options["burnish_positions"])
     # Under autocast, rotary embeddings return float32 queries and keys.
     output = options["burnish_attention"](*(part.squeeze(0).to(value.dtype) for part in (query, key, value)), scoring)
     return output.transpose(0, 1)[None].contiguous(), None

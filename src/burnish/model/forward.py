@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from burnish.model.info import ModelInfo
 from burnish.model.output_layer import OutputLayer
 from burnish.model.recurrent.mixer import Mixing, mixing_by
 from burnish.model.recurrent.recurrence import Recurrence
+from burnish.model.rotary import Rotary, forget_lengths, rotated_by_tags
+from burnish.model.routing import balancing_weight
 from burnish.model.token_rows import WrappedLinear
 from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import sent
@@ -50,6 +53,7 @@ class Model:
     rests_on_host: bool = False  # a frozen model that visits the device only to run
     has_dropout: bool = False
     recurrence: Recurrence | None = None  # the recurrent and convolutional layers of a model on the tree
+    longest: int | None = None  # the most tokens that a sequence has, if fewer than the model takes
 
     @property
     def has_all_layers(self) -> bool:
@@ -63,8 +67,12 @@ class Model:
 
     @property
     def has_balancing_loss(self) -> bool:
-        config = self.info.text_config
-        return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
+        return bool(balancing_weight(self.network, self.info))
+
+    @property
+    def rotary(self) -> Rotary | None:
+        """If the rotary frequencies depend on a sequence's length. `hidden_states` then takes ids with its tags."""
+        return Rotary.of(self.info.text_config, self.longest or self.info.max_length)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -88,10 +96,12 @@ class Model:
         With `read`, only the states at these distinct indices have a meaning.
         """
         assert mixing or not self.recurrence
-        inputs = {"input_ids": ids[None], "position_ids": positions[None], "burnish_attention": attention}
+        inputs = {"position_ids": positions[None], "burnish_attention": attention, "burnish_positions": positions}
         inputs |= {} if read is None else {"burnish_read": read}
-        with self.hardware.autocast(), mixing_by(mixing):
-            return self.network.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state.squeeze(0)
+        rotated = rotated_by_tags(self.network, ids) if self.rotary else nullcontext(ids)
+        with self.hardware.autocast(), mixing_by(mixing), rotated as plain_ids:
+            output = self.network.base_model(input_ids=plain_ids[None], **inputs, use_cache=False, return_dict=True)
+        return output.last_hidden_state.squeeze(0)
 
     @contextmanager
     def adapter_dropout(self, on: bool) -> Iterator[None]:
@@ -118,9 +128,19 @@ class Model:
     def backbone_mode(self, outputs: Outputs) -> AbstractContextManager[Any]:
         return torch.no_grad() if outputs.head_only else nullcontext()
 
+    def inputs_of(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Ids]:
+        """One for each branch. Branches are whole, so that their joined paths line up with the sequence's ids."""
+        rotary, inputs = self.rotary, list[Any]()
+        for sequence in sequences:
+            is_whole = outputs.scores or outputs.every_token or sequence.branch_starts
+            for branch in sequence.branches:
+                ids = branch.ids if is_whole else branch.context
+                inputs.append(ids.astype(np.int64) + rotary.tag(len(branch.ids)) if rotary else ids)
+        return inputs
+
     def tree_of(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> Tree:
         """With one path for each sequence, which goes through its branches in turn."""
-        tree = Tree.build(inputs_of(sequences, outputs))
+        tree = Tree.build(self.inputs_of(sequences, outputs))
         paths = iter(tree.paths)
         return replace(tree, paths=[np.concatenate([*islice(paths, 1 + len(s.branch_starts))]) for s in sequences])
 
@@ -131,7 +151,8 @@ class Model:
         attention = self.backend(tree, self.hardware.device)
         ids, positions, read = map(self.tensor, (tree.ids, tree.positions, tokens_read(tree, sequences, outputs)))
         with self.backbone_mode(outputs):
-            hidden = self.hidden_states(ids, positions, attention, read, self.mixing_over(tree))
+            forward = partial(self.hidden_states, ids, positions, attention, read, self.mixing_over(tree))
+            hidden = outputs.routing.watch(forward, sequences, tree) if outputs.routing else forward()
         return self.read(hidden, tree, sequences, outputs)
 
     def read(
@@ -184,43 +205,47 @@ class Model:
         return (self.value_head or self.network.score)(hidden.float())
 
     def _run_eager(self, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
-        if sequence.branch_starts:
-            parts = [self._run_eager(branch, outputs).named() for branch in sequence.branches]
-            found = {name: [part[name] for part in parts] for name in parts[0]}
-            joined = {name: torch.cat(v) if v[0].dim() else torch.stack(v).mean() for name, v in found.items()}
-            return TokenResults(sequence, **joined)
-        inputs = {"input_ids": self.tensor(sequence.ids)[None], "use_cache": False, "return_dict": True}
-        results = TokenResults(sequence, *[torch.empty(0, device=self.hardware.device)] * 3)
-        parents = self.tensor(np.flatnonzero(sequence.trained) - 1)
-        if outputs.scores or outputs.values or outputs.states:
-            with self.hardware.autocast(), self.backbone_mode(outputs):
-                hidden = self.network.base_model(**inputs).last_hidden_state[0]
+        parts = [self._run_branch(branch, sequence, outputs).named() for branch in sequence.branches]
+        return TokenResults(sequence, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+    def _run_branch(self, branch: TokenSequence, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
+        def run(module: Any, name: str, *, watched: bool) -> Tensor:
+            def forward() -> Tensor:
+                return getattr(module(input_ids=ids[None], use_cache=False, return_dict=True), name)[0]
+
+            if self.rotary:
+                forget_lengths(self.network, ids.device)
+            with self.hardware.autocast():
+                routing = outputs.routing if watched else None
+                return routing.watch(forward, [sequence], Tree.build([branch.ids])) if routing else forward()
+
+        ids, parents = self.tensor(branch.ids), self.tensor(np.flatnonzero(branch.trained) - 1)
+        results = TokenResults(branch, *[torch.empty(0, device=self.hardware.device)] * 3)
+        if outputs.scores or outputs.values or outputs.states or not outputs.predicts:
+            with self.backbone_mode(outputs):
+                hidden = run(self.network.base_model, "last_hidden_state", watched=not outputs.predicts)
             results.scores = self._score(hidden[outputs.scored]) if outputs.scores else results.scores
             results.values = self._values(hidden[parents]) if outputs.values else None
             results.states = hidden[parents].to(self.hardware.dtype) if outputs.states else None
         if outputs.predicts:
-            with self.hardware.autocast():
-                output = self.network(**inputs)
-            logits = output.logits[0, parents]
+            logits = run(self.network, "logits", watched=True)[parents]
             logprobs = (logits.float() / outputs.temperature).log_softmax(-1)
-            results.logprobs = logprobs.gather(1, self.tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
+            results.logprobs = logprobs.gather(1, self.tensor(branch.ids[branch.trained])[:, None])[:, 0]
             if outputs.teacher:
-                results.divergence = outputs.teacher.plain_divergence(logits, sequence, outputs.temperature)
+                results.divergence = outputs.teacher.plain_divergence(logits, branch, outputs.temperature)
             if outputs.entropy:
                 results.entropy = -(logprobs.exp() * logprobs).sum(-1)
-            if self.has_balancing_loss:
-                results.balance = output.aux_loss * self.info.text_config.router_aux_loss_coef
         return results
 
     def cost(self, sequences: Sequence[TokenSequence], outputs: Outputs) -> int:
         """How many tokens `run` computes."""
-        return tree_size(inputs_of(sequences, outputs)) if self.backend else sum(len(s.ids) for s in sequences)
+        return tree_size(self.inputs_of(sequences, outputs)) if self.backend else sum(len(s.ids) for s in sequences)
 
     def split(self, units: Sequence[Sequence[TokenSequence]], budget: int, outputs: Outputs) -> list[list[int]]:
         """Indices of units, as micro-batches of at most `budget` tokens. A larger unit is alone."""
         if self.backend is None:
             return [[index] for index in range(len(units))]
-        return pack([inputs_of(unit, outputs) for unit in units], budget)
+        return pack([self.inputs_of(unit, outputs) for unit in units], budget)
 
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         """Runs each micro-batch, and accumulates its loss's gradient unless gradients are off."""
@@ -273,18 +298,9 @@ class Model:
         return [results[sequence] for group in groups for sequence in group]
 
 
-def inputs_of(sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Ids]:
-    """One for each branch. Branches are whole, so that their joined paths line up with the sequence's ids."""
-    return [
-        branch.ids if outputs.scores or sequence.branch_starts else branch.context
-        for sequence in sequences
-        for branch in sequence.branches
-    ]
-
-
 def tokens_read(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> Indices:
     """Those whose final states the heads use."""
-    return np.unique(np.concatenate(_parents(tree, sequences, outputs) + _scored(tree, outputs)))
+    return np.unique(np.concatenate([tree.ends[:0], *_parents(tree, sequences, outputs), *_scored(tree, outputs)]))
 
 
 def _parents(tree: Tree, sequences: Sequence[TokenSequence], outputs: Outputs) -> list[Indices]:

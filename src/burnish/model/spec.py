@@ -26,6 +26,7 @@ class ModelSpec:
     pretrains: bool = False  # a folder without weights starts from random ones, and sequences are short by default
     max_length: int | None = None
     eos_ids: tuple[int, ...] = ()  # beside the model's own
+    balancing_weight: float | None = None  # of a mixture of experts' balancing loss, if not the model's own
     eager: bool = False  # runs the model's own forward, one sequence at a time
     trust_remote_code: bool = False
 

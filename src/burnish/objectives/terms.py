@@ -24,6 +24,8 @@ class Outputs:
     states: bool = False
     # A `TeacherStates`, for the divergence from it. The log-probs then come free, if they need no gradient.
     teacher: Any = None
+    every_token: bool = False  # also those that predict nothing are computed
+    routing: Any = None  # a `Routing`, which watches a mixture of experts' routers
 
     @property
     def predicts(self) -> bool:
@@ -44,7 +46,6 @@ class TokenResults:
     logprobs: Tensor  # of each trained token
     entropy: Tensor  # at each trained token
     scores: Tensor  # the score head's output at every token, unless only the last is wanted
-    balance: Tensor | None = None  # a mixture of experts' own balancing loss, weighted
     values: Tensor | None = None  # [trained tokens, critics]: each critic's value of the state before the token
     states: Tensor | None = None  # [trained tokens, width]: the final hidden state before the token
     divergence: Tensor | None = None  # from the teacher's distribution, at each trained token

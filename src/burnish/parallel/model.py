@@ -13,7 +13,7 @@ from torch import Tensor
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
-from burnish.model.forward import MicroBatch, Model, inputs_of, outputs_of, tokens_read
+from burnish.model.forward import MicroBatch, Model, outputs_of, tokens_read
 from burnish.model.output_layer import OutputLayer
 from burnish.model.recurrent.mixer import Mixing
 from burnish.model.token_rows import unwrapped
@@ -51,7 +51,7 @@ class MeshModel(Model):
         if self.backend is None:
             return super().split(units, budget, outputs)
         shares = self.mesh.data.size * self.mesh.pipeline.size
-        return pack_evenly([inputs_of(unit, outputs) for unit in units], budget, shares)
+        return pack_evenly([self.inputs_of(unit, outputs) for unit in units], budget, shares)
 
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         share, mesh = self._own_share(micro_batches, outputs), self.mesh
@@ -94,7 +94,8 @@ class MeshModel(Model):
             inputs = self.tensor(tree.ids), self.tensor(tree.positions), self.backend(tree, self.hardware.device)
             with self.backbone_mode(outputs), self.dropout_of(micro_batch, self.mesh.pipeline.rank):
                 read = self.tensor(tokens_read(tree, micro_batch.sequences, outputs))
-                hidden = self._own_layers(*inputs, read, self.mixing_over(tree), incoming)
+                forward = partial(self._own_layers, *inputs, read, self.mixing_over(tree), incoming)
+                hidden = outputs.routing.watch(forward, micro_batch.sequences, tree) if outputs.routing else forward()
             if not self.mesh.is_last_stage:
                 return hidden
             results = self.read(hidden, tree, micro_batch.sequences, outputs)

@@ -25,7 +25,7 @@ from burnish.model.token_rows import is_linear
 from burnish.objectives.terms import Outputs
 from burnish.observe.terminal import logger
 
-_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}
+_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe", *RECURRENT_LAYERS}
 
 
 @unfused()
@@ -35,7 +35,7 @@ def find_backend(model: Model, longest: int) -> str | None:
         recurrence = find_recurrence(model.network, model.hardware, model.info.vocabulary)
     except Unsupported as error:
         return str(error)
-    sequences = _sequences(model.info.vocabulary, longest)
+    model.longest, sequences = longest, _sequences(model.info.vocabulary, longest)
     with torch.no_grad():
         expected = _outputs(model, sequences)
     model.recurrence = recurrence
@@ -75,25 +75,9 @@ def reason_in_config(model: Model, longest: int) -> str | None:
         return "its output layer is not a plain linear one"
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
-        return "its attention is chunked or sparse"
-    if model.has_balancing_loss:
-        return "it has an expert-balancing loss"
-    if any(longest > limit for limit in _rotary_limits(config)):
-        return "its rotary scaling depends on the length, and sequences may reach that far"
+    if getattr(config, "index_topk", None):
+        return "its attention is sparse"
     return None
-
-
-def _rotary_limits(config: Any) -> list[int]:
-    """The lengths beyond which the rotary frequencies change."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    limits = []
-    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
-        if rope.get("rope_type") == "longrope":
-            limits.append(rope["original_max_position_embeddings"])
-        elif "dynamic" in rope.get("rope_type", ""):
-            limits.append(config.max_position_embeddings)
-    return limits
 
 
 def _sequences(vocabulary: int, longest: int) -> list[TokenSequence]:
@@ -111,15 +95,17 @@ def _outputs(model: Model, sequences: list[TokenSequence]) -> Tensor:
 
 
 def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence], expected: Tensor) -> str | None:
-    calls: list[tuple[Tensor, Tensor, Tensor, Scoring]] = []
+    calls: list[Scoring] = []
+    shapes: set[tuple[int, int, bool]] = set()
 
     def watched(tree: Tree, device: torch.device) -> Attention:
         attention = backend(tree, device)
 
         def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            if not calls:
+            if (shape := (query.shape[-1], value.shape[-1], scoring.sinks is None)) not in shapes:
+                shapes.add(shape)
                 _try_backward(attention, (query, key, value), scoring)
-            calls.append((query, key, value, scoring))
+            calls.append(scoring)
             return attention(query, key, value, scoring)
 
         return call
@@ -133,7 +119,7 @@ def _disagreement(model: Model, backend: Backend, sequences: list[TokenSequence]
     config = model.info.text_config
     if len(calls) < attention_layers(config):
         return "some of its layers are not attention"
-    if _declares_window(config) and not any(scoring.window for *_, scoring in calls):
+    if _declares_window(config) and not any(scoring.window for scoring in calls):
         return "it applies its sliding window through a mask"
     exact = model.hardware.dtype == torch.float32
     gap = float((actual - expected).abs().max() if exact else (actual - expected).abs().mean())
@@ -144,7 +130,8 @@ def _try_backward(attention: Attention, tensors: tuple[Tensor, ...], scoring: Sc
     """A kernel may compile forwards and not backwards. Better to learn that now than in the first step."""
     with torch.enable_grad():
         query, key, value = (tensor.detach().requires_grad_() for tensor in tensors)
-        attention(query, key, value, scoring).square().sum().backward()
+        sinks = None if scoring.sinks is None else scoring.sinks.detach().requires_grad_()
+        attention(query, key, value, replace(scoring, sinks=sinks)).square().sum().backward()
 
 
 def _declares_window(config: Any) -> bool:

@@ -1,0 +1,108 @@
+"""Mixtures of experts: the balancing loss against Transformers' own on one padded batch, and the loads."""
+
+import pytest
+import torch
+from pytest import approx
+from torch.testing import assert_close
+
+from burnish.engine.passes import Loss, MetricAccumulator, run_pass
+from burnish.errors import InputError
+from burnish.objectives.terms import Term
+
+from support import tiny
+from support.families import make_family, padded, stock_network
+
+WEIGHT = 0.7
+
+
+def likelihood(results):
+    return {"nll": Term(-sum(result.logprobs.sum() for result in results), "token", 1.0)}
+
+
+def nothing(results):
+    return {"nothing": Term(torch.zeros(()), "group", 1.0)}
+
+
+def own_balancing_loss(path, sequences):
+    """Its value and its gradients."""
+    network = stock_network(path)
+    loss = WEIGHT * network(**padded(sequences), output_router_logits=True).aux_loss
+    loss.backward()
+    return loss.item(), tiny.gradients(network)
+
+
+def assert_gradients(model, expected):
+    found = tiny.gradients(model.network)
+    assert max(float(gradient.abs().max()) for gradient in expected.values()) > 1e-3
+    assert expected.keys() <= found.keys()
+    assert_close(found, {name: expected.get(name, 0 * ours) for name, ours in found.items()}, atol=1e-6, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return make_family(tmp_path_factory.mktemp("m"), "mixtral", output_router_logits=True, router_aux_loss_coef=WEIGHT)
+
+
+@pytest.mark.parametrize("keys", [{}, {"recompute": True}, {"forward": "plain"}])
+@pytest.mark.parametrize(("micro_tokens", "coupled"), [(10**4, False), (25, False), (25, True)])
+def test_the_balancing_loss_is_the_models_own_over_the_step(mixtral, micro_tokens, coupled, keys):
+    sequences, model = tiny.branching_sequences(), tiny.load(mixtral, **keys)
+    assert bool(model.backend) == ("forward" not in keys)
+
+    def zero(results):  # a coupled group that is run in pieces may give them no gradient at all
+        return nothing(results) if coupled else {"nll": Term(0 * likelihood(results)["nll"].total, "token", 1.0)}
+
+    loss = Loss(zero, coupled=coupled, skipped=sequences[-2:])
+    metrics = run_pass(model, [sequences[:5], sequences[5:]], loss, micro_tokens).metrics()
+    value, gradients = own_balancing_loss(mixtral, sequences)
+    assert metrics["loss"] == metrics["balance_loss"] == approx(value, rel=1e-5)
+    assert_gradients(model, gradients)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss", "granitemoehybrid"])
+def test_the_key_adds_it_to_the_objective(tmp_path, family):
+    path, sequences = make_family(tmp_path, family), tiny.branching_sequences()
+    network = stock_network(path)
+    output = network(**padded(sequences, labels=True), output_router_logits=True)
+    expected = output.loss + (WEIGHT - network.config.router_aux_loss_coef) * output.aux_loss
+    (2 * expected).backward()
+    model = tiny.load(path, router_aux_loss_coef=WEIGHT)
+    metrics = run_pass(model, [sequences], Loss(likelihood), 40, scale=2.0).metrics()
+    assert metrics["loss"] == approx(expected.item(), rel=1e-5)
+    assert_close(tiny.gradients(model.network), tiny.gradients(network), atol=5e-5, rtol=1e-4)
+
+
+def test_an_evaluation_takes_it_over_all_of_its_batches(mixtral):
+    sequences, model, totals = tiny.branching_sequences(), tiny.load(mixtral), MetricAccumulator()
+    with torch.no_grad():
+        for batch in (sequences[:3], sequences[3:]):
+            run_pass(model, [batch], Loss(likelihood), 30, totals)
+    assert totals.metrics()["balance_loss"] == approx(own_balancing_loss(mixtral, sequences)[0], rel=1e-5)
+
+
+def test_zero_turns_it_off(mixtral):
+    model = tiny.load(mixtral, router_aux_loss_coef=0)
+    metrics = run_pass(model, [tiny.branching_sequences()], Loss(likelihood), 99).metrics()
+    assert "balance_loss" not in metrics and metrics["loss"] == metrics["nll"]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4"])
+def test_the_key_is_refused_where_there_is_no_such_loss(tmp_path, family):
+    with pytest.raises(InputError, match="has no balancing loss"):
+        run_pass(tiny.load(make_family(tmp_path, family), router_aux_loss_coef=0.1), [], Loss(likelihood), 99)
+
+
+@pytest.mark.parametrize("micro_tokens", [10**4, 25])
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])  # whose groups overrule the likeliest experts
+def test_loads_are_those_that_the_experts_were_given(tmp_path, family, micro_tokens):
+    path, sequences = make_family(tmp_path, family, num_hidden_layers=3), tiny.branching_sequences()
+    network, given = stock_network(path), {}
+    for experts in (module for name, module in network.named_modules() if name.endswith(".experts")):
+        experts.register_forward_pre_hook(lambda module, inputs: given.setdefault(module, []).append(inputs[1]))
+    for sequence in sequences:
+        network(torch.tensor(sequence.context).long()[None])
+    counts = torch.stack([torch.cat(chosen).flatten().bincount(minlength=4) for chosen in given.values()])
+    loads = 4 * counts / counts.sum(1, keepdim=True)
+    metrics = run_pass(tiny.load(path), [sequences], Loss(likelihood), micro_tokens).metrics()
+    assert [metrics[f"expert_load/{expert}"] for expert in range(4)] == approx(loads.mean(0).tolist())
+    assert metrics["expert_load_max"] == approx(loads.max().item())
