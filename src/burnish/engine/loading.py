@@ -47,7 +47,10 @@ def load_model(
             raise
         logger.info(f"Every rank holds all of {info.path}, as it cannot take the layout ({str(error).split('. ')[0]}).")
         return loading.load_model(info, hardware, longest, rests_on_host=rests_on_host)
-    return _load_part(loading.open_model(info, hardware, resume, "auto"), layout, findings, mesh)
+    opened, deferred = loading.open_model(info, hardware, resume, "auto")
+    for part in (*layers_of(opened.network), opened.network):
+        deferred.fill(part)
+    return _load_part(opened, layout, findings, mesh)
 
 
 def _load_part(opened: Model, layout: Parallel, findings: Findings, mesh: Mesh) -> MeshModel:

@@ -3,9 +3,10 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.methods import Lora
 from burnish.errors import InputError, suggest
+from burnish.model.hub import find_file, split_revision
+from burnish.model.multimodal import TOWER, is_in_tower
 from burnish.model.token_rows import end_names, spare_copies, unwrapped
 
+BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that QLoRA trained
 _DEFAULT_RANK = 16
 _BY_TOKEN = re.compile(  # an adapter's tensors that have a row or a column for every token
     r".*\.(embed_tokens|embed_in|embed_out|wte|(word_|tok_)?embeddings|lm_head)"
@@ -28,6 +32,7 @@ class Adapter:
     path: str
     settings: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
+    base_quantization: str | None = None  # of the base that it was trained on
 
     def vocabulary(self, base: int) -> int | None:
         """The size that its tensors ask of the embedding, if they touch it. `base` is the base model's."""
@@ -40,10 +45,16 @@ class Adapter:
 
 
 def read_adapter(path: str, settings_file: str) -> Adapter:
+    settings, note = read_adapter_settings(settings_file), find_file(path, BASE_QUANTIZATION)
+    quantization = json.loads(Path(note).read_text(encoding="utf-8"))["quantize"] if note else None
+    return Adapter(path, settings, {name: tuple(tensor.shape) for name, tensor in _tensors(path).items()}, quantization)
+
+
+def _tensors(path: str) -> dict[str, torch.Tensor]:
     import peft
 
-    settings, tensors = read_adapter_settings(settings_file), peft.load_peft_weights(path, device="cpu")
-    return Adapter(path, settings, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    name, revision = split_revision(path)
+    return peft.load_peft_weights(name, device="cpu", revision=revision)
 
 
 def read_adapter_settings(file: str) -> dict[str, Any]:
@@ -80,10 +91,17 @@ def resolved_lora(lora: Lora, adapter: dict[str, Any] | None) -> Lora:
     return lora.updated(shape)
 
 
-def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_tokens: range = range(0)) -> Any:
-    """Injects LoRA layers into `network`, shaped like the adapter `start` if given, and returns PEFT's wrapper."""
+def add_adapter(
+    network: Any, lora: Lora, start: dict[str, Any] | None, new_tokens: range = range(0), frozen: Collection[str] = ()
+) -> Any:
+    """Injects LoRA layers into `network`, shaped like the adapter `start` if given, and returns PEFT's wrapper.
+
+    A new adapter leaves out the towers of a multimodal model, and the layers of the `frozen` weights.
+    """
     import peft
 
+    if start and frozen:
+        raise InputError("freeze: an adapter that is trained further keeps its layers. Merge it first, or remove freeze.")
     if start:
         config = peft.LoraConfig.from_peft_type(**start)
     else:
@@ -93,6 +111,7 @@ def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_toke
             r=lora.rank,
             lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
             target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
+            exclude_modules=_excluded(network, frozen),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
         )
     config.lora_dropout, config.inference_mode = lora.dropout, False
@@ -121,6 +140,13 @@ def add_adapter(network: Any, lora: Lora, start: dict[str, Any] | None, new_toke
     return wrapper
 
 
+def _excluded(network: Any, frozen: Collection[str]) -> str | None:
+    """As a regular expression."""
+    layers = sorted(re.escape(name.removesuffix(".weight")) for name in frozen if name.endswith(".weight"))
+    has_tower = any(is_in_tower(name) for name, _ in network.named_modules())
+    return "|".join([rf"(.*\.)?{TOWER}\..*"] * has_tower + layers) or None
+
+
 def is_tied(network: Any) -> bool:
     output = network.get_output_embeddings()
     return output is not None and unwrapped(output).weight is unwrapped(network.get_input_embeddings()).weight
@@ -144,7 +170,7 @@ def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) 
     """Loads every tensor, or refuses. Returns those that replace frozen weights of the base, such as its embedding."""
     import peft
 
-    network, saved = wrapper.get_base_model(), peft.load_peft_weights(path, device="cpu")
+    network, saved = wrapper.get_base_model(), _tensors(path)
     if not hasattr(network, "score"):  # a head that this method does not use
         saved = {name: tensor for name, tensor in saved.items() if ".score." not in name}
     if network.get_output_embeddings() is None:
@@ -154,6 +180,10 @@ def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) 
     if missing := [name for name in trained if name not in saved and not any(part in name for part in may_be_new)]:
         raise InputError(f"The adapter {path} does not fit its base model: it lacks {missing[0]}.")
     places = {name.replace(".default", ""): tensor for name, tensor in whole.items()} | trained
+    # Runs of format 2 may have adapted a tower. Text never reached it, so that part changes nothing.
+    idle = {name for name in saved.keys() - places.keys() if is_in_tower(name) and ".lora_" in name}
+    if not any(saved[name].any() for name in idle if ".lora_B." in name):
+        saved = {name: tensor for name, tensor in saved.items() if name not in idle}
     for name, tensor in saved.items():
         if name not in places:
             raise InputError(f"The adapter {path} has weights that its base model has no place for: {name}.")
@@ -184,9 +214,18 @@ def grown_weights(wrapper: Any) -> dict[str, torch.Tensor]:
     return found
 
 
-def merge_adapter(wrapper: Any) -> Any:
-    """The plain network. A tied matrix becomes two if the adapter changes its two uses differently."""
+def merge_adapter(wrapper: Any, when_loaded: Callable[[torch.Tensor, Callable[[], Any]], None] | None = None) -> Any:
+    """The plain network. A tied matrix becomes two if the adapter changes its two uses differently.
+
+    `when_loaded` gets each adapted weight with the call that merges it, if weights are still to be read.
+    """
+    import peft
+
     network = wrapper.get_base_model()
+    for layer in network.modules() if when_loaded else ():
+        if when_loaded and isinstance(layer, peft.tuners.lora.LoraLayer):
+            weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+            layer.merge = partial(_merge_later, when_loaded, weight, layer.merge)
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     splits = is_tied(network) and any(end is not unwrapped(end) for end in ends)
     if splits:
@@ -200,6 +239,10 @@ def merge_adapter(wrapper: Any) -> Any:
         output.weight = embedding.weight if same else output.weight
         declare_tying(network, same)
     return network
+
+
+def _merge_later(when_loaded: Any, weight: torch.Tensor, merge: Any, **options: Any) -> None:
+    when_loaded(weight, partial(merge, **options))
 
 
 def declare_tying(network: Any, tied: bool) -> None:

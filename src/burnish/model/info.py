@@ -14,6 +14,8 @@ import transformers
 from burnish.config.fields import as_list
 from burnish.errors import InputError, summarize
 from burnish.model.adapters import Adapter, read_adapter, resolved_lora
+from burnish.model.hub import at_commit, find_file, located
+from burnish.model.quantization import check_installed
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger
 from burnish.store.result import base_of, has_model, result_in
@@ -93,15 +95,6 @@ def _explained(error: Exception, path: str) -> str:
     return f"The model '{path}' does not fit its config.json: {problem}."
 
 
-def find_file(path: str, name: str) -> str | None:
-    """A file of a model folder or a hub model."""
-    if Path(path).exists():
-        return str(Path(path, name)) if Path(path, name).is_file() else None
-    with suppress(OSError, ValueError):
-        return transformers.utils.cached_file(path, name)
-    return None
-
-
 def model_folder(path: str) -> str:
     """A run folder or a checkpoint stands for the model inside it."""
     folder = Path(path)
@@ -110,7 +103,7 @@ def model_folder(path: str) -> str:
     if (folder / "model").is_dir() and not has_model(folder):
         return str(folder / "model")
     is_config = folder.suffix == ".json" and folder.is_file()
-    if not folder.is_dir() and not is_config and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
+    if not folder.is_dir() and not is_config and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", path):
         raise InputError(f"model: '{path}' is neither a folder nor a hub id.")
     return path
 
@@ -120,18 +113,19 @@ def adapter_file(folder: str) -> str | None:
 
 
 def read_model_info(spec: ModelSpec) -> ModelInfo:
-    named, trust = model_folder(spec.path), spec.trust_remote_code
+    named, trust = at_commit(model_folder(spec.path)), spec.trust_remote_code
     with loading(named):
         adapter = read_adapter(named, file) if (file := adapter_file(named)) else None
-        path = base_of(named, str(adapter.settings["base_model_name_or_path"])) if adapter else named
+        path = _base_of(adapter) if adapter else named
     with loading(path):
-        model_config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        model_config = transformers.AutoConfig.from_pretrained(**located(path), trust_remote_code=trust)
     if model_config.is_encoder_decoder:
         raise InputError(f"The model '{path}' is an encoder-decoder. Use a decoder-only language model.")
     text_config = model_config.get_text_config()
     model_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
     tokenizer_path = model_folder(spec.tokenizer) if spec.tokenizer else model_tokenizer
     tokenizer, stored = read_tokenizer(tokenizer_path, trust), text_config.vocab_size
+    tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in _lacking(tokenizer, spec)])
     from_scratch, new_tokens = _starts_from_scratch(spec, path), range(0)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
@@ -141,6 +135,7 @@ def read_model_info(spec: ModelSpec) -> ModelInfo:
         model_config.num_labels = 1
     if spec.lora:
         spec = replace(spec, lora=resolved_lora(spec.lora, adapter.settings if adapter else None))
+    spec = _with_quantization(spec, adapter)
     eos_ids = _eos_ids({path, named, tokenizer_path}, text_config, tokenizer, spec.eos_ids)
     max_length = _max_length(text_config, spec.max_length)
     if spec.pretrains and not spec.max_length:
@@ -149,13 +144,35 @@ def read_model_info(spec: ModelSpec) -> ModelInfo:
     return ModelInfo(*described, stored, new_tokens, _processor_files(path))
 
 
+def _base_of(adapter: Adapter) -> str:
+    base, revision = base_of(adapter.path, str(adapter.settings["base_model_name_or_path"])), adapter.settings.get("revision")
+    return at_commit(f"{base}@{revision}") if revision and not Path(base).exists() else base
+
+
+def _lacking(tokenizer: Any, spec: ModelSpec) -> list[str]:
+    known = tokenizer.get_added_vocab() if spec.add_tokens else {}
+    return [token for token in spec.add_tokens if token not in known]
+
+
+def _with_quantization(spec: ModelSpec, adapter: Adapter | None) -> ModelSpec:
+    """An adapter that was trained on a quantised base means the same wherever it is loaded."""
+    if adapter and adapter.base_quantization:
+        check_installed(f"The adapter {adapter.path}, which was trained on a quantised base,")
+        if spec.lora and not spec.quantize:
+            logger.info(f"The adapter was trained with quantize={adapter.base_quantization}, and goes on with it.")
+            return replace(spec, quantize=adapter.base_quantization)
+    if spec.quantize:
+        check_installed()
+    return spec
+
+
 def read_tokenizer(path: str, trust: bool) -> Any:
     missing = InputError(f"The model '{path}' has no tokenizer files. Name a folder or hub id with tokenizer=...")
     names = ("*token*", "vocab*", "*.model")
     if Path(path).exists() and not any(file for name in names for file in Path(path).glob(name)):
         raise missing
     with loading(path):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**located(path), trust_remote_code=trust)
     if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
         raise missing
     return tokenizer
@@ -196,7 +213,7 @@ def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter:
                 "Merge it first with: burnish export --merge"
             )
     text_config.vocab_size = max(rows, needed)
-    if spec.lora and spec.tokenizer and not adapted:  # many embeddings have spare rows, which nothing has trained
+    if spec.lora and (spec.tokenizer or spec.add_tokens) and not adapted:  # many embeddings have spare rows, which nothing has trained
         with suppress(InputError):
             rows = min(rows, len(read_tokenizer(folder, spec.trust_remote_code)))
     return range(rows, needed)
@@ -228,9 +245,9 @@ def _eos_ids(paths: set[str], text_config: Any, tokenizer: Any, extra: tuple[int
         raise InputError(f"rollout.eos_ids: {outside[0]} is not among the model's {text_config.vocab_size} tokens.")
     ids = [*as_list(getattr(text_config, "eos_token_id", None)), tokenizer.eos_token_id, *extra]
     for path in paths:
-        if find_file(path, "generation_config.json"):  # the stop tokens are all that we take from it
+        if file := find_file(path, "generation_config.json"):  # the stop tokens are all that we take from it
             with loading(path):
-                ids += as_list(transformers.GenerationConfig.from_pretrained(path).eos_token_id)
+                ids += as_list(transformers.GenerationConfig.from_pretrained(Path(file).parent).eos_token_id)
     return frozenset(token for token in ids if token is not None and token < text_config.vocab_size)
 
 

@@ -1,6 +1,6 @@
 """Memory estimates, and the automatic choices that rest on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from burnish.config.layout import Parallel
@@ -37,9 +37,9 @@ class MemoryEstimate:
     def of(
         cls, info: ModelInfo, hardware: Hardware, layout: Parallel, *, reference: bool = False, samples: bool = False
     ) -> Self:
-        spec, skeleton = info.spec, skeleton_of(info)
+        spec, skeleton = info.spec, skeleton_of(info, hardware.dtype)
         check_layout(skeleton, info.path, layout)
-        if layout.divides_weights:
+        if layout.ranks > layout.data:
             reason = "forward is plain" if spec.eager else None
             refuse_eager_fallback(info.path, reason or reason_in_config(Model(skeleton, info, hardware), 0))
         text, size = info.text_config, hardware.dtype.itemsize
@@ -63,6 +63,8 @@ class MemoryEstimate:
         cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
         counts = count_share(skeleton, layout)
         weights, optimizer, copy, gathered = _state_bytes(counts, spec, hardware, layout, samples)
+        if reference and spec.quantize and not spec.lora:
+            copy = frozen_bytes(replace(info, spec=spec.frozen()), hardware, layout)
         working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.spec.heads != "score")
         return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
 
@@ -104,7 +106,7 @@ def _state_bytes(
     size = hardware.dtype.itemsize
     offload = layout.offload if hardware.device.type != "cpu" else []
     level = ("none", "optimizer", "gradients", "full").index(layout.shard) if layout.needs_group else 0
-    exact = counts.trained if spec.lora else counts.total
+    exact = counts.trained if spec.lora or spec.is_quantized else counts.total
     stored = 4 * exact + size * (counts.total - exact)
     if level < 2:
         weights, gradients, gathered = stored + size * exact * (size < 4), 4 * counts.trained, 0  # with 16-bit casts
@@ -122,7 +124,7 @@ def _state_bytes(
 
 def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel) -> int:
     """On one rank. A model that cannot take the parallel layout is whole there."""
-    skeleton = skeleton_of(info)
+    skeleton = skeleton_of(info, hardware.dtype)
     try:
         check_layout(skeleton, info.path, layout)
     except InputError:

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.modeling_utils import load_state_dict
 
 from burnish.errors import InputError
 from burnish.model.adapters import declare_tying, is_tied
-from burnish.model.info import ModelInfo, find_file, loading, quiet
+from burnish.model.hub import find_file, located, weight_files
+from burnish.model.info import ModelInfo, loading, quiet
+from burnish.model.multimodal import is_untrained
 from burnish.model.token_rows import end_names
 from burnish.observe.terminal import logger
 
@@ -21,14 +24,17 @@ _HEAD = {"score.weight": "weight", "score.bias": "bias"}
 _IDLE = re.compile(
     r"(lm_head|embed_out|score)\.(weight|bias)|.*\.(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq)"
 )
-_OTHER_PARTS = re.compile(
-    r"(^|\.)(v_head|value_head|mtp|visual|(vision|audio|multi_modal|embed_vision|embed_audio)\w*)\."
-)
+_VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 
 
 def _auto_class(info: ModelInfo) -> Any:
-    score_only = info.spec.heads == "score"
-    return transformers.AutoModelForSequenceClassification if score_only else transformers.AutoModelForCausalLM
+    if info.spec.heads == "score":
+        return transformers.AutoModelForSequenceClassification
+    kind = type(info.config)
+    # Qwen3-VL and Mistral 3 have no class for text alone, and take text as they are.
+    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _options(info: ModelInfo) -> dict[str, Any]:
@@ -57,14 +63,17 @@ def pretrained_network(info: ModelInfo, dtype: torch.dtype | str, vocabulary: in
         text.pad_token_id = 0  # until the embedding has a row for it
     with loading(info.path):
         network, report = _auto_class(info).from_pretrained(
-            info.path,
+            **located(info.path),
             config=config,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are refused below, by name
             **_options(info),
         )
-    _check_loaded(info, report)
+    _check_loaded(info, network, report)
+    stored = (item for file in weight_files(info.path) for item in load_state_dict(file).items())
+    # They stay in their files, mapped, until a save copies them.
+    network.untrained_tensors = {k: v for k, v in stored if is_untrained(k, network) and not _IDLE.fullmatch(k)}
     if network.get_output_embeddings() is not None and getattr(text, "tie_word_embeddings", False):
         declare_tying(network, is_tied(network))  # the files may hold two matrices, whatever the config says
     resize_vocabulary(network, vocabulary or info.vocabulary)
@@ -81,7 +90,7 @@ def pretrained_network(info: ModelInfo, dtype: torch.dtype | str, vocabulary: in
     return network, "weight" in saved
 
 
-def _check_loaded(info: ModelInfo, report: dict[str, Any]) -> None:
+def _check_loaded(info: ModelInfo, network: Any, report: dict[str, Any]) -> None:
     """Every weight must come from the files, and every tensor of the files must have its place."""
     misfit = f"The model '{info.path}' does not fit its config.json:"
     if mismatched := sorted(report["mismatched_keys"]):
@@ -96,13 +105,13 @@ def _check_loaded(info: ModelInfo, report: dict[str, Any]) -> None:
             f"The model '{info.path}' lacks weights, such as {missing[0]}{instead}. "
             f"It must be a whole {info.config.model_type} language model, with Transformers' names."
         )
-    if unknown := [name for name in extra if not _OTHER_PARTS.search(name)]:
+    if unknown := [name for name in extra if not _VALUE_HEAD.search(name) and not is_untrained(name, network)]:
         raise InputError(
             f"{misfit} it has {len(unknown)} tensors that a {info.config.model_type} of that shape has no place "
             f"for, such as {unknown[0]}. Correct the config, or remove them from the files."
         )
-    if extra:
-        logger.info(f"{len(extra)} tensors of {info.path} are no part of its text model and are left out: {extra[0]}.")
+    if heads := [name for name in extra if _VALUE_HEAD.search(name)]:
+        logger.info(f"{len(heads)} tensors of {info.path} are a value head, and are left out: {heads[0]}.")
 
 
 @torch.no_grad()

@@ -8,6 +8,8 @@ from torch import nn
 
 from burnish.config.layout import Parallel
 from burnish.errors import InputError
+from burnish.model.multimodal import is_in_tower
+from burnish.model.quantization import packed_weights
 
 # PyTorch's pipeline schedule holds buffers for every micro-batch that it is given, so it gets this many per stage.
 WAVE_PER_STAGE = 4
@@ -24,7 +26,8 @@ class Block:
 
 def layers_of(network: Any) -> list[Any]:
     count = getattr(network.config.get_text_config(), "num_hidden_layers", None)
-    lists = (module for module in network.base_model.modules() if isinstance(module, nn.ModuleList))
+    modules = (module for name, module in network.base_model.named_modules() if not is_in_tower(name))
+    lists = (module for module in modules if isinstance(module, nn.ModuleList))
     return next((list(layers) for layers in lists if len(layers) == count), [])
 
 
@@ -72,6 +75,8 @@ def check_layout(network: Any, path: str, settings: Parallel) -> None:
         raise InputError(f"parallel.pipeline: {path} has {len(layers)} layers, so it takes 1 to {len(layers)} stages.")
     if settings.tensor == 1:
         return
+    if packed_weights(network):
+        raise InputError("parallel.tensor cannot split quantised layers. Use shard or pipeline, or remove quantize.")
     blocks = blocks_of(network)
     if not blocks:
         raise InputError(f"parallel.tensor: {path} has no plan that Burnish can split, so it takes only 1.")
@@ -90,7 +95,7 @@ def refuse_eager_fallback(path: str, reason: str | None) -> None:
     if reason:
         raise InputError(
             f"parallel: {path} takes the eager fallback, because {reason}. "
-            "Use only parallel.data, with shard none or optimizer."
+            "Use parallel.data with any shard, in place of tensor and pipeline."
         )
 
 

@@ -8,17 +8,23 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from burnish.config.fields import as_list
+from burnish.model.adapters import BASE_QUANTIZATION
 from burnish.model.forward import Model
+from burnish.model.hub import split_revision
 from burnish.model.info import ModelInfo, quiet
-from burnish.model.portable import make_portable, os_errors
+from burnish.model.multimodal import save_untrained
+from burnish.model.portable import make_portable, os_errors, write_json
 
 
 def save_model(model: Model, folder: Path, adapter_weights: dict[str, Any] | None = None) -> None:
     if not model.adapter:
         return save_network(model.network, model.info, folder)
+    model.adapter.active_peft_config.revision = split_revision(model.info.path)[1]
     with quiet():
         model.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=adapter_weights)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+    if model.info.spec.is_quantized:
+        write_json(folder / BASE_QUANTIZATION, {"quantize": model.info.spec.quantize})
     if model.base_changes:
         file = folder / "adapter_model.safetensors"
         save_file(load_file(file) | model.base_changes, file, {"format": "pt"})
@@ -34,6 +40,7 @@ def save_network(network: Any, info: ModelInfo, folder: Path) -> None:
             network.save_pretrained(folder)
     finally:
         network.generation_config = settings
+    save_untrained(network, info.config, folder)
     save_beside_weights(network, info, folder)
 
 

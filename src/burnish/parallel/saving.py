@@ -12,6 +12,7 @@ from torch import Tensor
 
 from burnish.model import saving
 from burnish.model.forward import Model
+from burnish.model.multimodal import save_untrained
 from burnish.model.networks import stored_buffers
 from burnish.parallel.model import MeshModel, mesh_of, placement_of
 from burnish.parallel.placements import local
@@ -65,6 +66,7 @@ def _save_in_parts(model: MeshModel, folder: Path) -> None:
         if network.is_remote_code():
             custom_object_save(network, folder, config=network.config)
         network.config.save_pretrained(folder)
+        save_untrained(network, model.info.config, folder)
         saving.save_beside_weights(network, model.info, folder)
 
     written = {name: entry for entries in mesh.world.each(write) for name, entry in entries.items()}
