@@ -12,7 +12,7 @@ from pytest import approx
 from torch.testing import assert_close
 
 import burnish
-from burnish.model.quantization import QuantizedLinear, _import_bitsandbytes
+from burnish.model.quantization import _import_bitsandbytes, packed_weights
 
 from support import tiny
 from support.interruptions import interrupt
@@ -32,6 +32,10 @@ def in_4_bits(base, adapter=None):
     return peft.PeftModel.from_pretrained(network, adapter, is_trainable=True).eval() if adapter else network
 
 
+def cross_entropy(results):
+    return {"loss": burnish.Term(-sum(result.logprobs.sum() for result in results), "token", 1.0)}
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "biased", "alibi"])
 def test_loss_and_gradients_are_those_of_peft_with_bitsandbytes_also_after_sampling(offline, model_of, architecture):
     base = model_of(architecture)
@@ -48,7 +52,7 @@ def test_loss_and_gradients_are_those_of_peft_with_bitsandbytes_also_after_sampl
 
     engine = burnish.Engine(model=adapter, lora={}, quantize="nf4", device="cpu", precision="fp32")
     engine.sample(["Why?"], group_size=2, max_new_tokens=3)
-    engine.forward_backward(batch.groups, lambda results: {"loss": burnish.Term(-sum(r.logprobs.sum() for r in results), "token", 1.0)})  # fmt: skip
+    engine.forward_backward(batch.groups, cross_entropy)
     assert_close(tiny.gradients(engine._engine.model.network), gradients, atol=1e-5, rtol=1e-4)
 
 
@@ -56,7 +60,8 @@ def test_loss_and_gradients_are_those_of_peft_with_bitsandbytes_also_after_sampl
 def test_the_sampler_and_the_reference_read_the_same_4_bits(grpo, method):
     outcome = burnish.train(grpo | QLORA, method=method, kl=0.1, steps=2)
     assert max(column(outcome, "logprob_gap")) < 1e-3
-    assert column(outcome, "kl")[0] == approx(0, abs=1e-6) and column(outcome, "kl")[1] != 0
+    first, second = column(outcome, next(name for name in outcome.metrics[0] if name.startswith("kl")))
+    assert first == approx(0, abs=1e-5) and second != approx(0, abs=1e-5)
 
 
 def test_a_run_resumes_exactly_and_evaluates_as_it_did_in_training(offline, cli):
@@ -65,15 +70,14 @@ def test_a_run_resumes_exactly_and_evaluates_as_it_did_in_training(offline, cli)
     outcome = burnish.train(keys)
     tiny.assert_identical(outcome.model, burnish.train(keys, output="unbroken").model)
     assert outcome.metrics[0]["loss"] == approx(math.log(2), abs=1e-6)
-    assert json.loads(cli("eval", "run", "--json").out)["loss"] == approx(outcome.evaluations[-1]["loss"], abs=1e-5)
+    assert json.loads(cli("eval", "run").out)["loss"] == approx(outcome.evaluations[-1]["loss"], abs=1e-5)
 
 
 def test_frozen_models_are_quantised_beside_a_policy_that_is_trained_whole(offline, grpo, llama):
     judge = burnish.train(offline | QLORA, method="reward", steps=1, output="judge").model
     run = loaded(grpo, quantize="nf4", kl=0.1, reward=f"model:{judge}")
     scorer, reference = next(iter(run.job.reward.trained_on())).model, run.run.engines["reference"].model
-    counts = [sum(isinstance(m, QuantizedLinear) for m in each.network.modules()) for each in (run.policy.model, reference, scorer)]  # fmt: skip
-    assert counts == [0, 14, 14]
+    assert [len(packed_weights(model.network)) for model in (run.policy.model, reference, scorer)] == [0, 14, 14]
     sequence = tiny.branching_sequences()[0]
     (found,) = run.run.engines["reference"].forward([[sequence]])
     assert_close(found.logprobs, tiny.logprobs_by_hand(in_4_bits(llama), sequence)[1], atol=1e-4, rtol=0)

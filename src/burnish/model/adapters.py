@@ -101,7 +101,9 @@ def add_adapter(
     import peft
 
     if start and frozen:
-        raise InputError("freeze: an adapter that is trained further keeps its layers. Merge it first, or remove freeze.")
+        raise InputError(
+            "freeze: an adapter that is trained further keeps its layers. Merge it first, or remove freeze."
+        )
     if start:
         config = peft.LoraConfig.from_peft_type(**start)
     else:

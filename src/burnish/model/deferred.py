@@ -43,11 +43,17 @@ class Deferred:
         else:
             change()
 
+    def forget(self, weight: Tensor) -> None:
+        """This process does without it."""
+        self._loaders.pop(weight, None)
+        self._changes.pop(weight, None)
+
     @torch.no_grad()
     def fill(self, module: nn.Module) -> None:
         for weight in list(module.parameters()):
-            if load := self._loaders.pop(weight, None):
+            if load := self._loaders.get(weight):
                 load()
+                self._loaders.pop(weight, None)
         for weight in list(module.parameters()):
             for change in self._changes.pop(weight, ()):
                 change()
@@ -75,8 +81,8 @@ class Deferred:
             with quiet():
                 load(spare, {name: opened[file][name] for name, file in block.items()}, None, settings)
             for name, weight in weights.items():
-                weight.data = spare.get_parameter_or_buffer(name).data
-                self._loaders.pop(weight, None)
+                if self._loaders.pop(weight, None):
+                    weight.data = spare.get_parameter_or_buffer(name).data
             spare.to("meta")
 
         report, offloaded = load(network, {name: stored[name] for name in blocks.pop("", ())}, None, settings)

@@ -145,7 +145,8 @@ def read_model_info(spec: ModelSpec) -> ModelInfo:
 
 
 def _base_of(adapter: Adapter) -> str:
-    base, revision = base_of(adapter.path, str(adapter.settings["base_model_name_or_path"])), adapter.settings.get("revision")
+    base = base_of(adapter.path, str(adapter.settings["base_model_name_or_path"]))
+    revision = adapter.settings.get("revision")
     return at_commit(f"{base}@{revision}") if revision and not Path(base).exists() else base
 
 
@@ -213,7 +214,8 @@ def _grow_vocabulary(spec: ModelSpec, text_config: Any, tokenizer: Any, adapter:
                 "Merge it first with: burnish export --merge"
             )
     text_config.vocab_size = max(rows, needed)
-    if spec.lora and (spec.tokenizer or spec.add_tokens) and not adapted:  # many embeddings have spare rows, which nothing has trained
+    # Many embeddings have spare rows, which nothing has trained.
+    if spec.lora and (spec.tokenizer or spec.add_tokens) and not adapted:
         with suppress(InputError):
             rows = min(rows, len(read_tokenizer(folder, spec.trust_remote_code)))
     return range(rows, needed)

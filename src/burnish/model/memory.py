@@ -10,7 +10,14 @@ from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.loading import skeleton_of
 from burnish.model.output_layer import KEPT_LOGITS
-from burnish.model.partition import WAVE_PER_STAGE, Counts, check_layout, count_share, refuse_eager_fallback
+from burnish.model.partition import (
+    WAVE_PER_STAGE,
+    Counts,
+    check_layout,
+    count_share,
+    layer_configs,
+    refuse_eager_fallback,
+)
 from burnish.model.patches.probe import reason_in_config
 from burnish.model.spec import ModelSpec
 
@@ -42,7 +49,7 @@ class MemoryEstimate:
         if layout.ranks > layout.data:
             reason = "forward is plain" if spec.eager else None
             refuse_eager_fallback(info.path, reason or reason_in_config(Model(skeleton, info, hardware), 0))
-        text, size = info.text_config, hardware.dtype.itemsize
+        text, size = layer_configs(info.text_config)[0], hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", 0) or width // heads

@@ -30,9 +30,8 @@ _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 def _auto_class(info: ModelInfo) -> Any:
     if info.spec.heads == "score":
         return transformers.AutoModelForSequenceClassification
-    kind = type(info.config)
-    # Qwen3-VL and Mistral 3 have no class for text alone, and take text as they are.
-    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    sees = type(info.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and type(info.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # as Qwen3-VL and Mistral 3
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

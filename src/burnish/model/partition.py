@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from math import gcd
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from burnish.config.layout import Parallel
 from burnish.errors import InputError
 from burnish.model.multimodal import is_in_tower
 from burnish.model.quantization import packed_weights
+from burnish.model.recurrent.probe import is_recurrent
 
 # PyTorch's pipeline schedule holds buffers for every micro-batch that it is given, so it gets this many per stage.
 WAVE_PER_STAGE = 4
@@ -31,6 +33,11 @@ def layers_of(network: Any) -> list[Any]:
     return next((list(layers) for layers in lists if len(layers) == count), [])
 
 
+def layer_configs(text_config: Any) -> list[Any]:
+    """One for each layer where they differ, as Gemma 4's heads do."""
+    return list(text_config.per_layer_config) if getattr(text_config, "is_heterogeneous", False) else [text_config]
+
+
 def stage_layers(count: int, stages: int, stage: int) -> range:
     """Earlier stages take the odd layers, since the last has the output layer to compute."""
     each, odd = divmod(count, stages)
@@ -42,10 +49,12 @@ def blocks_of(network: Any) -> list[Block]:
     plan = getattr(network.config.get_text_config(), "base_model_tp_plan", None) or {}
     layers, blocks = layers_of(network), []
     for name, module in network.base_model.named_modules():
+        name = name.removeprefix("language_model.")  # the plan is the text model's
         children = {f"{name}.{leaf}": child for leaf, child in module.named_children()}
         styles = {child: style for path, child in children.items() for key, style in plan.items() if _fits(path, key)}
         styles = {child: style for child, style in styles.items() if not style.startswith("replicated")}
-        if set(styles.values()) == _SPLIT_DIMS.keys() and module not in layers:
+        is_mixer = any(isinstance(child, nn.Conv1d) for child in children.values())
+        if set(styles.values()) == _SPLIT_DIMS.keys() and module not in layers and not is_mixer:
             blocks.append(Block(module, {child: _SPLIT_DIMS[style] for child, style in styles.items()}))
     return blocks
 
@@ -80,12 +89,14 @@ def check_layout(network: Any, path: str, settings: Parallel) -> None:
     blocks = blocks_of(network)
     if not blocks:
         raise InputError(f"parallel.tensor: {path} has no plan that Burnish can split, so it takes only 1.")
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    heads = gcd(*(getattr(own, "num_key_value_heads", None) or own.num_attention_heads for own in layer_configs(text)))
     if heads % settings.tensor:
         degrees = ", ".join(str(degree) for degree in range(1, heads + 1) if heads % degree == 0)
         raise InputError(f"parallel.tensor: {path} has {heads} key heads, so it takes the degrees {degrees}.")
     if settings.sequence and not any(hasattr(block.module, "is_causal") for block in blocks):
         raise InputError(f"parallel.sequence: the plan of {path} leaves attention whole. Remove the key.")
+    if settings.sequence and is_recurrent(text):
+        raise InputError(f"parallel.sequence: the recurrent layers of {path} need every token. Remove the key.")
     adapted = [module for module in network.modules() if hasattr(module, "base_layer")]
     if any(module.lora_variant or any(module.lora_bias.values()) for module in adapted):
         raise InputError("parallel.tensor splits plain LoRA only, not DoRA or biases. Use shard or pipeline instead.")

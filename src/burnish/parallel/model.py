@@ -56,7 +56,7 @@ class MeshModel(Model):
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         share, mesh = self._own_share(micro_batches, outputs), self.mesh
         if self.backend is None:
-            return super().execute(share, outputs)
+            return self._execute_eagerly(share, outputs) if self.sharding else super().execute(share, outputs)
         if self.stage and torch.is_grad_enabled() and share:
             share += [_FILLER] * (mesh.pipeline.size - len(share))
             lengths = [self._length(micro_batch, outputs) for micro_batch in share]
@@ -69,6 +69,28 @@ class MeshModel(Model):
                     output.backward()
         if self.sharding:
             self.sharding.release()
+
+    def _execute_eagerly(self, share: list[MicroBatch], outputs: Outputs) -> None:
+        """Each branch of each sequence is a pass that gathers the layers, so the ranks fill up to the same number."""
+        passes = [sum(len(sequence.branches) for sequence in micro_batch.sequences) for micro_batch in share]
+        most = [max(counts) for counts in zip(*self.mesh.data.gather(passes), strict=True)]
+
+        def compute(micro_batch: MicroBatch, fillers: int) -> Tensor:
+            with self.dropout_of(micro_batch):
+                results = self.run([*micro_batch.sequences, *[*_FILLER.sequences] * fillers], outputs)
+            return self._loss(micro_batch, results)
+
+        for micro_batch, own, agreed in zip(share, passes, most, strict=True):
+            if (loss := self.sharding.root(partial(compute, micro_batch, agreed - own))).requires_grad:
+                loss.backward()
+        self.sharding.release()
+
+    def _loss(self, micro_batch: MicroBatch, results: list[TokenResults]) -> Tensor:
+        # Zero, but it gives the same weights a gradient on every rank, whatever the objective uses.
+        zero = torch.zeros((), device=self.hardware.device)
+        touched = sum((output.flatten()[:0].sum() for output in outputs_of(results)), zero)
+        loss = micro_batch.finish(results[: len(micro_batch.sequences)])
+        return touched if loss is None else touched + loss
 
     def _own_share(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> list[MicroBatch]:
         """The largest first, each to the data rank with the fewest tokens so far."""
@@ -98,10 +120,7 @@ class MeshModel(Model):
                 hidden = outputs.routing.watch(forward, micro_batch.sequences, tree) if outputs.routing else forward()
             if not self.mesh.is_last_stage:
                 return hidden
-            results = self.read(hidden, tree, micro_batch.sequences, outputs)
-            # Zero, but it gives the same weights a gradient on every rank, whatever the objective uses.
-            touched = sum((output[:0].sum() for output in outputs_of(results)), hidden.new_zeros(()))
-            return touched if (loss := micro_batch.finish(results)) is None else touched + loss
+            return self._loss(micro_batch, self.read(hidden, tree, micro_batch.sequences, outputs))
 
         return self.sharding.root(compute) if self.sharding else compute()
 

@@ -30,25 +30,36 @@ def travels_narrow(network: Any, hardware: Hardware) -> bool:
 
 
 class Sharding:
-    def __init__(
-        self, network: Any, layers: list[Any], mesh: Mesh, hardware: Hardware, *, full: bool, offload: bool
-    ) -> None:
+    """`add` each layer as it is loaded, and then `finish`."""
+
+    def __init__(self, network: Any, mesh: Mesh, hardware: Hardware, *, full: bool, offload: bool) -> None:
         device = hardware.device.type
-        options: dict[str, Any] = {
+        self._options: dict[str, Any] = {
             "mesh": mesh.device_mesh(device, "data"),
             "offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda") if offload else OffloadPolicy(),
             "ignored_params": {weight for weight in network.parameters() if not weight.numel()},  # other stages'
         }
         dtype = hardware.dtype if travels_narrow(network, hardware) else None
-        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        self._layers: list[Any] = [fully_shard(layer, mp_policy=precision, **options) for layer in layers]
-        self.root: Any = fully_shard(_Root(network), reshard_after_forward=False, **options)
+        self._precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        self._layers: list[Any] = []
         self._full = full
-        self._keep_gathered(not full)
-        self.root.set_reshard_after_backward(full)
+        self.root: Any = _Root(network)
+
+    def add(self, module: Any, *, is_layer: bool) -> None:
+        """Anything else, such as a vision tower, never runs and so is never gathered."""
+        fully_shard(module, mp_policy=self._precision, **self._options)
+        self._layers += [module] * is_layer
+
+    def finish(self, *, has_unused_weights: bool) -> None:
+        """Under the model's own forward, one rank's tokens may miss an expert that another's reach."""
+        fully_shard(self.root, reshard_after_forward=False, **self._options)
+        self._keep_gathered(not self._full)
+        self.root.set_reshard_after_backward(self._full)
         for module in (*self._layers, self.root):  # the loop has already divided by the whole step's counts
             module.set_force_sum_reduction_for_comms(True)
             module.set_gradient_divide_factor(1.0)
+        if has_unused_weights and hasattr(self.root, "set_reduce_scatter_unused_params"):  # PyTorch 2.11 lacks it
+            self.root.set_reduce_scatter_unused_params(True)
 
     def _keep_gathered(self, keep: bool) -> None:
         for layer in self._layers:
