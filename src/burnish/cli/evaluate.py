@@ -12,6 +12,7 @@ from burnish.config.functions import IN_MEMORY
 from burnish.config.loading import flatten, load_config, merge, parse_overrides
 from burnish.config.methods import KEY_METHODS, METHOD_SECTIONS
 from burnish.config.schema import Config
+from burnish.config.sources import DataSource
 from burnish.observe.terminal import logger
 from burnish.store.result import has_model, run_of
 from burnish.training.resuming import PROMPTING
@@ -31,13 +32,13 @@ _MACHINE = (
 _RUNS_CODE_OR_CALLS_OUT = re.compile(r"https?://.*|.*\.py:\w+", re.IGNORECASE | re.DOTALL)
 
 
-def evaluation_config(first: str | None, overrides: list[str]) -> Config:
-    """`first` is a config file, a run, a checkpoint or a model's folder."""
-    typed = parse_overrides([word for word in overrides if re.match(r"\w[\w.]*=", word)])
+def evaluation_config(first: str | None, overrides: list[str], objects: Mapping[str, Any] | None = None) -> Config:
+    """`first` is a config file, a run, a checkpoint or a model's folder. `objects` are keys from Python."""
+    typed = parse_overrides([word for word in overrides if re.match(r"\w[\w.]*=", word)]) | dict(objects or {})
     folder = first if first and (run_of(first) or has_model(Path(first))) else None
     file = None if folder else first
     written = read_config_file(Path(file)) if file else {}
-    keys = _rows_typed(typed)
+    keys = _rows_typed(typed) | dict(objects or {})
     if any(str(key).partition(".")[0] not in Config.model_fields for key in written):  # another tool's, or a typo
         return adopt(any_config(file, overrides, keys, training=False))
     given = flatten(merge(written, typed))
@@ -47,17 +48,23 @@ def evaluation_config(first: str | None, overrides: list[str]) -> Config:
     defaults: dict[str, Any] = {"model": folder} if folder else {}
     if run := (folder and run_of(folder)) or (model and run_of(model)):
         defaults |= _settings_of(run, given, is_its_model=run_of(model) == run, is_named_first=bool(folder))
-    if "eval_data" in given and "data" not in given and given["eval_data"]:
-        defaults["data"] = given["eval_data"]
+    if _gives("eval_data", given) and not _gives("data", given) and merge(written, typed)["eval_data"]:
+        defaults["data"] = "none"  # it is required, and eval_data takes its place
     return adopt(load_config(file, overrides, keys, training=False, defaults=defaults))
 
 
 def _rows_typed(typed: Mapping[str, Any]) -> dict[str, Any]:
     """Rows that the command names are evaluated whole, in place of those that the config holds out."""
-    named = {key.partition(".")[0] for key in typed if key in ("data", "data.path", "eval_data", "eval_data.path")}
-    if not named and "eval.split" not in typed:
+    named = {key for key in ("data", "eval_data") if _gives(key, flatten(typed))}
+    if not named and "eval.split" not in flatten(typed):
         return {}
     return {key: None for key in ("eval_data", "eval.split") if key not in {*named, *flatten(typed)}}
+
+
+def _gives(key: str, given: Collection[str]) -> bool:
+    """Whether rows are named, and not only settings of their source, as in `data.split`."""
+    inner = {name.split(".")[1] for name in given if name.startswith(f"{key}.")}
+    return key in given or bool(inner - (DataSource.model_fields.keys() - {"path"}))
 
 
 def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_named_first: bool) -> dict[str, Any]:
@@ -68,7 +75,7 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
     left_out += ["objective"] if method != stored["method"] else []
     left_out += ["chat_template"] if is_its_model and stored.get("chat_template") != "none" else []  # it has its own
     left_out += ["reward"] if "reward.source" in given else []
-    if any(key in given for key in ("data", "data.path", "eval_data", "eval_data.path")):
+    if _gives("data", given) or _gives("eval_data", given):
         left_out += _ROWS
     elif not stored.get("eval_data") and not stored["eval"].get("split") and "eval.split" not in given:
         logger.info("The run held out no rows, so it is evaluated on its data. Name others with data=FILE.")

@@ -24,7 +24,7 @@ _EMPTY_WORDS = frozenset({"data", "dataset", "set", "split", "part", "shard", "o
 _NOT_DATA = re.compile(r"(\.|~\$).*|(readme|licen[cs]e)(\.txt|\.md)?|dataset_infos?\.json|cache-\w+\.arrow", re.I)
 _OF_A_RUN = re.compile(
     r"checkpoints|model|base|inputs|wandb|tensorboard|config\.yaml|report\.html|(burnish|trace|held_out)\.json"
-    r"|(metrics|eval|statistics|samples|eval_samples|warnings)\.jsonl"
+    r"|(metrics|eval|statistics|samples|eval_samples(-\w+)?|warnings)\.jsonl"
 )
 
 

@@ -13,6 +13,7 @@ RECORD = "burnish.json"
 @dataclass
 class Record:
     step: int | None = None  # of `model/`, while that is whole
+    ended: int | None = None  # the step at which the run ended, if `model/` is of an earlier and better one
     precision: str = "fp32"  # of `model/`
     # What Burnish wrote in `model/` and `base/`, by folder and name. Without a checksum, the name alone tells.
     files: dict[str, dict[str, str | None]] = field(default_factory=dict)

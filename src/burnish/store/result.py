@@ -1,4 +1,4 @@
-"""What a run's name stands for: its newest whole weights, and for an adapter the base that it was trained on."""
+"""What a run's name stands for: its best or newest whole weights, and for an adapter the base that it trained on."""
 
 import json
 from pathlib import Path
@@ -56,8 +56,10 @@ def result_in(folder: Path) -> Path | None:
         return folder / "model"
     if not is_run(folder):
         return None
-    record = read_record(folder)
-    for checkpoint in reversed(list_checkpoints(folder / "checkpoints")):
+    record, checkpoints = read_record(folder), list_checkpoints(folder / "checkpoints")
+    if record.step and record.ended and all(checkpoint.step <= record.ended for checkpoint in checkpoints):
+        checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.step <= record.step]  # it chose its best
+    for checkpoint in reversed(checkpoints):
         if checkpoint.step < (record.step or 0) and _has_whole_result(folder, record):
             break
         if (damage := checkpoint.damage("model/")) is None:

@@ -67,11 +67,12 @@ def _write_state(state: dict[str, Any], draft: Path, private: bool) -> list[str]
     return sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
 
 
-def prune(folder: Path, step: int, keep: int) -> None:
-    """Keeps the newest up to `step`. Any later one was found damaged, and stays until its step is saved again."""
+def prune(folder: Path, step: int, keep: int, best: int | None = None) -> None:
+    """Keeps the best, and the newest up to `step`. A later one was found damaged, and stays until it is saved again."""
     checkpoints = [checkpoint for checkpoint in list_checkpoints(folder) if checkpoint.step <= step]
     for checkpoint in checkpoints[:-keep]:
-        remove_checkpoint(checkpoint, checkpoints[-1].files)
+        if checkpoint.step != best:
+            remove_checkpoint(checkpoint, checkpoints[-1].files)
 
 
 def remove_checkpoint(checkpoint: Checkpoint, usual_files: Iterable[str]) -> None:

@@ -1,6 +1,9 @@
 """`burnish eval`: one model's metrics, or two models' and their difference."""
 
+import hashlib
+import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from burnish.algorithms import algorithm_of
@@ -11,15 +14,17 @@ from burnish.errors import InputError
 from burnish.model.info import ModelInfo, model_folder, read_model_info
 from burnish.model.score_card import ScoreCard
 from burnish.objectives.estimates import normal_interval
+from burnish.observe.logs import to_line
 from burnish.observe.terminal import logger, muted
 from burnish.observe.trace import Trace
+from burnish.store.files import write_text
 from burnish.store.record import saved_config
 from burnish.store.result import read_record, run_of
 from burnish.training.batches import Evaluation
 from burnish.training.inputs import Inputs, with_results
 from burnish.training.job import Job
 from burnish.training.loaded import LoadedJob
-from burnish.training.origin import evaluation_label
+from burnish.training.origin import evaluation_label, has_private_data
 from burnish.training.ranks import on_ranks
 from burnish.training.resuming import prompted_as
 
@@ -71,7 +76,24 @@ def _evaluate(config: Config) -> Evaluation:
     if config.method == "reward" and (card := ScoreCard.read(model_folder(config.model))):  # as `score` would run it
         unset = [key for key in ("chat_template", "system_prompt", "template_kwargs") if not config.is_set(key)]
         config = config.updated({"reward_model.kind": card.kind, **{key: getattr(card, key) for key in unset}})
-    return on_ranks(_evaluate_here, partial(Job, training=False), with_results(config))
+    result = on_ranks(_evaluate_here, partial(Job, training=False), with_results(config))
+    if result.samples and config.log.samples and os.environ.get("RANK", "0") == "0":
+        _save_samples(result, config)
+    return result
+
+
+def _save_samples(result: Evaluation, config: Config) -> None:
+    """Named by its content, so that no evaluation replaces another's samples."""
+    text = "".join(map(to_line, result.samples))
+    has_folder = config.was_given("output") or run_of(config.model)
+    folder = Path(config.output if has_folder else "runs/eval").absolute()
+    file = folder / f"eval_samples-{hashlib.sha256(text.encode()).hexdigest()[:8]}.jsonl"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(file, text, private=has_private_data(config))
+        logger.info(f"The samples are in {file}.")
+    except OSError as error:  # the figures are still worth having
+        logger.warning(f"the samples cannot be saved in {folder}: {error.strerror}. Name another folder with output.")
 
 
 def _evaluate_here(job: Job) -> Evaluation:

@@ -85,9 +85,9 @@ class Inputs:
                     f"{key.partition('.')[0]}: {place} no longer has the weights that {self.run} started from. "
                     "Restore them, choose another output, or start again with afresh=true."
                 )
-        if any(map(_run_that_holds, places.values())):
+        if held := {part for part, place in places.items() if _run_that_holds(place) or _is_kept(place, self.run)}:
             for part, place in places.items():
-                if part == key or _run_that_holds(place):
+                if part == key or part in held:
                     self.kept[part] = self._name_of_copy(place, self.weights[part])
 
     def starting_model(self, name: str, record: Record) -> str:
@@ -98,7 +98,7 @@ class Inputs:
         return str(self.folders["model"])
 
     def _name_of_copy(self, folder: Path, weights: str) -> str:
-        if folder.resolve().parent == (self.run / INPUTS).resolve():
+        if _is_kept(folder, self.run):
             return folder.name
         return hashlib.sha256(bytes(folder.resolve()) + weights.encode()).hexdigest()[:12]
 
@@ -148,10 +148,15 @@ def refuse_output_in_model(config: Config) -> None:
     if (has_model(output) and weight_files(output)) or _run_that_holds(output):
         raise InputError(f"output: {config.output} is a model's folder. Choose another, so that both stay whole.")
     for key, name in model_names(config).items():
-        if Path(name).is_dir() and output in (Path(name).resolve(), _run_that_holds(Path(name))):
+        may_be_replaced = Path(name).is_dir() and not _is_kept(Path(name), output)
+        if may_be_replaced and output in (Path(name).resolve(), _run_that_holds(Path(name))):
             raise InputError(
                 f"output: {config.output} holds the {key.partition('.')[0]} that this run starts from. Choose another."
             )
+
+
+def _is_kept(folder: Path, run: Path) -> bool:
+    return folder.resolve().parent == (run / INPUTS).resolve()
 
 
 def _run_that_holds(folder: Path) -> Path | None:

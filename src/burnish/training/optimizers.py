@@ -23,6 +23,10 @@ class Optimizers:
         self._by_name = {f"{optimizer.prefix}optimizer": optimizer for optimizer in self._delays}
         self._scalers = list(dict.fromkeys(optimizer.scaler for optimizer in self._delays if optimizer.scaler))
 
+    @property
+    def of_policy(self) -> Any:
+        return self._by_name["optimizer"].adamw
+
     def learning_rates(self, done: int, total: int) -> dict[Optimizer, float | None]:
         """None for an optimizer whose schedule has not started."""
         return {

@@ -185,14 +185,20 @@ class RunFolder:
             record = self.record()
             self.write_record(replace(record, files=record.files | {name: written}))
 
-    def write_result(self, checkpoint: Checkpoint, precision: str) -> None:
-        """Copies the checkpoint's model to `model/`, unless that is there and whole."""
-        record, step = self.record(), checkpoint.step
+    def has_result(self, step: int, precision: str) -> bool:
+        record = self.record()
         needed = (name for name in record.files.get("model", ()) if name.endswith((".safetensors", "config.json")))
-        if (record.step, record.precision) != (step, precision) or not all((self.model / n).exists() for n in needed):
+        return (record.step, record.precision) == (step, precision) and all((self.model / n).exists() for n in needed)
+
+    def write_result(self, checkpoint: Checkpoint, precision: str, ended: int) -> None:
+        """Copies the checkpoint's model to `model/`, unless that is there and whole. The run's last step is `ended`."""
+        if not self.has_result(checkpoint.step, precision):
             with self.replacing("model") as draft:
                 copy_model(checkpoint.path / "model", draft, precision)
-            self.write_record(replace(self.record(), step=step, precision=precision))
+        record = self.record()
+        written = replace(record, step=checkpoint.step, precision=precision)
+        if (written := replace(written, ended=ended if ended > checkpoint.step else None)) != record:
+            self.write_record(written)
 
     def _remove_written(self, name: str) -> None:
         record = self.record()

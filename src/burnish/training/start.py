@@ -3,10 +3,12 @@
 import errno
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,6 +20,7 @@ from burnish.model.saving import save_network
 from burnish.observe.terminal import logger, muted
 from burnish.parallel.mesh import current_mesh
 from burnish.store.result import has_model, run_of
+from burnish.training.best import check_best_is_possible
 from burnish.training.inputs import Inputs, refuse_output_in_model
 from burnish.training.job import Job
 from burnish.training.origin import Origin, evaluation_label, function_digests, has_private_data
@@ -29,12 +32,13 @@ from burnish.training.trainer import Outcome, train
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
-def run_training(config: Config) -> Outcome:
+def run_training(config: Config, callbacks: Sequence[Any] = ()) -> Outcome:
     with muted(os.environ.get("RANK", "0") != "0"):  # under torchrun, every rank gets here
         config, folder, saved = _open_folder(config)
+        check_best_is_possible(config)
     resolved = folder.origin.inputs.resolved(config)
     try:
-        return on_ranks(partial(_train, folder), partial(_prepare_training, folder, saved), resolved)
+        return on_ranks(partial(_train, folder, callbacks), partial(_prepare_training, folder, saved), resolved)
     except BurnishError as error:
         if config.afresh and "same command resumes" in str(error):
             raise type(error)(str(error).replace("same command", "same command without afresh=true")) from error
@@ -70,7 +74,7 @@ def _prepare_training(folder: RunFolder, saved: Config | None, config: Config) -
     return job
 
 
-def _train(folder: RunFolder, job: Job) -> Outcome:
+def _train(folder: RunFolder, callbacks: Sequence[Any], job: Job) -> Outcome:
     config, hardware = job.config, job.plan.hardware
     if job.held_out is not None:
         folder.origin.evaluated = evaluation_label(config, job.held_out.fingerprint)
@@ -80,7 +84,7 @@ def _train(folder: RunFolder, job: Job) -> Outcome:
         ranks = f" x {config.parallel.ranks}" if config.parallel.ranks > 1 else ""
         logger.info(f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {where}{ranks}")
         try:
-            outcome = train(job, folder)
+            outcome = train(job, folder, callbacks)
             if config.lora and config.lora.save_base:
                 current_mesh().world.once(lambda: _save_base(job, folder))
             return outcome
