@@ -22,7 +22,7 @@ def critic_spec(setup: Setup, *, of_cost: bool) -> ModelSpec:
         scorers = [scorer for scorer in scorers if not token_mismatch(setup.policy, scorer.info, setup.longest)]
         start = "reward" if scorers else "policy"
         logger.info(f"The critic of {key} starts from {scorers[0].path if scorers else 'the policy'}.")
-    path = scorers[0].path if start == "reward" else config.model if start == "policy" else start
+    path = scorers[0].path if start == "reward" else setup.policy.spec.path if start == "policy" else start
     spec = replace(_like_the_policy(setup, path, "critic.model"), heads="score")
     if spec.lora and adapter_file(model_folder(path)):  # it keeps that adapter's shape, not the policy's
         spec = replace(spec, lora=Lora(dropout=spec.lora.dropout))
@@ -45,5 +45,5 @@ def _score_models(setup: Setup, *, of_cost: bool) -> list[ModelScorer]:
 
 
 def _like_the_policy(setup: Setup, path: str, key: str) -> ModelSpec:
-    spec = replace(setup.policy.spec, key=key, max_length=None)
+    spec = replace(setup.policy.spec, key=key, max_length=None, freeze=())
     return spec if path == spec.path else replace(spec, path=path, tokenizer=None, from_scratch=False)

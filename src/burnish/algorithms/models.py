@@ -35,7 +35,7 @@ def reference_spec(setup: Setup) -> ModelSpec:
     config, policy = setup.config, setup.policy.spec
     if setup.training or not config.eval.against:
         return policy.frozen(is_reference=True)
-    tokenizer = config.tokenizer or (config.model if find_file(config.model, "tokenizer_config.json") else None)
+    tokenizer = config.tokenizer or (policy.path if find_file(policy.path, "tokenizer_config.json") else None)
     return replace(policy, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
 
 

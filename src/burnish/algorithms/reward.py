@@ -32,7 +32,7 @@ class Reward:
     def __init__(self, run: Run) -> None:
         config, settings, self.policy = run.config, run.config.reward_model, run.engines["policy"]
         normalizer = Normalizer(settings.normalizer, settings.momentum, applies=settings.normalize != "never")
-        stored = None if run.training else ScoreCard.read(model_folder(config.model))
+        stored = None if run.training else ScoreCard.read(model_folder(config.model_at_revision))
         if stored:  # evaluated as `score` would run it
             normalizer = replace(stored.normalizer, applies=stored.normalizer.applies and normalizer.applies)
         self.normalizer = run.checkpointed("normalizer", normalizer)

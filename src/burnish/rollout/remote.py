@@ -10,7 +10,7 @@ from burnish.errors import BurnishError, InputError
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
-from burnish.model.networks import random_network
+from burnish.model.loading import skeleton_of
 from burnish.model.partition import check_layout
 from burnish.observe.terminal import muted
 from burnish.observe.trace import Trace
@@ -107,8 +107,7 @@ def check_samplers(
         check_vllm(rollout, info, longest, runs_here=not cluster.address)
     if rollout.tensor > 1 and rollout.engine != "vllm":
         try:
-            with torch.device("meta"):
-                check_layout(random_network(info), info.path, Parallel(tensor=rollout.tensor))
+            check_layout(skeleton_of(info), info.path, Parallel(tensor=rollout.tensor))
         except InputError as error:
             raise InputError(str(error).replace("parallel.tensor", "rollout.tensor")) from error
     if rollout.workers:

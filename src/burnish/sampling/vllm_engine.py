@@ -40,6 +40,11 @@ def check_vllm(rollout: Rollout, info: ModelInfo, longest: int, *, runs_here: bo
         raise InputError(
             f"Sequences may reach {longest} tokens, and the model declares {limit}. Set rollout.allow_long=true."
         )
+    if info.spec.is_quantized:
+        raise InputError(
+            "rollout.engine: vLLM would not sample from the 4-bit weights that quantize gives the model. "
+            "Use rollout.engine=builtin, or remove quantize."
+        )
     tensors = info.adapter.shapes if info.adapter else {}
     low_rank = ("lora_A.weight", "lora_B.weight")
     others = [name for name in tensors if not name.endswith(low_rank) and ".score." not in name]

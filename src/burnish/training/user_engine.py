@@ -45,6 +45,7 @@ _SAMPLING = (
 )
 _KEYS = (
     *("model", "tokenizer", "from_scratch", "trust_remote_code", "lora", "max_length", "seed"),
+    *("revision", "add_tokens", "quantize", "freeze"),
     *("system_prompt", "chat_template", "template_kwargs", "template_date"),
     *("device", "precision", "tf32", "forward", "recompute", "micro_tokens", "parallel"),
     *(f"optim.{key}" for key in ("lr", "betas", "eps", "weight_decay", "no_decay", "clip", "loss_scale")),
