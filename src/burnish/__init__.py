@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from burnish.api import evaluate, export, train
+from burnish.env import Env, Step
 from burnish.errors import BurnishError, InputError, Interrupted
 
 if TYPE_CHECKING:
@@ -15,8 +16,10 @@ __version__ = "0.1.0"
 __all__ = [
     "BurnishError",
     "Engine",
+    "Env",
     "InputError",
     "Interrupted",
+    "Step",
     "Term",
     "TokenSequence",
     "evaluate",

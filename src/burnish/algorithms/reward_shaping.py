@@ -24,8 +24,8 @@ class RewardShaper:
         """Of one step's scored episodes."""
         rl, fixed = self._rl, self._rl.truncated_reward
         # Each sample has its own limit, since max_length may leave it less than max_new_tokens.
-        lengths = [overlength(len(e.sample.ids), e.sample.limit, rl.length_buffer) for e in episodes]
-        scores = [fixed if fixed is not None and e.sample.truncated else e.score.total for e in episodes]
+        lengths = [max(overlength(len(s.ids), s.limit, rl.length_buffer) for s in e.samples) for e in episodes]
+        scores = [fixed if fixed is not None and e.truncated else e.score.total for e in episodes]
         totals, excess = torch.tensor([scores, lengths], dtype=torch.float64)
         rewards = totals - rl.length_penalty * excess
         if rl.normalize_reward and episodes:
@@ -50,4 +50,4 @@ class RewardShaper:
         return {"multiplier": multiplier.value}
 
     def trains_on(self, episode: Episode) -> bool:
-        return self._rl.truncated == "train" or not episode.sample.truncated
+        return self._rl.truncated == "train" or not episode.truncated

@@ -23,11 +23,13 @@ _DECISIVE = (
     *("method", "data", "eval_data", "eval", "columns", "chat_template", "template_date", "max_length", "overlong"),
     *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", *METHOD_SECTIONS),
     *("rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.max_prompt_tokens"),
+    *("tools", "env", "agent", "rollout.max_turns", "rollout.tool_timeout", "rollout.max_result_chars"),
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.repetition_penalty"),
 )
 _MACHINE = (
     *("device", "parallel", "cluster", "forward", "trust_remote_code"),
     *(f"rollout.{key}" for key in ("engine", "workers", "tensor", "timeout", "python", "allow_long", "gpu_share")),
+    *("rollout.concurrency", "sandbox"),
 )
 _RUNS_CODE_OR_CALLS_OUT = re.compile(r"https?://.*|.*\.py:\w+", re.IGNORECASE | re.DOTALL)
 
@@ -81,7 +83,7 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
         logger.info("The run held out no rows, so it is evaluated on its data. Name others with data=FILE.")
     # As a config file, a run is trusted. As a model, it runs no code unless it was made in this very place.
     is_trusted = is_named_first or stored.get("output") == str(run)
-    for key in ("data", "eval_data", "reward", "safety", "objective"):
+    for key in ("data", "eval_data", "reward", "safety", "objective", "tools", "env", "agent"):
         if key not in given and not _is_within(key, left_out) and (reason := _unusable(stored.get(key), is_trusted)):
             logger.info(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
             left_out.append(key)

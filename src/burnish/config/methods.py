@@ -28,6 +28,7 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
         ONLINE_METHODS,
     ),
     **dict.fromkeys(("ptx", "safety", "sandbox"), ONLINE_METHODS),
+    **dict.fromkeys(("tools", "env", "agent"), ONLINE_METHODS),
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),

@@ -1,5 +1,6 @@
 """The parts of a config that the lower layers take, so that none of them needs the whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
@@ -17,6 +18,16 @@ class Prompting:
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     template_date: date | None = None
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """What answers the policy in a multi-turn episode."""
+
+    tools: list[str | Callable[..., Any]]
+    env: str | Callable[..., Any] | None
+    agent: str | Callable[..., Any] | None
+    sandbox: Sandbox
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,19 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    model_validator,
+)
 
 from burnish.config.best import BestMetric
-from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, Texts, keeping
+from burnish.config.fields import Columns, Folder, Function, Location, Section, Text, Texts, as_list, keeping
 from burnish.config.layout import Cluster, Parallel
 from burnish.config.methods import (
     DEFAULT_LRS,
@@ -28,7 +37,7 @@ from burnish.config.methods import (
     StableAlignment,
 )
 from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
-from burnish.config.parts import Prompting, Runtime
+from burnish.config.parts import Interaction, Prompting, Runtime
 from burnish.config.rewards import RewardPart, RewardParts
 from burnish.config.sandbox import Sandbox
 from burnish.config.sections import Checkpoint, Eval, Log, Optim, Rollout
@@ -119,6 +128,12 @@ class Config(Section):
     """Your own loss, in place of the method's."""
     reward: RewardParts | None = None
     """What scores a completion: one source or a list. Unset: `number` or `boxed`, by the gold answers."""
+    tools: Annotated[list[Function], BeforeValidator(as_list)] = []
+    """What the model may call: `calculator`, `python` or `file.py:function`."""
+    env: Function | None = None
+    """An environment's class, as `file.py:Class`: a `burnish.Env`, or one of TRL's."""
+    agent: Function | None = None
+    """Your own program, which talks to the policy over the OpenAI API and returns a reward."""
     kl: NonNegativeFloat = 0.0
     """The weight of the KL to the starting model; at 0 no reference is loaded."""
     lm_coef: NonNegativeFloat = 0.0
@@ -217,6 +232,8 @@ class Config(Section):
         for key in LOSS_KEYS if self.objective else ():
             if self.is_set(key):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
+        if self.agent and (self.tools or self.env):
+            raise ValueError("agent is a program that runs its own tools, so tools and env would do nothing; keep one")
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
         if self.reward_model.freeze_backbone and self.lora:
@@ -283,6 +300,13 @@ class Config(Section):
             "checkpoint.best and eval.patience need eval.every or eval.every_epochs": (
                 self.best_metric and not (self.eval.every or self.eval.every_epochs)
             ),
+            **{
+                f"rollout.{key} is for tools, env and agent": self.is_set(f"rollout.{key}") and not self.interaction
+                for key in ("max_turns", "concurrency", "tool_timeout", "max_result_chars")
+            },
+            "rollout.max_result_chars is for tools that Burnish runs": (
+                self.agent and self.is_set("rollout.max_result_chars")
+            ),
             "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
             "rl.scale_eps needs rl.scale and a baseline": (
                 self.is_set("rl.scale_eps") and (not rl.scale or rl.baseline in ("none", "best"))
@@ -316,6 +340,12 @@ class Config(Section):
     @property
     def costs(self) -> list[RewardPart]:
         return self.safety.cost if self.safety else []
+
+    @property
+    def interaction(self) -> Interaction | None:
+        """None where every episode is a single turn."""
+        is_multi_turn = self.tools or self.env or self.agent
+        return Interaction(self.tools, self.env, self.agent, self.sandbox) if is_multi_turn else None
 
     @property
     def prompting(self) -> Prompting:

@@ -83,7 +83,7 @@ class Rollout(Section):
     group_size: PositiveInt = 8
     """Completions per prompt."""
     max_new_tokens: PositiveInt = 256
-    """The longest completion."""
+    """The longest completion, or one turn of an episode."""
     min_new_tokens: NonNegativeInt = 0
     """The shortest completion."""
     temperature: NonNegativeFloat = 1.0
@@ -106,6 +106,14 @@ class Rollout(Section):
     """Strings that end a completion. The string stays in the text."""
     eos_ids: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = []
     """Stop tokens beside the model's own."""
+    max_turns: PositiveInt = 8
+    """The most replies in an episode with `tools`, `env` or `agent`."""
+    concurrency: PositiveInt = 256
+    """The most such episodes that one process plays at a time."""
+    tool_timeout: PositiveFloat = 60
+    """Seconds for one call of a tool or an environment, and for an agent between its calls of the model."""
+    max_result_chars: PositiveInt = 8000
+    """A longer tool result loses its middle, and says so."""
     cache_tokens: PositiveInt | None = None
     """The size of the built-in sampler's KV cache. Unset: automatic."""
     steps_per_round: PositiveInt = 1

@@ -1,17 +1,25 @@
 """Prompts to sample from, with their gold answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from burnish.data.cells import Cell, CommaCell, parse_cell
-from burnish.data.conversation import Conversation, Message
+from burnish.data.conversation import Conversation, Message, Tools
 from burnish.data.errors import Unusable
 from burnish.data.fields import UNUSED, WEIGHT_COLUMNS, Fields
 from burnish.data.groups import Group, Ids, TokenSequence
-from burnish.data.layouts import GOLD_COLUMNS, KNOWN_COLUMNS, check_weight, has_prompt, is_marked_wrong, read_opening
+from burnish.data.layouts import (
+    GOLD_COLUMNS,
+    KNOWN_COLUMNS,
+    check_weight,
+    complete,
+    has_prompt,
+    is_marked_wrong,
+    read_opening,
+)
 from burnish.data.messages import is_transcript
 from burnish.data.records import Record
 from burnish.data.replies import read_ranking
@@ -29,6 +37,7 @@ class Prompt:
     columns: dict[str, Any]
     where: str
     opening: str  # "<think>" if the prompt ends by opening that tag
+    conversation: Conversation | None = None  # what a multi-turn episode goes on from
 
 
 @dataclass(frozen=True)
@@ -54,17 +63,18 @@ class PromptReader:
             fields.take(name, TO_REWARDS)
         check_weight(fields)
         value: str | list[Message]
-        if fields.is_filled("input_ids") and not fields.is_named("prompt"):
+        question = None
+        if self._reads_ids(fields):
             sequence, is_masked = labelled_ids(fields, self.vocabulary)
             ids = sequence.ids[: np.argmax(sequence.trained)] if is_masked and sequence.num_trained else sequence.ids
             value = self.template.decode(ids)
             user_texts, gold = [ids.tobytes().hex()], gold_answer(fields)
         else:
-            question = read_question(fields, transcripts=self.transcripts)
+            question = self._question(fields)
             ids, value = self.template.prompt_ids(question.conversation), question.value
             reply = question.reply["content"] if question.reply else None
             user_texts, gold = question.conversation.user_texts, gold_answer(fields, reply)
-        fields.close(trains_replies=False, for_rewards=self.reward_arguments)
+        fields.close(trains_replies=False, for_rewards=self._passed_on(fields))
         fields.fates |= {name: TO_REWARDS for name, fate in fields.fates.items() if fate == UNUSED}
         if not len(ids):
             raise Unusable("empty prompt")
@@ -74,7 +84,51 @@ class PromptReader:
             raise Unusable(f"a prompt over rollout.max_prompt_tokens={self.max_prompt_tokens}")
         opening = "<think>" if self.template.decode(ids[-10:], special=True).rstrip().endswith("<think>") else ""
         prompt = Prompt(ids, value, reward_columns(fields, gold), fields.where, opening)
-        return Record(prompt, user_texts, len(ids), len(ids))
+        return self._record(prompt, question, user_texts)
+
+    def _reads_ids(self, fields: Fields) -> bool:
+        return fields.is_filled("input_ids") and not fields.is_named("prompt")
+
+    def _question(self, fields: Fields) -> Question:
+        return read_question(fields, transcripts=self.transcripts)
+
+    def _passed_on(self, fields: Fields) -> tuple[str, ...]:
+        """The columns that the user's code is known to read."""
+        return self.reward_arguments
+
+    def _record(self, prompt: Prompt, question: Question | None, user_texts: list[str]) -> Record:
+        return Record(prompt, user_texts, len(prompt.ids), len(prompt.ids))
+
+
+@dataclass(frozen=True)
+class EpisodeReader(PromptReader):
+    """For multi-turn episodes, which go on from messages. An environment or an agent may write the whole prompt."""
+
+    tools: Tools = None  # the run's
+    needs_prompt: bool = True
+    reads_every_column: bool = False
+
+    def _reads_ids(self, fields: Fields) -> bool:
+        return False
+
+    def _question(self, fields: Fields) -> Question:
+        if self.needs_prompt or has_prompt(fields):
+            question = super()._question(fields)
+        else:
+            conversation = complete(fields, [{"role": "user", "content": ""}])
+            question = Question(conversation, conversation.messages)
+        if self.tools and question.conversation.tools:
+            fields.fates["a row's own tools"] = "are replaced by the run's"
+        tools = self.tools or question.conversation.tools
+        return replace(question, conversation=replace(question.conversation, tools=tools))
+
+    def _passed_on(self, fields: Fields) -> tuple[str, ...]:
+        return tuple(fields.row) if self.reads_every_column else self.reward_arguments
+
+    def _record(self, prompt: Prompt, question: Question | None, user_texts: list[str]) -> Record:
+        assert question
+        texts = user_texts if any(user_texts) else [repr(prompt.columns)]  # by which rows are held out
+        return super()._record(replace(prompt, conversation=question.conversation), question, texts)
 
 
 def sequences_of(record: Prompt | Group) -> Group:

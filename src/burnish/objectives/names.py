@@ -8,6 +8,7 @@ LOOP_METRICS = frozenset(
 _SAMPLING_METRICS = frozenset(
     {"reward", "reward_low", "reward_high", "cost", "unsafe", "no_answer", "timed_out", "failed", "resampled"}
     | {"completion_tokens", "completion_length", "truncated", "surprise", "temperature", "logprob_gap", "staleness"}
+    | {"turns", "tool_calls", "tool_errors", "prefill_tokens"}
     | {"flat_groups", "sampled_groups", "kept_groups", "answer_kl", "multiplier", "unsupported", "ptx_loss"}
     | {"value", "value_loss", "cost_value", "cost_value_loss", "difference", "difference_low", "difference_high"}
 )

@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,25 @@ class Trace:
         self.actor, self._last_end = actor, time.time_ns() // 1000
         self._events: list[dict[str, Any]] = []
         self._named: set[str] = set()
+        self._lanes: set[int] = set()  # in use
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         start = time.time_ns() // 1000
         yield
         self._record(name, start)
+
+    @contextmanager
+    def concurrent_span(self, name: str, **details: str) -> Iterator[None]:
+        """On a lane of its own, below the process's."""
+        start, lane = time.time_ns() // 1000, next(lane for lane in count(1) if lane not in self._lanes)
+        self._lanes.add(lane)
+        try:
+            yield
+        finally:
+            self._lanes.remove(lane)
+            times = {"ts": start, "dur": time.time_ns() // 1000 - start, "tid": lane}
+            self._events.append({"name": name, "ph": "X", **times, "args": {"actor": self.actor, **details}})
 
     def close_gap(self, name: str) -> None:
         """Records the time since the last span."""
@@ -50,7 +64,7 @@ class Trace:
             if actor not in self._named:
                 self._named.add(actor)
                 yield json.dumps({"name": "process_name", "ph": "M", "dur": 0, **row, "args": {"name": actor}})
-            yield json.dumps({**event, **row})
+            yield json.dumps({**row, **event})
 
     def flush(self, path: Path) -> None:
         """Appends in place, so the cost does not grow with the run, and leaves valid JSON."""

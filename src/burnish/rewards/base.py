@@ -25,6 +25,14 @@ class Completion:
     opening: str = ""  # a tag that the rendered prompt left open, such as <think>
     transcript: Callable[[], Transcript] | None = None
     verbatim: str | None = None  # the prompt and the text, as a server's client has already rendered them
+    # Of a multi-turn episode, whose `text` is its last reply.
+    messages: list[dict[str, Any]] | None = None  # all that follow the prompt
+    environment: Any = None  # only on the rank that played it
+    rank: int | None = None
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        return self.messages or [{"role": "assistant", "content": self.text}]
 
     @property
     def prompt_text(self) -> str:

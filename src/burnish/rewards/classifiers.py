@@ -115,7 +115,7 @@ class ClassifierScorer(Scorer):
             texts = [completion.verbatim]
         elif self._input == "chat":
             turns = conversation_of(completion.prompt, completion.columns).messages if completion.prompt else []
-            turns = [*turns, {"role": "assistant", "content": completion.text}]
+            turns = [*turns, *completion.turns]
             texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
         elif self._input == "pair" and prompt:
             texts = [prompt, completion.text]

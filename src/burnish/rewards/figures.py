@@ -18,8 +18,8 @@ def totals_or_worst(scores: Sequence[Score]) -> list[float]:
 def score_metrics(scores: Sequence[Score]) -> dict[str, float | None]:
     first, scored = scores[0], [score for score in scores if score.total is not None]
     metrics = {"reward": mean(totals_or_worst(scores))}
-    for name in first.parts:
-        metrics[f"reward/{name}"] = _part_mean(f"reward/{name}", [score.parts[name] for score in scores], scores)
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
+        metrics[f"reward/{name}"] = _part_mean(f"reward/{name}", [score.parts.get(name) for score in scores], scores)
     if first.cost_parts:
         costs = [score.cost for score in scores]
         metrics["cost"] = mean(_or_worst(costs, higher_is_better=False))

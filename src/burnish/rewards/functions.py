@@ -130,9 +130,10 @@ class FunctionScorer(Scorer):
         # Copies, so that a function that edits its arguments cannot change the training data.
         arguments: dict[str, Any] = {name: list(map(copy.deepcopy, data[name])) for name in data if wanted(name)}
         arguments["completions"] = [
-            item.text if isinstance(item.prompt, str) else [{"role": "assistant", "content": item.text}]
-            for item in completions
+            item.text if isinstance(item.prompt, str) else copy.deepcopy(item.turns) for item in completions
         ]
+        if completions[0].messages:
+            arguments["environments"] = [completion.environment for completion in completions]
         arguments["completion_ids"] = [list(completion.ids) for completion in completions]
         arguments |= {"trainer_state": self.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
         return {name: value for name, value in arguments.items() if wanted(name)}

@@ -153,12 +153,18 @@ class Reward:
     def score(self, completions: Sequence[Completion], ranks: "Axis | None" = None) -> list[Score]:
         """With `ranks`, each of which has the same completions, they share the work."""
         verdicts = [_verdicts(scorer, completions, ranks) for _, scorer in self._parts.values()]
-        scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in zip(*verdicts, strict=True)]
+        rows = zip(*verdicts, strict=True) if verdicts else [()] * len(completions)
+        scores = [self._combine(dict(zip(self._parts, row, strict=True))) for row in rows]
         for name, batch in zip(self._parts, verdicts, strict=True):
             if name not in self._counted and (errors := [verdict.error for verdict in batch if verdict.error]):
                 share = f"{len(errors)} of {len(batch)}"
                 logger.warning(f"the logged reward {name} failed for {share} samples: {errors[0]}")
         return list(map(_with_cost, scores, self._cost.score(completions, ranks))) if self._cost else scores
+
+    def failure(self, error: str) -> Score:
+        """Of an episode that failed before it could be scored."""
+        score = replace(self._combine(dict.fromkeys(self._parts, Verdict(error=error))), error=error)
+        return _with_cost(score, self._cost.failure(error)) if self._cost else score
 
     @property
     def _counted(self) -> list[str]:
@@ -189,7 +195,8 @@ class Reward:
         """Which completions are correct, or None if nothing says. A failed one is not."""
         parts = {name: part for name, (part, _) in self._parts.items()}
         judges = [name for name, part in parts.items() if part.correctness]
-        if not judges and passing != 1:  # the user's own threshold
+        is_environments_yes_or_no = not parts and all(score.total in (0, 1, None) for score in scores)
+        if not judges and (passing != 1 or is_environments_yes_or_no):  # or else the user's own threshold
             return [score.total is not None and score.total >= passing for score in scores]
         judges = judges or [name for name, part in parts.items() if part.source in RULES or part.protocol == "code"][:1]
         if not judges and len(self._counted) == 1:  # a checker of the user's own, if it only says yes or no
@@ -212,6 +219,10 @@ class Reward:
 def _verdicts(scorer: Scorer, completions: Sequence[Completion], ranks: "Axis | None") -> list[Verdict]:
     if ranks is None or ranks.size == 1 or scorer.spans_ranks():
         return scorer.score(completions)
+    if completions[0].rank is not None:  # an environment cannot leave its process
+        mine = [completion for completion in completions if completion.rank == ranks.rank]
+        by_rank = list(map(iter, ranks.each(lambda: scorer.score(mine) if mine else [])))
+        return [next(by_rank[completion.rank or 0]) for completion in completions]
     # A group stays together, since a function may compare its completions.
     groups = [list(group) for _, group in groupby(completions, lambda completion: id(completion.columns))]
     return ranks.spread(groups, lambda share: scorer.score(list(chain(*share))) if share else [])

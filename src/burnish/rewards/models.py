@@ -73,8 +73,7 @@ class ModelScorer(Scorer):
             sequence = TokenSequence.from_parts([], self._template.encode(completion.verbatim))
         elif completion.prompt:
             prompt = conversation_of(completion.prompt, completion.columns)
-            reply = [{"role": "assistant", "content": completion.text}]
-            sequence = self._template.closed_sequence(prompt, reply)
+            sequence = self._template.closed_sequence(prompt, completion.turns)
         else:
             sequence = self._template.raw_sequence(completion.text)
         if len(sequence.ids) > self.info.max_length:  # a cut text would get a score that is not its own

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from burnish.config.sections import Rollout
 from burnish.data.prompts import Prompt
 from burnish.observe.trace import Trace
-from burnish.rewards.base import Completion, Transcript
+from burnish.rewards.base import Completion, Score, Transcript
 from burnish.rewards.mixture import Reward
 from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout.episodes import Episode, Groups
@@ -51,27 +51,36 @@ class LocalRollouts:
     trainer_state: TrainerState = field(default_factory=TrainerState)
 
     def submit(self, request: Request) -> RolloutBatch:
-        size, ranks = request.settings.group_size, self.sampler.mesh.world
-        with self.trace.span("sample"):
-            ids = [prompt.ids for prompt in request.prompts]
-            drawn = self.sampler.complete(ids, request.settings, request.seed, request.first_place)
-        turns = [(request.prompts[index // size], sample, sample.text) for index, sample in enumerate(drawn)]
-        with self.trace.span("score"):
-            leads = not request.first_place and not ranks.rank
-            state = replace(self.trainer_state, global_step=request.version, is_world_process_zero=leads)
-            self.reward.tell(state, self.sampler.template.system_prompt)
-            scores = self.reward.score([self._completion(*turn) for turn in turns], ranks)
-        episodes = [Episode(*turn, score, request.version) for turn, score in zip(turns, scores, strict=True)]
+        episodes, size = self._episodes(request), request.settings.group_size
         return RolloutBatch([episodes[start : start + size] for start in range(0, len(episodes), size)])
 
     def collect(self, ticket: RolloutBatch) -> RolloutBatch:
         return ticket
 
-    def _completion(self, prompt: Prompt, sample: Sample, text: str) -> Completion:
-        transcript = partial(self._transcript, sample)
-        return Completion(prompt.value, text, sample.ids, prompt.columns, prompt.opening, transcript)
+    def _episodes(self, request: Request) -> list[Episode]:
+        with self.trace.span("sample"):
+            ids = [prompt.ids for prompt in request.prompts]
+            samples = self.sampler.complete(ids, request.settings, request.seed, request.first_place)
+        prompts = [prompt for prompt in request.prompts for _ in range(request.settings.group_size)]
+        scores = self._scores(list(map(self._completion, prompts, samples)), request)
+        return [
+            Episode(prompt, [sample], sample.text, score, request.version)
+            for prompt, sample, score in zip(prompts, samples, scores, strict=True)
+        ]
 
-    def _transcript(self, sample: Sample) -> Transcript:
+    def _scores(self, completions: list[Completion], request: Request) -> list[Score]:
+        ranks = self.sampler.mesh.world
+        with self.trace.span("score"):
+            leads = not request.first_place and not ranks.rank
+            state = replace(self.trainer_state, global_step=request.version, is_world_process_zero=leads)
+            self.reward.tell(state, self.sampler.template.system_prompt)
+            return self.reward.score(completions, ranks) if completions else []
+
+    def _completion(self, prompt: Prompt, sample: Sample) -> Completion:
+        transcript = partial(self._transcript, sample, sample)
+        return Completion(prompt.value, sample.text, sample.ids, prompt.columns, prompt.opening, transcript)
+
+    def _transcript(self, first: Sample, last: Sample) -> Transcript:
         decode = self.sampler.template.decode
-        whole = decode([*sample.prompt, *sample.ids], special=True)
-        return Transcript(decode(sample.prompt), decode(sample.prompt, special=True), whole)
+        whole = decode([*last.prompt, *last.ids], special=True)
+        return Transcript(decode(first.prompt), decode(first.prompt, special=True), whole)

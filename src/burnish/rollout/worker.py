@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from burnish.config.layout import Cluster, Parallel
-from burnish.config.parts import Prompting, Runtime
+from burnish.config.parts import Interaction, Prompting, Runtime
 from burnish.config.rewards import RewardPart
 from burnish.config.sections import Rollout
 from burnish.data.template import Template
@@ -22,7 +22,9 @@ from burnish.parallel.model import placement_of
 from burnish.parallel.placements import local
 from burnish.rewards.mixture import Reward
 from burnish.rewards.trainer_state import TrainerState
-from burnish.rollout.local import LocalRollouts, Request
+from burnish.rollout.local import Request
+from burnish.rollout.multi_turn import rollouts_of
+from burnish.rollout.player import Player
 from burnish.sampling.sampler import Sampler
 from burnish.sampling.vllm_engine import VllmEngine
 from burnish.sampling.weight_sync import Bucket, Version, bits_of, checksum, probe_logprobs, tensors_of
@@ -41,6 +43,7 @@ class WorkerSetup:
     cost: list[RewardPart]
     columns: list[str]  # of the whole dataset, for users' functions
     trainer_state: TrainerState
+    interaction: Interaction | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ class RolloutWorker:
             reward.load()
         engine: type[VllmEngine | BuiltinEngine] = VllmEngine if rollout.engine == "vllm" else BuiltinEngine
         self._engine = engine(rollout, info, template, hardware, setup.longest)
-        self._rollouts = LocalRollouts(self._engine.sampler, reward, self._trace, setup.trainer_state)
+        self._player = Player(setup.interaction, rollout) if setup.interaction else None
+        self._rollouts = rollouts_of(self._engine.sampler, reward, self._trace, setup.trainer_state, self._player)
         settle_heap(hardware)
         tf32 = runtime.tf32 and hardware.device.type == "cuda"
         self._exact, self._held, self._gap = hardware.precision == "fp32" and not tf32, -1, 0.0
@@ -120,4 +124,6 @@ class RolloutWorker:
         return Delivery(states, self._gap, trace.take())
 
     def close(self) -> None:
+        if self._player:
+            self._player.close()
         self._engine.close()

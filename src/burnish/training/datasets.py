@@ -44,9 +44,12 @@ class Datasets:
         reader: Reader | None,
         reward: Reward | None,
         training: bool,
+        *,
+        needs_rule: bool = True,
     ) -> None:
+        """Without `needs_rule`, a run that sets no reward gets none from its gold answers."""
         self._config, self._template, self._limits = config, template, limits
-        self._reader, self._reward = reader, reward
+        self._reader, self._reward, self._needs_rule = reader, reward, needs_rule
         self.ptx = Dataset(list(map(self._read_ptx, config.ptx.data))) if config.ptx and training else None
         seed, split = config.seed, config.eval.split
         whole = [self._read(source, "train" if training or split else "test") for source in config.data]
@@ -90,7 +93,7 @@ class Datasets:
         return part.in_proportion(config.seed)
 
     def _usable(self, parts: list[Part[Any]]) -> list[Part[Any]]:
-        if self._reward and not self._reward.parts:
+        if self._reward and not self._reward.parts and self._needs_rule:
             self._reward.add(RewardPart(source=_default_rule(parts)))
         parts = [part.without_repeats(_prompt_key) if part.source.unique else part for part in parts]
         return [_with_readable_gold(part, self._reward) for part in parts] if self._reward else parts
@@ -112,7 +115,8 @@ class Datasets:
         try:
             with muted(), alone():
                 config = self._config.updated({"columns": columns})
-                earlier = Datasets(config, self._template, self._limits, self._reader, self._reward, training=True)
+                settings = self._template, self._limits, self._reader, self._reward
+                earlier = Datasets(config, *settings, training=True, needs_rule=self._needs_rule)
         except InputError:
             return False
         # Other columns do no harm where they give the same records.

@@ -12,7 +12,7 @@ from burnish.config.schema import Config
 from burnish.data.dataset import Dataset
 from burnish.data.labels import check_labels, longest_mismatch
 from burnish.data.order import Order
-from burnish.data.prompts import PromptReader
+from burnish.data.prompts import EpisodeReader, PromptReader
 from burnish.data.records import Limits, Reader
 from burnish.data.template import Template
 from burnish.errors import InputError
@@ -25,6 +25,7 @@ from burnish.observe.terminal import logger
 from burnish.reporting.trackers import check_installed
 from burnish.rewards.mixture import Reward
 from burnish.rewards.models import ModelScorer
+from burnish.rollout.player import Player
 from burnish.rollout.remote import check_samplers
 from burnish.training.datasets import Datasets
 from burnish.training.plan import note_rl_surprises, plan
@@ -41,6 +42,9 @@ class Job(ExitStack):
         if config.is_online:
             self.reward = Reward.for_training(config.reward or (), config.runtime, config.costs)
             self.callback(self.reward.close)
+        self.player = Player(config.interaction, config.rollout) if config.interaction else None
+        if self.player:
+            self.callback(self.player.close)
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
         info = read_model_info(policy_spec(config) if training else policy_spec(config).frozen())
         self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
@@ -61,7 +65,7 @@ class Job(ExitStack):
         self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
         self.plan = plan(config, self.data, self._memory(config, hardware), longest)
         found = {"lora": info.spec.lora, "template_date": self.template.date}
-        rewards = {"reward": self.reward and self.reward.parts}
+        rewards = {"reward": (self.reward and self.reward.parts) or None}
         self.config = config = config.updated(self.plan.settings() | found | rewards)
 
         self.order = Order(
@@ -82,10 +86,15 @@ class Job(ExitStack):
         reader: Reader | None
         if self.reward:
             sizes = limits.max_length, config.rollout.max_prompt_tokens, limits.vocabulary
-            reader = PromptReader(self.template, *sizes, config.chat_template != "none", self.reward.arguments())
+            settings = self.template, *sizes, config.chat_template != "none"
+            reader = PromptReader(*settings, self.reward.arguments())
+            if player := self.player:
+                arguments, needs_prompt = self.reward.arguments() + player.arguments, not (config.env or config.agent)
+                reader = EpisodeReader(*settings, arguments, player.tools, needs_prompt, bool(config.agent))
         else:
             reader = self.algorithm.reader(config, self.template, limits)
-        return Datasets(config, self.template, limits, reader, self.reward, self.training)
+        needs_rule = not (self.player and self.player.gives_reward)
+        return Datasets(config, self.template, limits, reader, self.reward, self.training, needs_rule=needs_rule)
 
     def _longest(self, config: Config) -> int:
         """Of the sequences that the data may give."""
@@ -93,7 +102,7 @@ class Job(ExitStack):
         def longest_in(*datasets: Dataset[Any] | None) -> int:
             return max((int(data.column("longest").max()) for data in datasets if data), default=0)
 
-        sampled = config.rollout.max_new_tokens if config.is_online else 0
+        sampled = self.policy.max_length if self.player else config.rollout.max_new_tokens if config.is_online else 0
         longest = min(self.policy.max_length, longest_in(self.data, self.held_out) + sampled)
         if config.method == "kto" and config.kto.baseline:
             longest = min(self.policy.max_length, max(map(longest_mismatch, (self.data, self.held_out or ()))))
@@ -126,6 +135,10 @@ class Job(ExitStack):
 
     def _check_rl(self, reward: Reward) -> None:
         config, plan = self.config, self.plan
+        if self.player:
+            reward.expect_columns(["environments"])
+            for prompt in (prompt for data in (self.data, self.held_out or ()) for prompt in data):
+                self.player.check(prompt)
         reward.check((prompt.where, prompt.columns) for data in (self.data, self.held_out or ()) for prompt in data)
         tight = int((self.data.column("longest") > self.policy.max_length - config.rollout.max_new_tokens).sum())
         note_rl_surprises(config, tight, self.total_steps, training=self.training)

@@ -16,7 +16,8 @@ from burnish.observe.trace import Trace
 from burnish.parallel.mesh import current_mesh
 from burnish.rewards.mixture import Reward
 from burnish.rewards.trainer_state import TrainerState
-from burnish.rollout.local import LocalRollouts, Rollouts
+from burnish.rollout.local import Rollouts
+from burnish.rollout.multi_turn import rollouts_of
 from burnish.rollout.remote import RemoteRollouts
 from burnish.rollout.worker import WorkerSetup
 from burnish.sampling.sampler import Sampler
@@ -76,11 +77,11 @@ class LoadedJob:
         job, config, model = self._job, self._job.config, self.policy.model
         if job.plan.cache_tokens and not config.rollout.has_own_model:
             sampler = Sampler(model, job.template, job.plan.cache_tokens, config.rollout.engine)
-            return LocalRollouts(sampler, reward, self._trace, self._trainer_state())
+            return rollouts_of(sampler, reward, self._trace, self._trainer_state(), job.player)
         columns = {name for data in (job.data, job.held_out or ()) for prompt in data for name in prompt.columns}
         settings = job.policy.spec, config.prompting, config.runtime, config.rollout, config.cluster, config.seed
         rewards = reward.parts, config.costs, sorted(columns), self._trainer_state()
-        setup = WorkerSetup(*settings, job.plan.longest, *rewards)
+        setup = WorkerSetup(*settings, job.plan.longest, *rewards, config.interaction)
         rollouts = RemoteRollouts(model, setup, reward, self._trace)
         job.callback(rollouts.close)
         return rollouts

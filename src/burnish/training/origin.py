@@ -29,6 +29,9 @@ def function_digests(config: Config) -> dict[str, str]:
         "reward": [part.source for part in config.reward or ()],
         "safety.cost": [part.source for part in config.costs],
         "objective": [config.objective],
+        "tools": config.tools,
+        "env": [config.env],
+        "agent": [config.agent],
         "data.layout": [source.layout for source in config.data],
         "ptx.data.layout": [source.layout for source in config.ptx.data] if config.ptx else [],
     }

@@ -17,6 +17,7 @@ _EVALUATION = ("eval_data", *(f"eval.{key}" for key in Eval.model_fields if key 
 # These change how long or how visibly a run goes on, not what it computes. Left out, they keep their stored values.
 _HELD = (
     *("steps", "epochs", "save_precision", "lora.save_base", "forward", "tf32", "recompute", "critic.recompute"),
+    *("rollout.concurrency", "rollout.tool_timeout"),
     *("optim.loss_scale", "critic.optim.loss_scale", "columns", *_EVALUATION),
     *(f"checkpoint.{key}" for key in Checkpoint.model_fields),
     *(f"log.{key}" for key in Log.model_fields),

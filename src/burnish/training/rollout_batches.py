@@ -55,7 +55,7 @@ class RolloutBatches:
         is_stale = self._job.plan.trusts_samples and any(measured["staleness"] for measured in metrics)
         batches = []
         for groups, measured in zip(kept, metrics, strict=True):
-            sequences = {episode.sequence for episode in flat(groups)}
+            sequences = {episode.sequence for episode in flat(groups) if episode.samples}
             for sequence in sequences:
                 sequence.stale = is_stale
             share = [group for group in prepared.groups if group[0] in sequences]
@@ -67,7 +67,7 @@ class RolloutBatches:
         sampled, is_dynamic = minibatch.groups, bool(self._schedule.extra_batches)
         kept = [group for group in sampled if has_variance(group)][: minibatch.size] if is_dynamic else sampled
         return kept, {
-            "tokens": sum(len(episode.prompt.ids) + len(episode.sample.ids) for episode in flat(kept)),
+            "tokens": sum(len(episode.sequence.ids) for episode in flat(kept) if episode.samples),
             **episode_metrics(flat(sampled)),
             "flat_groups": sum(not has_variance(group) for group in sampled) / len(sampled),
             **({"sampled_groups": len(sampled), "kept_groups": len(kept)} if is_dynamic else {}),
@@ -97,7 +97,8 @@ class RolloutBatches:
             logger.info(
                 "No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does."
             )
-        batch = Batch([[episode.sequence for episode in group] for group in groups], temperature=training_temperature)
+        sampled = ([episode.sequence for episode in group if episode.samples] for group in groups)
+        batch = Batch(list(filter(None, sampled)), temperature=training_temperature)
         passed = _in_groups(correct or [], size)
         metrics = _figures(groups, rewards, passed) | self._algorithm.evaluate([batch])
         sources = [data.source_of(index) for index in ids]

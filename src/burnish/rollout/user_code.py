@@ -1,0 +1,143 @@
+"""Runs tools, environments and agents beside the sampler, so that none can stall it or outlast its time limit."""
+
+import asyncio
+import ctypes
+import inspect
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from burnish.errors import summarize
+from burnish.rewards.time_limit import OutOfTime
+from burnish.signals import Deadline, Stopping, stop_is_requested
+
+_POLL_SECONDS, _CLEAN_UP_SECONDS = 0.25, 5.0
+
+
+class CodeFailed(Exception):
+    """The user's code raised, ran out of time or returned something unusable."""
+
+    def __init__(self, message: str, cause: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+    def located(self) -> str:
+        """With the line that raised, which is for the user and not for the model."""
+        frames = traceback.extract_tb(self.cause.__traceback__) if self.cause else []
+        return f"{self} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(self)
+
+
+class UserLoop:
+    """Where the user's coroutines run. It lasts the whole run, as async clients expect."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def submit(self, pending: Callable[[], Awaitable[Any]]) -> Future[Any]:
+        async def guarded() -> Any:
+            try:
+                return await pending()
+            except BaseException as error:  # SystemExit would end the loop
+                raise CodeFailed(summarize(error), error) from None
+
+        return asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+
+    def run(self, pending: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        """Waits for a coroutine of our own."""
+        return asyncio.run_coroutine_threadsafe(pending(), self._loop).result()
+
+    def close(self) -> None:
+        async def finish() -> None:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                if not task.cancelling():  # a second cancellation would cut its clean-up short
+                    task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(finish(), self._loop).result(_CLEAN_UP_SECONDS)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(_POLL_SECONDS)
+        if not self._thread.is_alive():
+            self._loop.close()
+
+
+class _Thread:
+    """Unlike an executor's, it does not hold up the process's exit when a call hangs."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        with suppress(OutOfTime):
+            for call, outcome in iter(self._calls.get, None):
+                try:
+                    outcome.set_result(call())
+                except BaseException as error:
+                    outcome.set_exception(CodeFailed(summarize(error), error))
+
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put((call, outcome))
+        return outcome
+
+    def end(self, *, interrupt: bool = False) -> None:
+        if interrupt:  # ends a loop at once, and a blocking call when it returns
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(OutOfTime))
+        self._calls.put(None)
+
+
+class Caller:
+    """Makes one episode's calls. Plain functions share a thread, since objects such as SQLite's are bound to theirs."""
+
+    def __init__(self, loop: UserLoop, timeout: float) -> None:
+        self._loop, self._timeout, self._deadline, self._pauses = loop, timeout, Deadline(), 0
+        self._thread: _Thread | None = None
+
+    async def __call__(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        call = partial(function, **arguments)
+        if inspect.iscoroutinefunction(function):
+            return await self._result(self._loop.submit(call))
+        thread = self._thread = self._thread or _Thread()
+        running = thread.submit(call)
+        try:
+            value = await self._result(running)
+        finally:
+            if not running.done():
+                thread.end(interrupt=True)
+                self._thread = None
+        return await self._result(self._loop.submit(lambda: value)) if inspect.isawaitable(value) else value
+
+    async def _result(self, running: Future[Any]) -> Any:
+        outcome, self._deadline = asyncio.wrap_future(running), Deadline(self._timeout)
+        try:
+            while not (await asyncio.wait([outcome], timeout=min(self._timeout, _POLL_SECONDS)))[0]:
+                if (not self._pauses or stop_is_requested()) and self._deadline.has_passed():
+                    raise Stopping if stop_is_requested() else CodeFailed(f"no result within {self._timeout:g} s")
+            return outcome.result()
+        finally:
+            outcome.cancel()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While an agent waits for the model. Its time then starts again."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses, self._deadline = self._pauses - 1, Deadline(self._timeout)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.end()
