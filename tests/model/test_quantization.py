@@ -98,7 +98,7 @@ def test_a_merged_export_is_the_model_that_was_trained_and_says_what_it_was_merg
     assert_close(Causal.from_pretrained("merged")(IDS).logits, in_4_bits(llama, adapter)(IDS).logits, atol=1e-4, rtol=0)
     assert_close(tiny.load(str(adapter)).network.state_dict(), Causal.from_pretrained("merged").state_dict())
 
-    done = cli("export", "--merge", "--into", "original", "run", "other")
+    done = cli("export", "--merge", "--merge-into", "original", "run", "other")
     assert "original weights" in done.err and "original weights" in Path("other/README.md").read_text()
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)(IDS).logits
     assert_close(Causal.from_pretrained("other")(IDS).logits, expected, atol=1e-4, rtol=0)

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -150,15 +150,21 @@ def export(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
     target: Annotated[Path, typer.Argument(metavar="DIR")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
+    merge_into: Annotated[
+        Literal["trained", "original"], typer.Option(help="After QLoRA: the base as it was quantised, or as released.")
+    ] = "trained",
     precision: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")] = "fp32",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the base model's own code, to merge.")
     ] = False,
+    push: Annotated[str | None, typer.Option(metavar="ORG/NAME", help="Also upload it to the hub, privately.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let the pushed repository be public.")] = False,
 ) -> None:
-    """Write a plain Hugging Face folder."""
+    """Write a plain Hugging Face folder with a model card."""
     from burnish.training.export import export
 
-    export(source, target, merge=merge, precision=precision, trust_remote_code=trust_remote_code)
+    options: dict[str, Any] = {"merge": merge, "merge_into": merge_into, "push": push, "public": public}
+    export(source, target, precision=precision, trust_remote_code=trust_remote_code, **options)
     print(target)
 
 

@@ -1,9 +1,11 @@
 """What a run's name stands for: its best or newest whole weights, and for an adapter the base that it trained on."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from burnish.config.schema import Config
+from burnish.config.text import cache_home
 from burnish.errors import InputError
 from burnish.observe.terminal import logger
 from burnish.store.checkpoints import Checkpoint, list_checkpoints
@@ -77,16 +79,31 @@ def _has_whole_result(run: Path, record: Record) -> bool:
 
 
 def base_of(adapter: str | Path, named: str) -> str:
-    """Where the base is that an adapter names. A run that has moved took its `inputs/` along."""
+    """Where the base is that an adapter names. A run that has moved took its `inputs/` along.
+
+    An export has only the base's name. It is looked for here, beside the adapter, and where it was at the export.
+    """
     stamp = Path(adapter, BASE_CHECKSUM)
-    if not stamp.is_file() or not (Path(named).is_absolute() or Path(named).exists()):
+    if not stamp.is_file() or not (Path(named).is_absolute() or Path(named).exists() or named.startswith("./")):
         return named
     expected = json.loads(stamp.read_text(encoding="utf-8"))["weights"]
     nearby = [parent / INPUTS / Path(named).name for parent in Path(adapter).resolve().parents[:3]]
-    for place in (*nearby, Path(named)):
+    for place in (*nearby, Path(named), Path(adapter).resolve().parent / named, _remembered(expected).resolve()):
         if place.is_dir() and weights_checksum(place) == expected:
             return str(place)
     raise InputError(
         f"{named} no longer has the weights that the adapter {adapter} was trained on. "
         "Restore them, or export the adapter and write their new place in its adapter_config.json."
     )
+
+
+def remember_base(base: Path) -> None:
+    link = _remembered(weights_checksum(base))
+    with suppress(OSError):  # without a cache, the base must lie beside the adapter
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(base.resolve())
+
+
+def _remembered(weights: str) -> Path:
+    return cache_home() / "bases" / Path(weights).name

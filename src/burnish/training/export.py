@@ -4,6 +4,8 @@ import errno
 import json
 import re
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from burnish.model.portable import make_portable, os_errors, write_json
 from burnish.observe.terminal import logger
 from burnish.store.files import new_folder, unfinished
 from burnish.store.record import saved_config
-from burnish.store.result import has_model, result_in, run_of
+from burnish.store.result import base_of, has_model, result_in, run_of
 from burnish.store.upgrade import unsaved_prompting
+from burnish.training import publishing
+from burnish.training.model_card import is_hub_id, model_card
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Small tensors that 16-bit releases keep in float32: routers' biases, whose rounding picks other experts, and decays.
@@ -21,8 +25,18 @@ _KEPT_EXACT = re.compile(r".*\.(e_score_correction_bias|expert_bias|A_log)")
 
 
 def export(
-    source: Path, target: Path, *, merge: bool = False, precision: str = "fp32", trust_remote_code: bool = False
+    source: Path,
+    target: Path,
+    *,
+    merge: bool = False,
+    merge_into: str = "trained",
+    precision: str = "fp32",
+    trust_remote_code: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> None:
+    """`push` names a repository on the hub, which is made private unless it is to be `public`."""
+    _check_options(merge, merge_into, push, public)
     if target.exists() and (not target.is_dir() or set(target.iterdir()) - set(unfinished(target, "*"))):
         raise InputError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     model = _model_in(source)
@@ -33,8 +47,9 @@ def export(
         logger.info("The model has no adapter, so there is nothing to merge.")
     try:
         with os_errors(target), new_folder(target.resolve()) as draft:
+            base, merged_into = _base_under(model) if has_adapter else None, None
             if merge and has_adapter:
-                _merge(model, draft, trust_remote_code)
+                merged_into = _merge(model, draft, trust_remote_code, merge_into)
             else:
                 _copy_contents(model, draft)
             if (run := run_of(model)) and (config := saved_config(run)):
@@ -43,11 +58,40 @@ def export(
                     _add_prompting(draft, keys, trust_remote_code)
             narrow_weights(draft, precision)
             make_portable(draft)
+            publishing.remove_paths(draft, base)
+            if (draft / "README.md").exists():
+                logger.info("The model has a README.md already, which is kept as its card.")
+            else:
+                (draft / "README.md").write_text(model_card(model, base, merged_into), encoding="utf-8")
     except InputError as error:  # this command takes flags, not keys
         raise InputError(str(error).replace("Set trust_remote_code=true", "Pass --trust-remote-code")) from error
     except OSError as error:
         reason = error.strerror if error.errno in _NO_ROOM else error
         raise BurnishError(f"The export to {target} failed, and left nothing there: {reason}.") from error
+    if merged_into:
+        logger.info(f"The adapter was merged into {merged_into}.")
+    if push:
+        publishing.push(target, push, public=public)
+
+
+def _check_options(merge: bool, merge_into: str, push: str | None, public: bool) -> None:
+    if merge_into not in ("trained", "original"):
+        raise InputError(f"--merge-into is trained or original, not '{merge_into}'.")
+    if merge_into != "trained" and not merge:
+        raise InputError("--merge-into needs --merge. Add it.")
+    if public and not push:
+        raise InputError("--public is for a push. Name the repository with --push org/name.")
+    if push:
+        publishing.check_repository(push)
+
+
+def _base_under(adapter: Path) -> str | None:
+    """Its place, if it is still there, or else its name."""
+    settings = json.loads((adapter / "adapter_config.json").read_text(encoding="utf-8-sig"))
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    with suppress(InputError):
+        base = base and base_of(adapter, base)
+    return f"{base}@{revision}" if revision and is_hub_id(base) else base
 
 
 def copy_model(source: Path, draft: Path, precision: str) -> None:
@@ -89,7 +133,8 @@ def narrow_weights(folder: Path, precision: str) -> None:
         write_json(file, json.loads(file.read_text(encoding="utf-8")) | {"metadata": {"total_size": size}})
 
 
-def _merge(adapter: Path, draft: Path, trust: bool) -> None:
+def _merge(adapter: Path, draft: Path, trust: bool, into: str) -> str:
+    """Returns what it was merged into, in words."""
     import torch
 
     from burnish.model.adapters import read_adapter_settings
@@ -105,10 +150,18 @@ def _merge(adapter: Path, draft: Path, trust: bool) -> None:
     info = read_model_info(ModelSpec(str(adapter), heads=heads, trainable=False, trust_remote_code=trust))
     if card:  # an adapter has no config of its own to keep the pad token in
         info.config.pad_token_id = info.text_config.pad_token_id = info.tokenizer.pad_token_id
+    assert info.adapter
+    quantization, weights = info.adapter.base_quantization, "the weights of its base"
+    if quantization and into == "original":
+        info = replace(info, adapter=replace(info.adapter, base_quantization=None))
+        weights = f"its base's original weights, not the {quantization} ones that it was trained and evaluated on"
+    elif quantization:
+        weights = f"its base's {quantization} weights, dequantised, which it was trained and evaluated on"
     network, _, _ = assemble(info, torch.float32)
     save_network(network, info, draft)
     if card:
         card.write(draft)
+    return weights
 
 
 def _add_prompting(draft: Path, keys: dict[str, Any], trust: bool) -> None:
