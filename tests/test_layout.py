@@ -9,7 +9,7 @@ from pathlib import Path
 import burnish
 
 LAYERS = [
-    *("cli", "compat", "training", "reporting", "algorithms", "rollout", "rewards", "sandbox", "sampling"),
+    *("cli", "compat", "training", "reporting", "algorithms", "rollout", "endpoint", "rewards", "sandbox", "sampling"),
     *("engine", "parallel", "model", "objectives", "data", "store", "observe", "config"),
 ]
 ROOT = Path(burnish.__file__).parent

@@ -137,7 +137,7 @@ HEAD = b"POST / HTTP/1.1\r\nHost: here\r\nContent-Length: 4000\r\n\r\n"
     ids=["silent", "head", "body", "trickle", "second request"],
 )
 def test_a_stalled_request_is_closed(monkeypatch, start, trickle):
-    monkeypatch.setattr(server, "_REQUEST_SECONDS", 0.2)
+    monkeypatch.setattr("burnish.web._REQUEST_SECONDS", 0.2)
     with served("number") as client, socket.create_connection(("127.0.0.1", client.base_url.port), 0.05) as stalled:
         stalled.sendall(start)
         for _ in range(400):
@@ -153,7 +153,7 @@ def test_a_stalled_request_is_closed(monkeypatch, start, trickle):
 
 
 def test_waiting_for_a_score_is_no_stall(monkeypatch):
-    monkeypatch.setattr(server, "_REQUEST_SECONDS", 1.0)
+    monkeypatch.setattr("burnish.web._REQUEST_SECONDS", 1.0)
     with served(lambda completions: time.sleep(1.2) or [1]) as client:
         assert client.post("/", json={"response": ["a"]}).json()["score"] == [1]
 

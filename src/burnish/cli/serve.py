@@ -1,7 +1,5 @@
 """`burnish serve`."""
 
-import ipaddress
-import socket
 from contextlib import closing
 
 from burnish.cli.score import reward_parts
@@ -9,7 +7,6 @@ from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.connection import read_token
 from burnish.errors import InputError
-from burnish.observe.terminal import logger
 from burnish.rewards.mixture import Reward
 
 _FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail before its client gives up
@@ -18,27 +15,17 @@ _FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail b
 def run_server(spec: str, runtime: Runtime, address: tuple[str, int], token_env: str | None, max_bytes: int) -> None:
     try:
         from burnish.rewards.server import serve
+        from burnish.web import announce, listen
     except ImportError as error:
         raise InputError(f"serve needs {error.name}. Install it with: pip install fastapi uvicorn") from error
     token = read_token(token_env, "--token-env") if token_env else None
     parts = [_with_time_limit(part) for part in reward_parts(spec)]
-    with closing(Reward(parts, runtime)) as reward, _listen(*address) as listener:
+    with closing(Reward(parts, runtime)) as reward, listen(*address) as listener:
         reward.load()  # clients that connect meanwhile wait
-        host, port = listener.getsockname()[:2]
-        if not token and not ipaddress.ip_address(host).is_loopback:
-            logger.warning(f"anyone who can reach {host} can use this server. --token-env restricts it.")
-        print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+        announce(listener, token)
         serve(reward, listener, token, max_bytes)
 
 
 def _with_time_limit(part: RewardPart) -> RewardPart:
     is_function = ".py:" in str(part.source) and not part.is_remote
     return part.updated({"timeout": part.timeout or _FUNCTION_SECONDS}) if is_function else part
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        raise InputError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error

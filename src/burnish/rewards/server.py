@@ -8,11 +8,9 @@ import socket
 import threading
 from contextlib import suppress
 
-import h11
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import logger
@@ -21,45 +19,9 @@ from burnish.rewards.base import Completion, Score
 from burnish.rewards.batcher import Batcher
 from burnish.rewards.mixture import Reward
 from burnish.rewards.protocols import BadMessage
+from burnish.web import ServedConnection, read_body
 
 _MOST_WAITING = 1024  # requests; further ones are told to come back
-_REQUEST_SECONDS = 60.0  # for a client to send a whole request
-
-
-class _Connection(H11Protocol):
-    """uvicorn closes a connection that is idle after a reply, but waits for ever for a request to begin or end."""
-
-    _deadline: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        # Or a reply's body waits 40 ms until its head is acknowledged. asyncio sets this only on its own listeners.
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        super().connection_made(transport)
-        self._watch()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._watch()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        self._watch()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._stop_watching()
-
-    def _watch(self) -> None:
-        has_request = self.conn.their_state not in (h11.IDLE, h11.SEND_BODY)
-        if has_request and self.conn.our_state is h11.SEND_RESPONSE:  # the client is the one that waits
-            self._stop_watching()
-        elif not self._deadline:
-            self._deadline = self.loop.call_later(_REQUEST_SECONDS, self.transport.abort)
-
-    def _stop_watching(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline = None
 
 
 def serve(reward: Reward, listener: socket.socket, token: str | None, max_bytes: int) -> None:
@@ -85,7 +47,7 @@ def web_server(batcher: Batcher, token: str | None, max_bytes: int) -> uvicorn.S
         if batcher.waiting >= _MOST_WAITING:
             return _refusal(503, "Too many requests are waiting.")
         try:
-            if (content := await _read(request, max_bytes)) is None:
+            if (content := await read_body(request, max_bytes)) is None:
                 remedy = "Send fewer samples, or raise --max-bytes."
                 return _refusal(413, f"The request has over {max_bytes} bytes. {remedy}")
             if not isinstance(body := json.loads(content), dict):
@@ -117,7 +79,7 @@ def web_server(batcher: Batcher, token: str | None, max_bytes: int) -> uvicorn.S
     async def health(request: Request) -> Response:
         return _from_a_page() if "origin" in request.headers else _json({"status": "ok"})
 
-    return uvicorn.Server(uvicorn.Config(app, http=_Connection, ws="none", log_level="warning"))
+    return uvicorn.Server(uvicorn.Config(app, http=ServedConnection, ws="none", log_level="warning"))
 
 
 async def _score(batcher: Batcher, completions: list[Completion], request: Request) -> list[Score]:
@@ -127,16 +89,6 @@ async def _score(batcher: Batcher, completions: list[Completion], request: Reque
             scores.cancel()
             raise ClientDisconnect
     return scores.result()
-
-
-async def _read(request: Request, max_bytes: int) -> bytes | None:
-    """None if it is too large."""
-    content = bytearray()
-    async for piece in request.stream():
-        content += piece
-        if len(content) > max_bytes:
-            return None
-    return bytes(content)
 
 
 def _from_a_page() -> Response:

@@ -1,0 +1,1 @@
+"""A sampler behind OpenAI's HTTP API. It needs the extra `serve`."""
