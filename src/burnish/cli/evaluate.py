@@ -72,6 +72,7 @@ def _gives(key: str, given: Collection[str]) -> bool:
 def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_named_first: bool) -> dict[str, Any]:
     stored = read_config_file(run)
     wanted = [*_DECISIVE, *(_MACHINE if is_named_first else ()), *(() if is_its_model else PROMPTING)]
+    wanted += ["quantize"] if stored.get("lora") else []  # QLoRA's reference is its quantised base
     method = given.get("method") or _implied_method(stored["method"], given)
     left_out = [key for key, methods in KEY_METHODS.items() if method not in methods]
     left_out += ["objective"] if method != stored["method"] else []

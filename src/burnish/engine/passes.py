@@ -18,7 +18,7 @@ from burnish.model.routing import Tally
 from burnish.objectives.names import LOOP_METRICS
 from burnish.objectives.terms import Objective, Outputs, Term, TokenResults, count_units, set_aside
 from burnish.objectives.transfer import moved
-from burnish.parallel.model import mesh_of
+from burnish.parallel.model import mesh_of, shards_eagerly
 
 Metrics = dict[str, Any]
 
@@ -96,7 +96,8 @@ def run_pass(
         return torch.stack([on_this_rank.add(_terms(loss, call)) for call in calls]).sum() * scale
 
     units = groups if loss.coupled else [[sequence] for group in groups for sequence in group]
-    large = [len(unit) > 1 and model.cost(unit, outputs) > micro_tokens for unit in units]
+    budget = 0 if shards_eagerly(model) and torch.is_grad_enabled() else micro_tokens
+    large = [len(unit) > 1 and model.cost(unit, outputs) > budget for unit in units]
     small = [unit for unit, is_large in zip(units, large, strict=True) if not is_large]
     parts = [[small[index] for index in part] for part in model.split(small, micro_tokens, outputs)]
     whole = [MicroBatch([sequence for unit in part for sequence in unit], partial(finish, part)) for part in parts]

@@ -173,6 +173,8 @@ def assemble(
     if not info.spec.trainable and info.spec.heads != "language" and not has_head:
         raise InputError(f"'{adapter.path if adapter else info.path}' has no score head. Train one with method=reward.")
     if info.spec.is_quantized and hardware:
+        if any(weight.dim() == 3 and "expert" in name for name, weight in network.named_parameters()):
+            logger.info(f"The stacked experts of {info.spec.key} are no linear layers, so they are not quantised.")
         for layer in linears:
             when_loaded(layer.weight, partial(quantize, layer, hardware.dtype, hardware.device))
     return network, wrapper, changes
@@ -195,7 +197,11 @@ def _base_network(
 
 
 def _without_adapter(network: Any, spec: ModelSpec) -> set[str]:
-    return frozen_names(network, spec.freeze) if spec.lora else set()
+    frozen = frozen_names(network, spec.freeze) if spec.lora else set()
+    inner = {weight for layer in layers_of(network) for weight in layer.parameters() if weight.dim() > 1}
+    if frozen and inner <= set(map(network.get_parameter, frozen)):
+        raise InputError("freeze: the patterns leave lora no layer to adapt. Remove one.")
+    return frozen
 
 
 def skeleton_of(info: ModelInfo, dtype: torch.dtype = torch.float32) -> Any:

@@ -198,5 +198,10 @@ def mesh_of(model: Model) -> Mesh:
     return model.mesh if isinstance(model, MeshModel) else Mesh()
 
 
+def shards_eagerly(model: Model) -> bool:
+    """Then a group runs in pieces: FSDP would hold every layer's whole gradient until its last sequence was done."""
+    return isinstance(model, MeshModel) and model.backend is None and bool(model.sharding)
+
+
 def placement_of(model: Model, name: str, weight: Tensor) -> Placement:
     return (model.places if isinstance(model, MeshModel) else {}).get(name, Placement(weight.shape))

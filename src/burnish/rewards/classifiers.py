@@ -14,6 +14,7 @@ from burnish.data.layouts import conversation_of
 from burnish.errors import InputError, suggest, summarize
 from burnish.model.adapters import swapped
 from burnish.model.hardware import choose_hardware
+from burnish.model.hub import located
 from burnish.model.info import find_file, loading, model_folder, read_tokenizer
 from burnish.model.score_card import ScoreCard
 from burnish.observe.terminal import logger
@@ -29,7 +30,7 @@ def is_classifier(path: str, part: RewardPart, runtime: Runtime) -> bool:
     if ScoreCard.read(path) or not find_file(path, "config.json"):
         return False
     with loading(path):
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        config = transformers.AutoConfig.from_pretrained(**located(path), trust_remote_code=trust)
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
             return False
         return config.num_labels > 1 or part.input is not None or not hasattr(_skeleton(config, trust), "score")
@@ -44,10 +45,14 @@ class ClassifierScorer(Scorer):
     def __init__(self, path: str, part: RewardPart, runtime: Runtime) -> None:
         self._path, self._trust = model_folder(path), runtime.trust_remote_code
         with loading(self._path):
-            config = self._config = transformers.AutoConfig.from_pretrained(self._path, trust_remote_code=self._trust)
+            config = self._config = transformers.AutoConfig.from_pretrained(
+                **located(self._path), trust_remote_code=self._trust
+            )
         tokenizer = read_tokenizer(self._path, self._trust)
         self._tokenizer, self._label, self._logit = tokenizer, self._choose_label(part), part.logit
         self._hardware = choose_hardware(runtime.device, runtime.precision)
+        if runtime.quantize:
+            logger.info(f"quantize is for decoders, so the classifier {path} keeps its weights as they are.")
         self._rests_on_host = "idle" in runtime.layout.offload
         without_template = "joined" if config.num_labels > 1 else "pair"
         self._input = part.input or ("chat" if tokenizer.chat_template else without_template)
@@ -78,7 +83,7 @@ class ClassifierScorer(Scorer):
     def _network(self) -> Any:
         with loading(self._path):
             options = {"dtype": self._hardware.dtype, "trust_remote_code": self._trust, "output_loading_info": True}
-            network, report = _AUTO.from_pretrained(self._path, **options)
+            network, report = _AUTO.from_pretrained(**located(self._path), **options)
         if report["missing_keys"]:
             raise InputError(f"The classifier {self._path} lacks weights, such as {min(report['missing_keys'])}.")
         return network.to("cpu" if self._rests_on_host else self._hardware.device).eval()

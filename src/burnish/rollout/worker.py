@@ -94,6 +94,7 @@ class RolloutWorker:
         rollout, runtime, self._trace, self._fetch = setup.rollout, setup.runtime, Trace(name), fetch
         # The weights of an adapter arrive in float32, as those of a trained one are.
         spec = replace(setup.policy, trainable=bool(setup.policy.lora), gradient_checkpointing=False)
+        spec = spec if setup.policy.is_quantized else replace(spec, quantize=None)  # a policy that is trained whole
         info, hardware = read_model_info(spec), choose_hardware(runtime.device, runtime.precision)
         template = Template(info.tokenizer, setup.prompting, info.eos_ids)
         if reward is None:

@@ -41,14 +41,15 @@ def run_evaluation(config: Config) -> dict[str, Any]:
         return _evaluate(ours).metrics
     # A model that is no run is given the same prompts.
     other = prompted_as(config, against if run_of(against) else config.model)
-    other = other.updated({"model": against, "tokenizer": None, "from_scratch": False})
+    other = other.updated({"model": against, "revision": None, "tokenizer": None, "from_scratch": False})
     _info(other, against)  # a wrong name fails before the first evaluation
     return _compared(_evaluate(ours), _evaluate(other))
 
 
 def _info(config: Config, model: str) -> ModelInfo:
     with muted():  # the job reads it again
-        return read_model_info(policy_spec(config.updated({"model": model})))
+        revision = config.revision if model == config.model else None
+        return read_model_info(policy_spec(config.updated({"model": model, "revision": revision})))
 
 
 def _reference(config: Config) -> str:
@@ -62,7 +63,7 @@ def _reference(config: Config) -> str:
     saved = saved_config(run) if run else None
     if run and saved and not saved.from_scratch:
         logger.info(f"The reference is the model that the run started from: {saved.model}.")
-        return Inputs(run).starting_model(saved.model, read_record(run))
+        return Inputs(run).starting_model(saved.model_at_revision, read_record(run))
     if (info := _info(config, config.model)).adapter:
         logger.info(f"The reference is the adapter's base: {info.path}.")
         return info.path
@@ -73,7 +74,9 @@ def _reference(config: Config) -> str:
 
 
 def _evaluate(config: Config) -> Evaluation:
-    if config.method == "reward" and (card := ScoreCard.read(model_folder(config.model))):  # as `score` would run it
+    if config.method == "reward" and (
+        card := ScoreCard.read(model_folder(config.model_at_revision))
+    ):  # as `score` would run it
         unset = [key for key in ("chat_template", "system_prompt", "template_kwargs") if not config.is_set(key)]
         config = config.updated({"reward_model.kind": card.kind, **{key: getattr(card, key) for key in unset}})
     result = on_ranks(_evaluate_here, partial(Job, training=False), with_results(config))

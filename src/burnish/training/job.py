@@ -17,6 +17,7 @@ from burnish.data.records import Limits, Reader
 from burnish.data.template import Template
 from burnish.errors import InputError
 from burnish.model.hardware import Hardware, choose_hardware
+from burnish.model.hub import at_commit, split_revision
 from burnish.model.info import ModelInfo, read_model_info
 from burnish.model.memory import MemoryEstimate, frozen_bytes
 from burnish.model.score_card import choose_pad_token
@@ -29,6 +30,7 @@ from burnish.rollout.player import Player
 from burnish.rollout.remote import check_samplers
 from burnish.training.datasets import Datasets
 from burnish.training.plan import note_rl_surprises, plan
+from burnish.training.quantizing import check_quantized
 
 
 class Job(ExitStack):
@@ -46,6 +48,8 @@ class Job(ExitStack):
         if self.player:
             self.callback(self.player.close)
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
+        if config.revision:  # a branch may move, and every process and later start must read the same weights
+            config = config.updated({"revision": split_revision(at_commit(config.model_at_revision))[1]})
         info = read_model_info(policy_spec(config) if training else policy_spec(config).frozen())
         self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
         self.policy = replace(info, eos_ids=self.template.stop_ids)
@@ -61,6 +65,7 @@ class Job(ExitStack):
             check_labels(self.data, config.kto)
         longest = self._longest(config)
         specs = self.algorithm.models(Setup(config, self.policy, longest, self.reward, training))
+        check_quantized(info.spec, specs.values(), self.reward)
         self.has_reference = any(spec.is_reference for spec in specs.values())
         self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
         self.plan = plan(config, self.data, self._memory(config, hardware), longest)
