@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import GROUP_SIZE, LEARNING_RATE, ON_CPU, TEACHER, WORKLOADS, checksum_reward, model_of, report, rows
+from workloads import (
+    GROUP_SIZE,
+    LEARNING_RATE,
+    ON_CPU,
+    TEACHER,
+    WORKLOADS,
+    checksum_reward,
+    model_of,
+    observer,
+    report,
+    rows,
+)
 
 import burnish
 from burnish.model.divergence import TeacherStates
@@ -77,6 +88,14 @@ def main(name: str, data: Path, folder: str) -> None:
             "reward": reward,
             "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": workload.max_new_tokens, "temperature": 1.0},
         }
+    if workload.turns > 1:
+        observe = observer(data)
+
+        class Examples(burnish.Env):
+            def step(self, reply: str) -> burnish.Step:
+                return burnish.Step(observe(reply))
+
+        keys |= {"env": Examples, "rollout.max_turns": workload.turns}
     if workload.method == "distill":
         keys = {"teacher": TEACHER, "rollout": {"max_new_tokens": workload.max_new_tokens, "temperature": 1.0}}
     outcome = burnish.train(

@@ -8,8 +8,19 @@ from typing import Any
 
 import trl
 from datasets import Dataset
-from transformers import TrainerCallback
-from workloads import GROUP_SIZE, LEARNING_RATE, TEACHER, WORKLOADS, checksum_reward, model_of, report, rows
+from transformers import AutoTokenizer, TrainerCallback
+from workloads import (
+    GROUP_SIZE,
+    LEARNING_RATE,
+    TEACHER,
+    WORKLOADS,
+    Workload,
+    checksum_reward,
+    model_of,
+    observer,
+    report,
+    rows,
+)
 
 
 class Stopwatch(TrainerCallback):
@@ -41,6 +52,39 @@ def common_settings(output: str, steps: int, per_step: int, micro_batch: int) ->
     }
 
 
+def agent_trainer(parts: dict[str, Any], settings: dict[str, Any], workload: Workload, data: Path) -> Any:
+    """Takes every reply for a call of one tool, whatever the template. `sampled` has each turn's token count."""
+    from trl.trainer import grpo_trainer
+
+    def observe(reply: str) -> str:
+        """Answers.
+
+        Args:
+            reply: What the model said.
+        """
+        return observation(reply)
+
+    def parse_response(tokenizer: Any, ids: list[int], **_: Any) -> dict[str, Any]:
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        call = {"type": "function", "function": {"name": "observe", "arguments": {"reply": text}}}
+        return {"role": "assistant", "content": text, "tool_calls": [call]}
+
+    class Trainer(trl.GRPOTrainer):
+        def _generate_single_turn(self, *arguments: Any, **named: Any) -> Any:
+            result = super()._generate_single_turn(*arguments, **named)
+            self.sampled.append(sum(map(len, result[0])))
+            return result
+
+    observation, tokenizer = observer(data), AutoTokenizer.from_pretrained(parts["model"], padding_side="left")
+    tokenizer.response_template, grpo_trainer.parse_response = {"fields": {}}, parse_response
+    grpo_trainer.supports_tool_calling = grpo_trainer.is_chat_template_prefix_preserving = lambda _: True
+    turns = {"max_completion_length": 2048, "max_tool_calling_iterations": workload.turns - 1}
+    config = trl.GRPOConfig(**settings | turns, generation_kwargs={"max_new_tokens": workload.max_new_tokens})
+    trainer = Trainer(**parts, args=config, processing_class=tokenizer, tools=[observe])
+    trainer.sampled = []
+    return trainer
+
+
 def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> None:
     workload = WORKLOADS[name]
     per_step = workload.batch_size * (GROUP_SIZE if workload.method == "grpo" else 1)
@@ -51,19 +95,18 @@ def main(name: str, data: Path, micro_batch: int, steps: int, output: str) -> No
     parts = {"model": model, "train_dataset": Dataset.from_list(rows(name, data)), "callbacks": [stopwatch]}
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        completion_tokens.append(sum(map(len, completion_ids)))
+        # With tools, those ids include the results.
+        turns = trainer.sampled[-workload.turns :] if workload.turns > 1 else map(len, completion_ids)
+        completion_tokens.append(sum(turns))
         return checksum_reward(completions)
 
     if workload.method == "grpo":
-        config = trl.GRPOConfig(
-            **settings,
-            num_generations=GROUP_SIZE,
-            max_completion_length=workload.max_new_tokens,
-            temperature=1.0,
-            beta=0.0,
-            shuffle_dataset=False,
-        )
-        trainer = trl.GRPOTrainer(**parts, args=config, reward_funcs=reward)
+        settings |= {"num_generations": GROUP_SIZE, "max_completion_length": workload.max_new_tokens}
+        settings |= {"temperature": 1.0, "beta": 0.0, "shuffle_dataset": False}
+        if workload.turns > 1:
+            trainer = agent_trainer(parts | {"reward_funcs": reward}, settings, workload, data)
+        else:
+            trainer = trl.GRPOTrainer(**parts, args=trl.GRPOConfig(**settings), reward_funcs=reward)
     elif workload.method == "distill":
         config = trl.DistillationConfig(
             **settings,

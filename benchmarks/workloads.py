@@ -3,6 +3,8 @@
 import json
 import resource
 import sys
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,13 +24,15 @@ class Workload:
     batch_size: int  # prompts, examples or pairs per optimizer step
     peer_micro_batches: tuple[int, ...]
     steps: int = 3
-    max_new_tokens: int = 0
+    max_new_tokens: int = 0  # in each turn
+    turns: int = 1
 
 
 WORKLOADS = {
     "long-answer": Workload("grpo", 2, (1, 2, 4), max_new_tokens=128),
     "long-prompt": Workload("grpo", 2, (1, 2, 4), max_new_tokens=32),
     "hybrid": Workload("grpo", 2, (1, 2, 4), max_new_tokens=64),
+    "agent": Workload("grpo", 2, (1, 2), max_new_tokens=24, turns=4),
     "distill": Workload("distill", 8, (2, 8), max_new_tokens=128),
     "sft": Workload("sft", 8, (1, 2, 4)),
     "kto": Workload("kto", 8, (2, 4)),  # TRL's baseline needs two rows in a micro-batch
@@ -80,9 +84,16 @@ def rows(name: str, data: Path) -> list[Row]:
     ]
 
 
+def observer(data: Path) -> Callable[[str], str]:
+    """What answers each of the agent's turns: the start of a worked example, chosen by a hash of the reply."""
+    problems = _read(data / "gsm8k" / "train.jsonl")[:10]
+    texts = [f"Question: {row['question']}\nAnswer: {row['answer']}"[:320] for row in problems]
+    return lambda reply: texts[zlib.crc32(reply.encode()) % len(texts)]
+
+
 def checksum_reward(completions: list[list[Row]], **_: Any) -> list[float]:
     """Varies within nearly every group, so neither side can skip an update."""
-    return [sum(map(ord, completion[0]["content"])) % 97 / 97 for completion in completions]
+    return [sum(map(ord, completion[-1]["content"])) % 97 / 97 for completion in completions]
 
 
 def report(seconds: list[float], completion_tokens: list[int], phases: Row | None = None) -> None:
