@@ -61,7 +61,7 @@ def test_cuda_graphs_draw_what_the_stock_decoder_draws(tmp_path, monkeypatch, ca
     path = tiny.make_model(tmp_path / "model", architecture, initializer_range=0.05, **WIDE)
     model = tiny.load(path, "cuda", rollout={"eos_ids": MANY_ENDS})
     monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
-    assert TreeSampler(model, model.backend, 120).recorder
+    assert TreeSampler(model, 120).decoder.recorder
     for cache_tokens in (120, 10**5):
         written = write_singly(model, cache_tokens=cache_tokens)
         assert_stock_samples(model, written, atol=1e-3, cache_tokens=cache_tokens)
@@ -107,8 +107,8 @@ def test_a_rank_of_a_process_group_decodes_on_the_device(llama, uncompiled, caps
     group = process_group("cuda", 0, 60, store=torch.distributed.HashStore(), rank=0, world_size=1)
     with group, arranged(config.parallel):
         model = load_model(read_model_info(policy_spec(config)), Hardware(torch.device("cuda")), 256, config.parallel)
-        sampler = model.gathered(lambda: TreeSampler(model, model.backend, 120))
-        assert model.mesh.running and sampler.on_device and sampler.recorder
+        sampler = model.gathered(lambda: TreeSampler(model, 120))
+        assert model.mesh.running and sampler.decoder.recorder
         assert_stock_samples(model, write_singly(model))
     assert "CUDA graphs" not in capsys.readouterr().err
 

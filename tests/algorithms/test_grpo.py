@@ -98,7 +98,7 @@ def test_dropout_and_top_p_leave_the_ratio_at_one(grpo, model_of, architecture):
 
 def test_a_stale_sampler_shows_in_the_gap(grpo, llama, monkeypatch):
     frozen = tiny.load(llama)
-    monkeypatch.setattr("burnish.sampling.sampler.TreeSampler", lambda *_: TreeSampler(frozen, frozen.backend, 999))
+    monkeypatch.setattr("burnish.sampling.sampler.TreeSampler", lambda *_: TreeSampler(frozen, 999))
     first, second, _ = column(burnish.train(grpo), "logprob_gap")
     assert first < 1e-4 < 1e-2 < second
 

@@ -1,16 +1,30 @@
 """The step that CUDA graphs record, with stand-ins for the recording and for the kernel of test_paged.py."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from burnish.objectives.terms import Outputs
-from burnish.sampling import builtin, draw, graphs, weights
-from burnish.sampling import kv_cache as cache
+from burnish.sampling import decoders, draw, graphs, weights
+from burnish.sampling.kv_cache import Rows
+from burnish.sampling.samples import SamplingParams
 
 from support import tiny
-from support.completions import MANY_ENDS, PROMPTS, SETTINGS, assert_stock_samples, ids_of, write_singly
+from support.completions import (
+    MANY_ENDS,
+    PROMPTS,
+    SETTINGS,
+    assert_logprobs_of,
+    assert_stock_samples,
+    episodes,
+    ids_of,
+    sampler_of,
+    write_singly,
+)
+from support.families import make_family, stock_network
+from support.pages import attend_by_hand
 
 paged = pytest.importorskip("burnish.sampling.paged")
 WAITS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh", "masked_select", "equal")
@@ -40,28 +54,6 @@ class Trace(TorchDispatchMode):
         return output
 
 
-def attend(layer, paths, table, query, key, value):
-    """`paged.attend` with masks, since Triton's interpreter would take minutes."""
-    (slot, position, home, path), scoring = table.T, layer.scoring
-    depths, earlier = torch.arange(paths.shape[1]), torch.arange(layer.keys.shape[2])
-    prompt, context = (position - slot)[:, None], []
-    for of_prompts, own, new in ((layer.prompt_keys, layer.keys, key), (layer.prompt_values, layer.values, value)):
-        stored = (
-            torch.zeros_like(own)
-            .transpose(1, 2)
-            .index_put((home, slot), new.transpose(0, 1) * (position > 0)[:, None, None], True)
-        )
-        written = torch.zeros_like(own[:, 0, :, 0]).index_put((home, slot), (position > 0).to(own), True) > 0
-        own.copy_(torch.where(written[:, None, :, None], stored.transpose(1, 2), own))
-        whole = torch.cat([of_prompts[:, paths[path]], own[home].transpose(0, 1)], 2)
-        context.append(whole.repeat_interleave(len(query) // len(key), 0))
-    ages = torch.cat([torch.where(depths < prompt, position[:, None] - depths, -1), slot[:, None] - earlier], 1)
-    scores = (context[0] @ query[..., None])[..., 0] * scoring.scale
-    scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
-    scores = scores.masked_fill((ages < 0) | (ages >= (scoring.window or 2**30)), -torch.inf)
-    return (scores.softmax(-1)[:, :, None] @ context[1])[:, :, 0]
-
-
 class StandIn:
     """Replays by calling the step again, into the same output, and insists that it does just what it did first."""
 
@@ -88,19 +80,17 @@ def recorder(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("test_gpu.py records real graphs")
     recorder = StandIn()
-    monkeypatch.setattr(paged, "attend", attend)
-    monkeypatch.setattr(builtin, "_STEPS_AHEAD", 4)
-    monkeypatch.setattr(builtin, "can_compile", lambda _: False)
-    monkeypatch.setattr(builtin, "decodes_on_device", lambda _: True)
-    monkeypatch.setattr(builtin, "Recorder", lambda _: recorder)
+    monkeypatch.setattr(paged, "attend", attend_by_hand)
+    monkeypatch.setattr(graphs.GraphDecoder, "steps_ahead", 4)
+    monkeypatch.setattr(decoders, "can_compile", lambda _: False)
+    monkeypatch.setattr(decoders, "decodes_on_device", lambda _: True)
+    monkeypatch.setattr(decoders, "Recorder", lambda _: recorder)
     monkeypatch.setattr(graphs, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(cache, "_flash", cache._portable)  # as on CUDA
     monkeypatch.setattr(weights, "can_pack", lambda _: False)
-    monkeypatch.setitem(cache._ROWS_PER_CALL, "cpu", 3)
     return recorder
 
 
-@pytest.mark.parametrize(  # in a small cache, samples wait and join in several waves
+@pytest.mark.parametrize(  # in a small cache, samples wait and join later
     ("architecture", "cache_tokens"), [("qwen3", 120), ("biased", 10**5), ("window", 120), ("capped", 10**5)]
 )
 def test_the_static_step_draws_what_the_stock_decoder_draws(model_of, recorder, capsys, architecture, cache_tokens):
@@ -112,12 +102,60 @@ def test_the_static_step_draws_what_the_stock_decoder_draws(model_of, recorder, 
     assert_stock_samples(model, written, cache_tokens=cache_tokens)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_turns_on_the_device_are_exact_and_prefill_what_they_do_on_the_host(
+    llama, tmp_path, recorder, monkeypatch, name
+):
+    path = llama if name == "llama" else make_family(tmp_path / name, name)
+    model, params = tiny.load(path, rollout={"eos_ids": MANY_ENDS}), SamplingParams(6)
+    samples = episodes(sampler_of(model), params, prompts=PROMPTS[:3], turns=2)
+    assert recorder.replays > 3 and len({len(sample.ids) for sample in samples}) > 1
+    assert_logprobs_of(stock_network(path), samples)
+    monkeypatch.setattr(decoders, "decodes_on_device", lambda _: False)
+    expected = episodes(sampler_of(model), params, prompts=PROMPTS[:3], turns=2)
+    assert sum(sample.prefilled for sample in samples) == sum(sample.prefilled for sample in expected)
+
+
+def test_a_recurrent_state_that_ran_past_a_stop_string_is_not_kept(tmp_path, recorder):
+    path = make_family(tmp_path / "model", "qwen3_5")
+    params = SamplingParams(8, stop=tuple("abcdefghijklmnopqrstuvwxyz0123456789"))
+    samples = episodes(sampler_of(tiny.load(path)), params, prompts=PROMPTS[:4], turns=2)
+    assert any(1 < len(sample.ids) < 5 for sample in samples[::2])
+    assert_logprobs_of(stock_network(path), samples)
+
+
+def test_graphs_outlast_an_update_and_are_captured_again_only_if_the_weights_move(model_of, recorder, monkeypatch):
+    monkeypatch.setattr(weights, "_JOINING_DEVICES", ("cpu",))
+    model = tiny.load(model_of("qwen2"), dtype=torch.bfloat16)
+    sampler, params = sampler_of(model), SamplingParams(3, 3)
+
+    def sample():
+        return episodes(sampler, params, prompts=PROMPTS[:2], turns=1)
+
+    before = sample()
+    for weight in model.network.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    after = sample()
+    assert recorder.buckets == [2] and ids_of(after) != ids_of(before)
+    fresh = episodes(sampler_of(model), params, prompts=PROMPTS[:2], turns=1)
+    assert [s.logprobs for s in after] == [pytest.approx(s.logprobs, abs=0.02) for s in fresh]
+    model.network.model.norm.weight.data = model.network.model.norm.weight.data.clone()
+    assert ids_of(sample()) == ids_of(after) and recorder.buckets == [2] * 3
+
+
+def test_neighbours_form_groups_by_what_they_share():
+    prompts = [[0, 1, *range(10, 30)]] * 3 + [[0, 1, *range(40, 70)]] * 2 + [[0, 1, 99], [100]]
+    tables = [np.array([*prompt, 200 + row]) for row, prompt in enumerate(prompts)]
+    shared, firsts = graphs.sharing(Rows.decoding([0] * 7, list(map(len, prompts)), tables))
+    assert (shared.tolist(), firsts.tolist()) == ([22, 22, 22, 32, 32, 3, 1], [0, 0, 0, 3, 3, 5, 6])
+
+
 def test_a_bucket_is_captured_once_and_sees_the_adapter(llama, recorder):
     model = tiny.load(llama, lora={"rank": 2, "alpha": 8, "targets": "all-linear"})
     for weight in model.trainable().values():
         weight.data += 0.1 * torch.randn_like(weight)
     written = write_singly(model, min_new_tokens=12)
-    assert recorder.buckets == [2, 8]  # the probe's, and one for every length of the answers
+    assert recorder.buckets == [2, 8, 4]  # the probe's, and then every size up to the rollout's
     assert recorder.replays == 3 + 11
     assert_stock_samples(model, written, min_new_tokens=12)
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,46 +12,84 @@ import torch
 from torch.testing import assert_close
 
 from burnish.model.attention import Scoring
-from burnish.sampling.kv_cache import LayerKVCache
+
+from support.pages import attend_by_hand
 
 paged = pytest.importorskip("burnish.sampling.paged")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_A_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
 
 
+def addresses_of(keys, values, pages):
+    return torch.tensor([keys.data_ptr(), values.data_ptr(), pages.data_ptr(), keys.shape[1]], device=keys.device)
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32)] * (DEVICE == "cpu") + ON_A_GPU)
-def test_each_row_attends_to_its_prompt_and_its_answer(seed, device, dtype, monkeypatch):
+def test_each_row_attends_to_the_pages_of_its_table(seed, device, dtype, monkeypatch):
     monkeypatch.setattr(paged, "_MOST_SPLITS", [1, 2, 3, 16 if device == "cuda" else 1][seed // 2])
     rng, _ = np.random.default_rng(seed), torch.manual_seed(seed)
-    key_heads, shared = int(rng.integers(1, 3)), [1, 3, 17][seed % 3]
+    key_heads, shared, prefill = int(rng.integers(1, 3)), [1, 3, 17][seed % 3], seed in (1, 6)
     dim, value_dim = [(16, 16), (8, 8), (24, 40), (128, 128)][seed % 4]
-    scoring = Scoring(dim**-0.5, [None, 1, None, 9, 100][seed % 5], 1.5 if seed in (2, 3) else None)
-    # The first is a graph's spare row. Three rows share a prompt, and are not all neighbours.
-    own_paths, homes = torch.tensor([0, 1, 0, 2, 0, 0]), torch.tensor([0, 4, 0, 6, 2, 1])
-    prompts, slots = torch.tensor([0, 1, 150, 64, 150, 150]), torch.tensor([0, 70, 5, 0, 0, 66])
-    paths = torch.stack([torch.randperm(200)[:150] for _ in range(3)])
     random, tolerance = partial(torch.randn, dtype=dtype), 1e-5 if dtype == torch.float32 else 2e-2
-    stored = [random(*shape, size) for shape in ((key_heads, 200), (7, key_heads, 80)) for size in (dim, value_dim)]
+    window, chunk = [(None, None), (100, None), (None, 40), (9, None), (1, None)][seed % 5]
+    sinks = torch.randn(key_heads * shared) if seed in (0, 3) else None
+    scoring = Scoring(dim**-0.5, window, 1.5 if seed in (2, 3) else None, chunk, sinks)
+    pages = torch.randperm(1400)
+    if prefill:  # two runs of new tokens, one of which continues a context
+        table = [[0, 0, 0, 0], [0, 1, 1, 0], *([200, at, at, 2] for at in range(148, 152))]
+    else:  # a row alone, a group of which the first has ended, and a graph's spare row
+        table = [
+            [0, 71, 71, 0],
+            [200, 0, 150, 1],
+            [400, 150, 150, 1],
+            [600, 220, 150, 1],
+            [900, 155, 150, 1],
+            [0, 0, 0, 5],
+        ]
+        pages[400:550] = pages[600:750] = pages[900:1050] = pages[200:350]
+    table, stored = torch.tensor(table), [random(key_heads, 1400, size) for size in (dim, value_dim)]
     query, key, value = (random(n * key_heads, 6, size) for n, size in ((shared, dim), (1, dim), (1, value_dim)))
+    if prefill:
+        stored[0][:, pages[table[:, 0] + table[:, 1]]], stored[1][:, pages[table[:, 0] + table[:, 1]]] = key, value
 
-    layer = LayerKVCache(*(tensor.to(device, copy=True) for tensor in stored), scoring)
-    table = torch.stack([slots, prompts + slots, homes, own_paths], 1)
-    actual = paged.attend(layer, *(tensor.to(device) for tensor in (paths, table, query, key, value))).cpu()
+    copies = [tensor.to(device, copy=True) for tensor in (*stored, pages)]
+    inputs = [tensor.to(device) for tensor in (table, query, key, value)]
+    on_device = replace(scoring, sinks=None if sinks is None else sinks.to(device))
+    actual = paged.attend(addresses_of(*copies), *inputs, on_device, prefill).cpu()
+    expected, live = attend_by_hand(addresses_of(*stored, pages), table, query, key, value, scoring), table[:, 1] > 0
+    assert_close(actual[:, live], expected[:, live], atol=tolerance, rtol=1e-4)
+    assert (
+        actual.isfinite().all() and torch.equal(copies[0].cpu(), stored[0]) and torch.equal(copies[1].cpu(), stored[1])
+    )
 
-    for row, (slot, position, home, path) in enumerate(table.tolist()[1:], 1):
-        prompt = paths[path, : position - slot]
-        stored[2][home, :, slot], stored[3][home, :, slot] = key[:, row], value[:, row]
-        keys, values = (
-            torch.cat([of_prompts[:, prompt], own[home, :, : slot + 1]], 1)[:, -(scoring.window or 999) :]
-            .repeat_interleave(shared, 0)
-            .double()
-            for of_prompts, own in (stored[::2], stored[1::2])
-        )
-        scores = query[:, row, None].double() @ keys.mT * scoring.scale
-        scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
-        assert_close(actual[:, row].double(), (scores.softmax(-1) @ values)[:, 0], atol=tolerance, rtol=1e-4)
-    assert torch.equal(layer.keys.cpu(), stored[2]) and torch.equal(layer.values.cpu(), stored[3])
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="counts loads in Triton's interpreter")
+def test_a_group_reads_its_prompt_once_and_in_several_programs(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    keys, values, load, reads = (
+        torch.randn(1, 300, 16),
+        torch.randn(1, 300, 16),
+        InterpreterBuilder.create_masked_load,
+        [],
+    )
+
+    def counted(builder, pointers, mask, *rest):
+        offsets = pointers.data[mask.data].astype(np.int64) - keys.data_ptr()
+        pages = offsets[(offsets >= 0) & (offsets < keys.nbytes) & (offsets % 64 == 0)] // 64
+        reads.extend((page, builder.grid_idx) for page in pages.tolist())
+        return load(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
+    monkeypatch.setattr(paged, "_MOST_SPLITS", 2)
+    pages = torch.tensor([[*range(256), 256 + 2 * row, 257 + 2 * row] for row in range(8)])
+    table = torch.tensor([[258 * row, 257, 256, 0] for row in range(8)])
+    paged.attend(
+        addresses_of(keys, values, pages), table, torch.randn(4, 8, 16), *torch.randn(2, 1, 8, 16), Scoring(1.0)
+    )
+    assert sorted(page for page, _ in reads) == [*range(256), *range(256, 272, 2)]
+    assert len({program for page, program in reads if page < 256}) == 2
 
 
 COMPILES = """
@@ -61,8 +100,8 @@ from burnish.sampling import paged
 names = paged._attend_to_parts.arg_names
 for gpu, kind, dtype, dim, cap in [(90, "bf16", torch.bfloat16, 128, None), (86, "fp32", torch.float32, 256, 50.0)]:
     constants = paged.constants(7, dim, dim, dtype, cap)
-    types = ["*" + kind] * 5 + ["*fp32"] * 2 + ["*i64"] * 2 + ["i32"] * 4 + ["fp32"] + ["constexpr"] * len(constants)
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(9)}
+    types = ["*" + kind] + ["*fp32"] * 2 + ["*i64"] * 2 + ["i32"] * 2 + ["fp32"] + ["constexpr"] * len(constants)
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
     source = triton.compiler.ASTSource(paged._attend_to_parts, dict(zip(names, types, strict=True)), constants, aligned)
     kernel = triton.compile(source, GPUTarget("cuda", gpu, 32), paged._LAUNCH)
     print(len(kernel.asm["cubin"]), kernel.metadata.shared)

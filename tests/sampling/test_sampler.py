@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from burnish.data.groups import TokenSequence
 from burnish.model.kernels import library
 from burnish.objectives.terms import Outputs
-from burnish.sampling import compiled
-from burnish.sampling import kv_cache as cache
+from burnish.sampling import compiled, portable
 from burnish.sampling.builtin import TreeSampler
 from burnish.sampling.draw import append_all, choose, gumbel_max, read, truncate
 from burnish.sampling.samples import Request, Sample, SamplingParams
@@ -23,7 +22,7 @@ from support.marks import needs_gcc
 
 
 def is_compiled(model):
-    return TreeSampler(model, model.backend, 100).compiled
+    return isinstance(TreeSampler(model, 100).decoder, compiled.CompiledDecoder)
 
 
 def largest_gap(model, written, temperature=1.0):
@@ -70,21 +69,9 @@ def test_the_batch_does_not_change_a_sample(model_of, architecture, monkeypatch)
     model = tiny.load(model_of(architecture), rollout={"eos_ids": MANY_ENDS})
     expected = ids_of(write(model))
     assert ids_of(write(model, PROMPTS[:1])) == expected[:3]
-    monkeypatch.setitem(cache._ROWS_PER_CALL, "cpu", 2)
+    monkeypatch.setitem(portable._FEWEST_ROWS, "cpu", 2)
     for budget in (1, 60, 150, 10**5):
         assert ids_of(write(model, cache_tokens=budget)) == expected
-
-
-def test_prefixes_run_once_and_finished_samples_make_room(llama):
-    model, widths = tiny.load(llama, rollout={"eos_ids": MANY_ENDS}), []
-    model.network.get_input_embeddings().register_forward_hook(lambda _, given, __: widths.append(given[0].numel()))
-    prompts = [np.array([*range(40, 60), tail], np.int32) for tail in (70, 71)]
-    lengths = [len(ids) for ids in ids_of(write(model, prompts, cache_tokens=22 + 4 * 12, group_size=8))]
-    del widths[: 3 * compiled.can_compile(model)]  # the probe of the compiled decoder
-    assert widths[0] == 22
-    assert sum(widths[1:]) == sum(length - 1 for length in lengths)
-    assert max(widths[1:]) == 4
-    assert len(widths) < sum(max(lengths[start : start + 4]) for start in range(0, 16, 4))  # as fixed batches would
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
@@ -197,7 +184,7 @@ def test_the_kernel_draws_what_the_stock_layers_draw(tmp_path, monkeypatch, rows
     assert is_compiled(model)
     written = write(model, prompts, group_size=rows)
     assert largest_gap(model, written) < 1e-4
-    monkeypatch.setattr("burnish.sampling.builtin.can_compile", lambda _: False)
+    monkeypatch.setattr("burnish.sampling.decoders.can_compile", lambda _: False)
     assert ids_of(write(model, prompts, group_size=rows)) == ids_of(written)
 
 

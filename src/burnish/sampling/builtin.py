@@ -1,194 +1,191 @@
-"""The built-in sampler: the trainer's own weights, shared prefixes and continuous batching."""
+"""The built-in sampler: the trainer's own weights, a paged KV cache, a prefix cache and continuous batching."""
 
-from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.data.tree import Indices, Tree, pack
-from burnish.errors import summarize
-from burnish.model.forward import Backend, Model
-from burnish.model.fusion import unfused
-from burnish.observe.terminal import logger
+from burnish.data.groups import Ids
+from burnish.data.tree import Indices
+from burnish.model.forward import Model
 from burnish.parallel.model import mesh_of
-from burnish.sampling.compiled import CompiledDecoder, can_compile
+from burnish.sampling.decoders import choose_decoder
 from burnish.sampling.draw import append_all, choose, read
-from burnish.sampling.graphs import GraphDecoder, Recorder, Row, decodes_on_device
-from burnish.sampling.kv_cache import KVCache
-from burnish.sampling.samples import Request, Sample
-from burnish.sampling.weights import prepared_weights
+from burnish.sampling.graphs import MOST_ROWS, GraphDecoder
+from burnish.sampling.kv_cache import Rows
+from burnish.sampling.prefill import lay_out, missing
+from burnish.sampling.prefix_cache import Node, PrefixCache
+from burnish.sampling.samples import Request
+from burnish.sampling.states import SCRATCH
 
 # Bounds the logits, at rows x vocabulary, where the KV cache alone would allow more rows.
-_MOST_ROWS = {"cpu": 128, "cuda": 1024}
+_MOST_ROWS = {"cpu": 128, "cuda": MOST_ROWS}
 _MOST_PROMPT_TOKENS = 32768  # in one forward pass, whose activations the KV cache budget does not cover
-_STEPS_AHEAD = 16  # that a GPU takes before the host reads the tokens. What follows a sample's end is dropped.
+_PAGES_AT_ONCE = 16  # that a running request takes, so that they are neighbours
+_HEADROOM = 32  # a request joins only if all that run can then grow by this many tokens
 
 
-@dataclass(frozen=True)
-class StockDecoder:
-    model: Model
+@dataclass(eq=False)
+class _Running:
+    request: Request
+    context: Node  # the end of what was prefilled for it, in the prefix cache
+    table: Indices  # the context's pages, and then its own
+    shared: int  # the context's length
+    tag: int  # of the rotary frequencies under which its keys were computed
+    order: bytes  # sorts requests with a common prefix next to each other
+    state: int = SCRATCH
+    overran: bool = False  # its recurrent state has gone past its end
 
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
-        """The final hidden state of one new token per row. Its keys and values are stored at `slots`."""
-        return self.model.hidden_states(ids, positions, cache.decoding(slots, positions))
-
-    def project(self, states: Tensor) -> Tensor:
-        return self.model.project(states)
-
-
-Decoder = StockDecoder | CompiledDecoder
+    @property
+    def position(self) -> int:
+        """Of its last token, which the model has not seen yet."""
+        return len(self.request.sample.prompt) + len(self.request.sample.ids) - 1
 
 
 class TreeSampler:
-    def __init__(self, model: Model, backend: Backend, cache_tokens: int) -> None:
-        self.model, self.backend, self.cache_tokens = model, backend, cache_tokens
-        self.compiled = can_compile(model) and self._kernel_agrees()
-        self.on_device = decodes_on_device(model)
-        # A graph cannot hold the hooks and streams with which ranks exchange the parts of divided weights.
-        graphed = self.on_device and not getattr(model, "sharding", None) and mesh_of(model).tensor.size == 1
-        self.recorder = Recorder(model.hardware.device) if graphed else None
-        if self.on_device and not graphed:
-            logger.info("Sampling without CUDA graphs, which is slower, because parallel splits the model.")
-        if self.on_device and (reason := self._probe_device()):
-            self.on_device, self.recorder = False, None
-            logger.info(f"Sampling without CUDA graphs and the attention kernel, which is slower, because {reason}.")
+    def __init__(self, model: Model, cache_tokens: int) -> None:
+        self.model, self.decoder = model, choose_decoder(model, cache_tokens)
+        self._cache, self._states = self.decoder.cache, self.decoder.states
+        self._rotary: Any = getattr(model, "rotary", None)
+        most = _MOST_ROWS.get(model.hardware.device.type, _MOST_ROWS["cpu"])
+        self._most_rows = min(most, self._states.limit // 2) if self._states else most
+        self._forget()
 
-    @torch.inference_mode()
-    def _kernel_agrees(self) -> bool:
-        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.info.vocabulary // 9)
-        tree = Tree.build([ids[:8]])
-        cache, _ = self._prefill(tree, 1, 1)
-        cache.seat(tree.paths)
-        token, slot, position = model.tensor([[ids[8]], [0], [8]])
-        expected, actual = (
-            decoder.project(decoder.decode(token, slot, position, cache))
-            for decoder in (StockDecoder(model), CompiledDecoder(model))
-        )
-        return bool((actual - expected).norm() < 1e-4 * expected.norm())
+    def _forget(self) -> None:
+        self._prefixes = PrefixCache(self._cache, self._states)
+        self._running: dict[Request, _Running] = {}  # in the order in which they joined
 
-    @torch.inference_mode()
-    def _probe_device(self) -> str | None:
-        """Why `GraphDecoder` cannot be used. Later steps replay the first one's graph on other tokens and rows."""
-        model, ids = self.model, np.arange(9, dtype=np.int32) * (self.model.info.vocabulary // 9)
-        tree = Tree.build([ids[:6], ids[4:8]])
-        steps = [
-            [Row(int(ids[slot + row]), slot, slot + len(tree.paths[row]), row, row) for row in rows]
-            for slot, rows in enumerate(((0, 1), (0, 1), (0,)))
-        ]
-        expected, actual = list[Tensor](), list[Tensor]()
-        with unfused():
-            cache, _ = self._prefill(tree, 2, 3)
-            for slot, rows in enumerate(steps):
-                cache.seat(tree.paths[: len(rows)])
-                cache.width = slot + 1
-                tokens, slots, positions, *_ = model.tensor(rows).T
-                expected += StockDecoder(model).decode(tokens, slots, positions, cache).float()
+    @contextmanager
+    def running(self) -> Iterator[None]:
         try:
-            with prepared_weights(model):
-                decoder = GraphDecoder(model, self._prefill(tree, 2, 3)[0], self.recorder)
-                for rows in steps:
-                    decoder.seat(rows)
-                    actual += decoder.decode().to(torch.float32, copy=True)
-        except Exception as error:  # compilers raise anything
-            return f"decoding raised {summarize(error)}"
-        self.recorder = decoder.recorder
-        gaps = [(found - other).norm() / other.norm() for found, other in zip(actual, expected, strict=True)]
-        gap, allowed = float(torch.stack(gaps).max()), 2e-3 if model.hardware.dtype == torch.float32 else 0.05
-        return None if gap < allowed else f"their results differ from the model's own by {gap:.2g}"
-
-    def running(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.compiled else prepared_weights(self.model)
+            with self.decoder.running():
+                yield
+        finally:
+            self._forget()
 
     @torch.inference_mode()
     def step(self, requests: Sequence[Request]) -> None:
-        decoder: Decoder = CompiledDecoder(self.model) if self.compiled else StockDecoder(self.model)
-        self._requests = {request.sample: request for request in requests}
-        samples = list(self._requests)
-        # Prompts take at most half of the KV cache at a time, so that completions have the rest.
-        for wave in pack([[sample.prompt] for sample in samples], min(self.cache_tokens // 2, _MOST_PROMPT_TOKENS)):
-            self._finish([samples[index] for index in wave], decoder)
+        """Prefills those that can join, or else decodes."""
+        for row in list(self._running.values()):
+            if row.request.sample.finished or row.tag != self._tag(row.position + 1):
+                self._leave(row)
+        if joining := self._admit(requests):
+            self._prefill(joining)
+        else:
+            self._decode(min(len(requests), self._most_rows))
 
-    def _of(self, samples: list[Sample]) -> list[Request]:
-        return [self._requests[sample] for sample in samples]
+    def _tag(self, length: int) -> int:
+        """Where rotary scaling depends on the length, keys hold only as long as this stays the same."""
+        return self._rotary.tag(length) if self._rotary else 0
 
-    def _prefill(self, tree: Tree, rows: int, new_tokens: int) -> tuple[KVCache, Tensor]:
-        model, cache = self.model, KVCache(tree, rows, new_tokens, self.model.hardware.device)
-        attention = cache.filling(self.backend(tree, model.hardware.device))
-        ids, positions, ends = map(model.tensor, (tree.ids, tree.positions, np.unique([p[-1] for p in tree.paths])))
-        return cache, model.hidden_states(ids, positions, attention, ends)
+    def _admit(self, requests: Sequence[Request]) -> list[_Running]:
+        """In their order, while there is room. One always runs."""
+        joining, tokens, headroom = list[_Running](), 0, sum(map(_headroom, self._running))
+        for request in (request for request in requests if request not in self._running):
+            if len(self._running) == self._most_rows:
+                break
+            ids = _tokens(request)
+            tag = self._tag(len(ids))
+            node, known = self._prefixes.acquire(ids, tag)
+            new, headroom = len(ids) - known, headroom + _headroom(request)
+            full = self._running and new + headroom > self._prefixes.room
+            if full or (tokens and new and tokens + new > _MOST_PROMPT_TOKENS):
+                self._prefixes.release(node)
+                break
+            node = self._prefixes.extend(node, ids[known:], self._prefixes.allocate(new), computed=False)
+            row = self._running[request] = _Running(request, node, node.table(), len(ids), tag, ids.tobytes())
+            joining.append(row)
+            tokens += new
+        return joining
 
-    def _finish(self, samples: list[Sample], decoder: Decoder) -> None:
-        model, device = self.model, self.model.hardware.device
-        tree = Tree.build([sample.prompt for sample in samples])
-        longest = max(sample.limit for sample in samples)
-        most = _MOST_ROWS.get(device.type, _MOST_ROWS["cpu"])
-        capacity = max(1, min(len(samples), most, (self.cache_tokens - len(tree)) // longest))
-        cache, prompt_states = self._prefill(tree, capacity, longest)
-        samples[0].prefilled = len(tree)
-        if self.on_device:
-            self._finish_on_device(samples, cache, prompt_states)
-            return
+    def _prefill(self, joining: list[_Running]) -> None:
+        leaves, states = [row.context for row in joining], self._states
+        if nodes := missing(leaves, self._prefixes, states):
+            self._cache.grow()
+            batch, ending = lay_out(nodes, leaves, [row.tag for row in joining], states)
+            for leaf, hidden in zip(ending, self.decoder.prefill(batch), strict=True):
+                leaf.hidden = hidden
+            for node, first in nodes.items():
+                node.computed = True
+                joining[first].request.sample.prefilled += len(node.ids)
+        if states:
+            needed = set(leaves)
+            for row in joining:
+                row.state = states.allocate(needed)
+            states.grow()
+            states.pool.copy([states.use(leaf) for leaf in leaves], [row.state for row in joining])
+        self._draw(joining, torch.stack([leaf.hidden for leaf in leaves if leaf.hidden is not None]), 1)
 
-        waiting = deque(zip(samples, tree.paths, strict=True))
-        running: list[tuple[Sample, Indices]] = []
-        changed = True
-        while running or waiting:
-            if running and changed:
-                cache.seat([path for _, path in running])
-            states = [self._decode([sample for sample, _ in running], cache, decoder)] if running else []
-            joining = [waiting.popleft() for _ in range(min(len(waiting), capacity - len(running)))]
-            if joining:
-                states.append(prompt_states[model.tensor([path[-1] for _, path in joining])])
-            running += joining
-            self._advance([sample for sample, _ in running], torch.cat(states), decoder)
-            changed = _release_finished(running, cache) or bool(joining)
+    def _decode(self, most_rows: int) -> None:
+        steps = min(self.decoder.steps_ahead, max(map(_remaining, self._running)))
+        self._reserve(steps)
+        self._cache.grow()
+        running = sorted(self._running.values(), key=lambda row: row.order)
+        rows = Rows.decoding(
+            [row.request.sample.ids[-1] + row.tag for row in running],
+            positions := [row.position for row in running],
+            [row.table for row in running],
+            states=np.array([row.state for row in running]) if self._states else None,
+        )
+        if isinstance(self.decoder, GraphDecoder):
+            self.decoder.capture(most_rows)
+        self._draw(running, self.decoder.decode(rows), steps)
+        for row, before in zip(running, positions, strict=True):
+            sample = row.request.sample  # the device stops a row by itself, except at a stop string
+            ended_on_device = sample.ids[-1] in row.request.eos_ids or len(sample.ids) == sample.limit
+            row.overran = row.position < before + steps and not ended_on_device
 
-    def _finish_on_device(self, samples: list[Sample], cache: KVCache, prompt_states: Tensor) -> None:
-        """A sample keeps its row of the KV cache until it ends, and the host reads several steps' tokens at a time."""
-        model, decoder = self.model, GraphDecoder(self.model, cache, self.recorder)
-        leaves = {sample: int(path[-1]) for sample, path in zip(samples, cache.tree.paths, strict=True)}
-        paths = {leaves[sample]: index for index, sample in enumerate(samples)}  # one for each distinct prompt
-        waiting, free, homes = deque(samples), list(range(cache.rows)), dict[Sample, int]()
-        while waiting or homes:
-            if waiting and free:
-                drawing = [waiting.popleft() for _ in range(min(len(waiting), len(free)))]
-                homes |= {sample: free.pop() for sample in drawing}
-                states = prompt_states[model.tensor([leaves[sample] for sample in drawing])]
-                drawn = [choose(self._of(drawing), model.project(states), model.output_layer)]
-            else:
-                drawing, drawn = list(homes), []
-                ends = [(s.ids[-1], len(s.ids) - 1, len(s.prompt) + len(s.ids) - 1) for s in drawing]
-                decoder.seat([Row(*end, homes[s], paths[leaves[s]]) for s, end in zip(drawing, ends, strict=True)])
-                for _ in range(min(_STEPS_AHEAD, *(sample.limit - len(sample.ids) for sample in drawing))):
-                    drawn.append(choose(self._of(drawing), model.project(decoder.decode()), model.output_layer, drawn))
-                    decoder.feed(drawn[-1].tokens[:, 0])
-            append_all(self._of(drawing), read(drawn))
-            free += [homes.pop(sample) for sample in drawing if sample.finished]
-        self.recorder = decoder.recorder
+    def _draw(self, rows: list[_Running], hidden: Tensor, steps: int) -> None:
+        """From these final hidden states, and then from those of further steps."""
+        requests, decoder, layer = [row.request for row in rows], self.decoder, self.model.output_layer
 
-    def _advance(self, samples: list[Sample], states: Tensor, decoder: Decoder) -> None:
-        def draw_next() -> list[list[float]]:
-            return read([choose(self._of(samples), decoder.project(states), self.model.output_layer)])
+        def draw() -> list[Any]:
+            drawn = [choose(requests, decoder.project(hidden), layer)]
+            while len(drawn) < steps and isinstance(decoder, GraphDecoder):
+                following = decoder.follow(drawn[-1].tokens[:, 0], requests[0].eos_ids)
+                drawn.append(choose(requests, decoder.project(following), layer, drawn))
+            return read(drawn)
 
-        append_all(self._of(samples), mesh_of(self.model).pipeline.once(draw_next, rank=-1))
+        append_all(requests, mesh_of(self.model).pipeline.once(draw, rank=-1))
 
-    def _decode(self, samples: list[Sample], cache: KVCache, decoder: Decoder) -> Tensor:
-        slots = [len(sample.ids) - 1 for sample in samples]
-        cache.width = max(slots) + 1
-        inputs = self.model.tensor([[s.ids[-1] for s in samples], slots, [len(s.prompt) for s in samples]])
-        return decoder.decode(inputs[0], inputs[1], inputs[1] + inputs[2], cache)
+    def _reserve(self, steps: int) -> None:
+        """Pages for the next steps. If there are too few, the last to join are preempted, and join again later."""
+        for row in list(self._running.values()):
+            spare, remaining = len(row.table) - row.position, _remaining(row.request)
+            if row.request not in self._running or spare >= min(steps, remaining):
+                continue
+            wanted = min(max(steps, _PAGES_AT_ONCE), remaining) - spare
+            while self._prefixes.room < wanted and len(self._running) > 1 and row.request in self._running:
+                self._leave(next(reversed(self._running.values())))
+            if row.request in self._running:
+                row.table = np.concatenate([row.table, self._prefixes.allocate(wanted)])
+
+    def _leave(self, row: _Running) -> None:
+        """What it has decoded goes to the prefix cache, for its next turn or for its return."""
+        del self._running[row.request]
+        ids, prefixes = _tokens(row.request)[:-1], self._prefixes
+        node, known = prefixes.acquire(ids, row.tag)
+        node = prefixes.extend(node, ids[known:], row.table[known : len(ids)].copy(), computed=True)
+        self._cache.free(np.concatenate([row.table[row.shared : known], row.table[len(ids) :]]))
+        if self._states and row.overran:
+            self._states.free(row.state)
+        elif self._states:
+            self._states.keep(node, row.state)
+        prefixes.release(row.context)
+        prefixes.release(node)
 
 
-def _release_finished(running: list[tuple[Sample, Indices]], cache: KVCache) -> bool:
-    """Moves the last rows into the gaps, so that the running ones stay a slice of the KV cache."""
-    finished = [row for row, (sample, _) in enumerate(running) if sample.finished]
-    for row in reversed(finished):
-        last = running.pop()
-        if row < len(running):
-            cache.move(len(running), row, len(last[0].ids))
-            running[row] = last
-    return bool(finished)
+def _tokens(request: Request) -> Ids:
+    return np.concatenate([request.sample.prompt, request.sample.ids]).astype(np.int32)
+
+
+def _remaining(request: Request) -> int:
+    return request.sample.limit - len(request.sample.ids)
+
+
+def _headroom(request: Request) -> int:
+    return min(_HEADROOM, _remaining(request))

@@ -3,41 +3,53 @@
 It rewrites model code, so the sampler uses it only after it has matched the model's own.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from burnish.data.tree import Indices
 from burnish.model.forward import Model
 from burnish.model.kernels.library import build, has_kernels, structure
 from burnish.model.patches.fused_layers import is_llama_shaped
-from burnish.sampling.kv_cache import KVCache
+from burnish.sampling.decoder import Decoder
+from burnish.sampling.kv_cache import Rows
+from burnish.sampling.prefill import Prefill
 
 _LANES = 16
+_PREFILL_ROWS = 128  # that go through all layers together, so that their activations stay in the processor's cache
 
-# As in decode.c.
+# As in decode.c and products.h.
 _Linear = structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
 _Norm = structure(("gain", c_void_p), ("epsilon", c_double))
 _Layer = structure(
     ("attention_norm mlp_norm query_norm key_norm", _Norm),
     ("query key value output gate up down", _Linear),
-    ("prompt_keys prompt_values keys values", c_void_p),
-    ("window", c_int64),
+    ("keys values", c_void_p),
+    ("capacity window", c_int64),
     ("scale", c_double),
 )
 _Step = structure(
-    ("rows prompt_tokens new_tokens longest_path", c_int64),
-    ("slots positions paths cos sin states normed mixed inner query key value", c_void_p),
+    ("rows threads", c_int64),
+    ("positions starts pages cos sin states normed mixed inner query key value", c_void_p),
 )
 
 
 @cache
-def _library(dim: int) -> Any:
-    return build(f"-DDIM={dim}", Path(__file__).with_name("decode.c"))
+def _built(dim: int, shared: int) -> Any:
+    return build(f"-DDIM={dim}", f"-DSHARED={shared}", Path(__file__).with_name("decode.c"))
+
+
+def _library(model: Model) -> Any:
+    attention = model.network.base_model.layers[0].self_attn
+    return None if attention.head_dim % 8 else _built(attention.head_dim, attention.num_key_value_groups)
 
 
 def can_compile(model: Model) -> bool:
@@ -47,8 +59,7 @@ def can_compile(model: Model) -> bool:
     if not model.has_all_layers or not is_llama_shaped(model.network) or backbone.config.hidden_act != "silu":
         return False
     plain = all(_is_linear(module) for name, module in backbone.named_modules() if name.endswith("_proj"))
-    dim = backbone.layers[0].self_attn.head_dim
-    return plain and dim % 8 == 0 and _library(dim) is not None
+    return plain and _library(model) is not None
 
 
 def _is_linear(module: Any) -> bool:
@@ -58,15 +69,19 @@ def _is_linear(module: Any) -> bool:
     return type(module.base_layer) is nn.Linear and not module.lora_variant and not any(module.lora_bias.values())
 
 
-class CompiledDecoder:
-    """For one rollout: it points at the weights as they are now."""
-
-    def __init__(self, model: Model) -> None:
-        self._backbone = model.network.base_model
-        self._library = _library(self._backbone.layers[0].self_attn.head_dim)
+class CompiledDecoder(Decoder):
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Points at the weights as they are now."""
+        self._backbone, self._library = self.model.network.base_model, _library(self.model)
         self._alive: list[Tensor] = []  # whatever the structures point at
-        self._layers = (_Layer * len(self._backbone.layers))(*map(self._layer, self._backbone.layers))
-        self._output_layer, self._cache = self._linear(model.output_layer.linear), None
+        try:
+            self._layers = (_Layer * len(self._backbone.layers))(*map(self._layer, self._backbone.layers))
+            self._output_layer, self._capacity = self._linear(self.model.output_layer.linear), 0
+            with self.emptying():
+                yield
+        finally:
+            self._alive = []
 
     def _address(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
@@ -88,26 +103,40 @@ class CompiledDecoder:
             *map(self._linear, [*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj]),
         )
 
-    def decode(self, ids: Tensor, slots: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
-        """The final hidden state of one new token for each of the KV cache's seated rows."""
-        if cache is not self._cache:
-            self._point_at(cache)
-        first, rows, states = self._layers[0], len(ids), self._backbone.embed_tokens(ids)
-        cos, sin = (part[0].contiguous() for part in self._backbone.rotary_emb(states, positions[None]))
-        tiles = _to_tiles(states)
-        buffers = [torch.zeros(len(tiles) * _LANES, proj.inputs) for proj in (first.query, first.output, first.down)]
-        buffers += [torch.empty(rows, proj.outputs) for proj in (first.query, first.key, first.value)]
-        tensors = (slots.contiguous(), positions.contiguous(), cache.paths, cos, sin, tiles, *buffers)
-        sizes = (rows, cache.layers[0].prompt_keys.shape[1], cache.layers[0].keys.shape[2], cache.paths.shape[1])
-        step = _Step(*sizes, *(tensor.data_ptr() for tensor in tensors))
-        self._library.decode(self._layers, len(self._layers), byref(step), torch.get_num_threads())
-        return self._backbone.norm(tiles.mT.flatten(0, 1)[:rows])
+    def prefill(self, batch: Prefill) -> Tensor:
+        """Only the rows that are read go through the rest of the last layer."""
+        rows, read = batch.rows, batch.read
+        inputs = torch.empty(len(read), self._layers[0].gate.inputs)
+        for start in range(0, len(rows), _PREFILL_ROWS):
+            some = np.arange(start, min(start + _PREFILL_ROWS, len(rows)))
+            states = self._run(rows, some, self._embedded(rows.ids[some]), finish=False)
+            wanted = np.flatnonzero((start <= read) & (read <= some[-1]))
+            inputs[wanted] = states[read[wanted] - start]
+        return self._backbone.norm(self._run(rows, read, inputs, first_layer=len(self._layers) - 1))
 
-    def _point_at(self, cache: Any) -> None:
-        self._cache = cache
-        for layer, stored in zip(self._layers, cache.layers, strict=True):
-            for name in ("prompt_keys", "prompt_values", "keys", "values"):
-                setattr(layer, name, getattr(stored, name).data_ptr())
+    def decode(self, rows: Rows) -> Tensor:
+        return self._backbone.norm(self._run(rows, np.arange(len(rows)), self._embedded(rows.ids)))
+
+    def _embedded(self, ids: Indices) -> Tensor:
+        return self._backbone.embed_tokens(torch.from_numpy(ids))
+
+    def _run(self, rows: Rows, some: Indices, states: Tensor, first_layer: int = 0, *, finish: bool = True) -> Tensor:
+        if self._capacity != self.cache.capacity:
+            self._point_at_cache()
+        tables = [torch.from_numpy(values) for values in (rows.positions[some], rows.starts[some], rows.pages)]
+        cos, sin = (part[0].contiguous() for part in self._backbone.rotary_emb(states, tables[0][None]))
+        first, tiles = self._layers[0], _to_tiles(states)
+        buffers = [torch.zeros(len(tiles) * _LANES, proj.inputs) for proj in (first.query, first.output, first.down)]
+        buffers += [torch.empty(len(some), proj.outputs) for proj in (first.query, first.key, first.value)]
+        addresses = (tensor.data_ptr() for tensor in (*tables, cos, sin, tiles, *buffers))
+        step = _Step(len(some), torch.get_num_threads(), *addresses)
+        self._library.decode(byref(self._layers[first_layer]), len(self._layers) - first_layer, byref(step), finish)
+        return tiles.mT.flatten(0, 1)[: len(some)]
+
+    def _point_at_cache(self) -> None:
+        self._capacity = self.cache.capacity
+        for layer, stored in zip(self._layers, self.cache.layers, strict=True):
+            layer.keys, layer.values, layer.capacity = stored.keys.data_ptr(), stored.values.data_ptr(), self._capacity
             layer.window, layer.scale = stored.scoring.window or 0, stored.scoring.scale
 
     def project(self, states: Tensor) -> Tensor:

@@ -1,139 +1,122 @@
-"""The sampler's keys and values: prompts once, as a tree, and one row per running sample for its completion."""
+"""The sampler's keys and values, in pages of one token. A sequence is a table of the pages that hold its tokens."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from burnish.data.tree import Indices, Tree
-from burnish.model.attention import Attention, Scoring
-from burnish.model.segment_attention import HIDDEN, flash_forward
-from burnish.objectives.transfer import sent
+from burnish.data.tree import Indices
+from burnish.model.attention import Scoring
 
-# Neighbouring rows attend together to the union of their prompts. More rows mean fewer calls and more masked work.
-_ROWS_PER_CALL = {"cpu": 32, "cuda": 128}
-
-_Biases = tuple[Tensor, Tensor]  # added to the scores on the prompts, and on each row's completion
-_Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], tuple[Tensor, Tensor]]  # the output and its log weight
+_GROWTH = 1.5
 
 
 @dataclass
 class LayerKVCache:
-    prompt_keys: Tensor  # [key heads, tree tokens, dim]
-    prompt_values: Tensor
-    keys: Tensor  # [rows, key heads, new tokens, dim]
+    keys: Tensor  # [key heads, pages, dim]
     values: Tensor
     scoring: Scoring
 
+    def resize(self, pages: int) -> None:
+        self.keys, self.values = _resized(self.keys, pages), _resized(self.values, pages)
 
-@dataclass
-class _Span:
-    """Rows that attend in one call, and the prompt tokens that any of them sees."""
 
-    rows: slice
-    tokens: slice | Tensor
-    depths: Tensor  # [rows, tokens]; below 0 where the token is not in the row's prompt
+def _resized(stored: Tensor, pages: int) -> Tensor:
+    resized, kept = stored.new_empty(len(stored), pages, stored.shape[2]), min(pages, stored.shape[1])
+    resized[:, :kept] = stored[:, :kept]
+    return resized
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens of one forward pass. Each attends to the pages of its table, up to its own position."""
+
+    ids: Indices  # with their rotary tags, if any
+    positions: Indices
+    tables: list[Indices]  # each has a sequence's pages by position
+    owners: Indices  # each row's table. The rows of one table are neighbours, in the order of their positions
+    states: Indices | None = None  # in decoding, the slot of each row's recurrent state
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def pages(self) -> Indices:
+        """All tables, one after another."""
+        return np.concatenate(self.tables)
+
+    @cached_property
+    def starts(self) -> Indices:
+        """Of each row's table in `pages`."""
+        return np.cumsum([0, *map(len, self.tables)])[self.owners]
+
+    @property
+    def targets(self) -> Indices:
+        """Where each row's own key and value go."""
+        return self.pages[self.starts + self.positions]
+
+    @classmethod
+    def decoding(cls, ids: Any, positions: Any, tables: list[Indices], states: Indices | None = None) -> Self:
+        """One row for each table."""
+        return cls(np.array(ids, np.int64), np.array(positions, np.int64), tables, np.arange(len(tables)), states)
 
 
 class KVCache:
-    def __init__(self, tree: Tree, rows: int, new_tokens: int, device: torch.device) -> None:
-        self.tree, self.rows, self.new_tokens, self._device = tree, rows, new_tokens, device
-        self.layers: list[LayerKVCache] = []
-        self.paths = torch.empty(0, 0, dtype=torch.int64)  # [rows, depth]: where in the tree each row's prompt is
-        self._seated: Sequence[Indices] = ()
-        self._spans: list[_Span] = []
-        self.width = 1  # the longest running completion. The sampler sets it, since reading the slots would wait.
+    """It grows with the pages in use. Layers take their sizes from their first keys and values."""
 
-    def filling(self, attention: Attention) -> Attention:
-        """Wraps the tree's attention to keep each layer's keys and values."""
+    def __init__(self, limit: int, device: torch.device) -> None:
+        self.limit, self.device = limit, device  # pages, which only a single sequence that needs more may exceed
+        self.layers: list[LayerKVCache] = []  # for each call of attention. Layers that share keys have one object
+        self._by_name: dict[str, LayerKVCache] = {}
+        self.clear()
 
-        def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            shape = self.rows, len(key), self.new_tokens
-            keys, values = key.new_zeros(*shape, key.shape[-1]), value.new_zeros(*shape, value.shape[-1])
-            self.layers.append(LayerKVCache(key.contiguous(), value.contiguous(), keys, values, scoring))
-            return attention(query, key, value, scoring)
-
-        return call
-
-    def move(self, source: int, target: int, length: int) -> None:
+    def clear(self) -> None:
+        self._free: list[int] = []
+        self._handed_out = self.capacity = 0
         for layer in self.layers:
-            for store in (layer.keys, layer.values):
-                store[target, :, :length] = store[source, :, :length]
+            layer.resize(0)
 
-    def seat(self, paths: Sequence[Indices]) -> None:
-        """Says which prompt each row continues. Needed whenever rows change."""
-        self._seated, self._spans = paths, []
-        self.paths = pad_sequence(list(map(torch.from_numpy, paths)), batch_first=True)
+    @property
+    def used(self) -> int:
+        return self._handed_out - len(self._free)
 
-    def _span(self, rows: slice) -> _Span:
-        used = np.unique(np.concatenate(self._seated[rows]))
-        tokens: slice | Tensor = sent(used, self._device)
-        if used[-1] - used[0] < 1.5 * len(used):  # a slice needs no copy
-            tokens, used = slice(int(used[0]), int(used[-1]) + 1), np.arange(used[0], used[-1] + 1)
-        leaves = np.array([path[-1] for path in self._seated[rows]])[:, None]
-        depths = np.where((used <= leaves) & (leaves < self.tree.ends[used]), self.tree.positions[used], -1)
-        return _Span(rows, tokens, sent(depths, self._device))
+    @property
+    def token_bytes(self) -> int:
+        stores = (stored for layer in self._distinct() for stored in (layer.keys, layer.values))
+        return sum(len(stored) * stored.shape[2] * stored.itemsize for stored in stores)
 
-    def decoding(self, slots: Tensor, positions: Tensor) -> Attention:
-        """Attention for one new token per row, stored at `slots`."""
-        step, width = _ROWS_PER_CALL.get(self._device.type, _ROWS_PER_CALL["cpu"]), self.width
-        parts = (slice(start, min(start + step, len(slots))) for start in range(0, len(slots), step))
-        spans = self._spans = self._spans or list(map(self._span, parts))
-        layers, rows = count(), torch.arange(len(slots), device=self._device)
-        age = slots[:, None] - torch.arange(width, device=self._device)
-        biases: dict[int | None, list[_Biases]] = {}
+    def _distinct(self) -> list[LayerKVCache]:
+        return list({id(layer): layer for layer in self.layers}.values())
 
-        def bias(span: _Span, window: int | None, repeats: int) -> _Biases:
-            prompt_age = torch.where(span.depths < 0, -1, positions[span.rows, None] - span.depths)
-            hidden = ((ages < 0) | (ages >= window) if window else ages < 0 for ages in (prompt_age, age[span.rows]))
-            on_prompt, on_completion = (torch.where(mask, HIDDEN, 0.0) for mask in hidden)
-            return on_prompt.repeat(repeats, 1), on_completion[:, None, None]
+    def allocate(self, count: int) -> Indices:
+        """Neighbouring pages where it can, since those are faster to read. `grow` must come before their use."""
+        split = max(0, len(self._free) - count)
+        reused, self._free[split:] = self._free[split:], []
+        first, self._handed_out = self._handed_out, self._handed_out + count - len(reused)
+        return np.concatenate([np.array(reused, np.int64), np.arange(first, self._handed_out)])
 
-        def call(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            layer = self.layers[next(layers)]
-            layer.keys[rows, :, slots] = key.transpose(0, 1)
-            layer.values[rows, :, slots] = value.transpose(0, 1)
-            if scoring.window not in biases:
-                biases[scoring.window] = [bias(span, scoring.window, len(query) // len(key)) for span in spans]
-            fused = query.is_cpu and not scoring.cap and key.shape[-1] == value.shape[-1]
-            kernel = _flash if fused else _portable
-            parts = [
-                _attend(query[:, span.rows], layer, span, width, masks, scoring, kernel)
-                for span, masks in zip(spans, biases[scoring.window], strict=True)
-            ]
-            return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    def free(self, pages: Indices) -> None:
+        self._free += pages.tolist()
 
-        return call
+    def grow(self) -> None:
+        """A layer at a time, so that there is never a second copy of more."""
+        if self._handed_out > self.capacity:
+            roomy = int(_GROWTH * self._handed_out)
+            self.capacity = min(roomy, self.limit) if self._handed_out <= self.limit else roomy
+            for layer in self._distinct():
+                layer.resize(self.capacity)
 
-
-def _attend(
-    query: Tensor, layer: LayerKVCache, span: _Span, width: int, biases: _Biases, scoring: Scoring, kernel: _Kernel
-) -> Tensor:
-    """All rows attend to the prompts in one call and each to its own completion in another. The two merge by weight."""
-    heads, rows, dim = query.shape
-    shared = query.reshape(1, len(layer.prompt_keys), -1, dim)
-    by_row = shared.view(shared.shape[1], -1, rows, dim).permute(2, 0, 1, 3)
-    prompt = (layer.prompt_keys[None, :, span.tokens], layer.prompt_values[None, :, span.tokens])
-    completion = (layer.keys[span.rows, :, :width], layer.values[span.rows, :, :width])
-    from_prompt, prompt_weight = kernel(shared, *prompt, biases[0], scoring)
-    from_completion, completion_weight = kernel(by_row, *completion, biases[1], scoring)
-    shape = by_row.shape[1:3]
-    share = torch.sigmoid(prompt_weight.view(*shape, rows).permute(2, 0, 1) - completion_weight)[..., None]
-    merged = from_completion.lerp(from_prompt.view(*shape, rows, -1).permute(2, 0, 1, 3), share.to(query.dtype))
-    return merged.reshape(rows, heads, -1).transpose(0, 1)
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    return flash_forward(query, key, value, attn_mask=bias, scale=scoring.scale)
-
-
-def _portable(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    # Raw scores can be in the thousands, where bf16 would round them by whole nats.
-    with torch.autocast(query.device.type, enabled=False):
-        scores = query.float() @ key.float().mT * scoring.scale
-        scores = (scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores) + bias
-        return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+    def store(self, index: int, pages: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> LayerKVCache:
+        """Takes the keys and values of the `index`th call of attention in a pass, as [key heads, rows, dim]."""
+        if index == len(self.layers):
+            layer = LayerKVCache(key[:, :0], value[:, :0], replace(scoring, sinks=None))
+            layer = self._by_name.setdefault(scoring.shared_keys, layer) if scoring.shared_keys else layer
+            layer.resize(self.capacity)
+            self.layers.append(layer)
+        layer = self.layers[index]
+        layer.keys.index_copy_(1, pages, key.to(layer.keys.dtype))
+        layer.values.index_copy_(1, pages, value.to(layer.values.dtype))
+        return layer

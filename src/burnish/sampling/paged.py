@@ -1,7 +1,8 @@
-"""A decode step's attention as two Triton kernels, which read the KV cache in place.
+"""Attention over the KV cache's pages as two Triton kernels.
 
-The first attends to parts of each row's context: a few of its prompt, and as many of its completion. The second adds
-the new token and merges the parts. Both find the rows' lengths on the device, so one launch suits every step.
+The first attends to parts of each row's context: a few of what its group shares, and as many of the rest. The second
+adds the new token and merges the parts. Both find the rows' lengths and the KV cache itself on the device, so one
+launch suits every step of every rollout.
 """
 # A kernel's annotations are part of its language.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -11,49 +12,63 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from burnish.sampling.kv_cache import LayerKVCache
+from burnish.model.attention import Scoring
 
 _LEAST = 16  # Triton multiplies no smaller blocks
 _BLOCK_BYTES = 2**14  # of the keys that are read at a time
 _PROGRAMS = 512  # about this many keep a large GPU busy, so the contexts of fewer rows are split
 _MOST_SPLITS = 16
+_GROUP_ROWS = 8  # that read what they share together, as far as registers allow
+_MOST_LANES = 64
 _LAUNCH = {"num_stages": 2}
 
 
-def attend(layer: LayerKVCache, paths: Tensor, table: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(
+    addresses: Tensor, table: Tensor, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, prefill: bool = False
+) -> Tensor:
     """The new tokens' queries, keys and values are [heads, rows, dim]. The last two are also stored.
 
-    `table` has four numbers for each row: its slot, its position, its row in the cache, and its prompt's row in
-    `paths`. A row at position 0 is a graph's spare one, and stores nothing.
+    `addresses` has those of the layer's keys, of its values and of the rows' pages, and then the KV cache's capacity.
+    `table` has four numbers for each row: where its pages start, its position, how many of its first pages its group
+    shares, and the group's first row. A row at position 0 reads and stores nothing, as a graph's spare rows must.
     """
     query, key = (part.transpose(0, 1).contiguous() for part in (query, key))
-    (rows, heads, dim), (key_heads, _, value_dim), scoring = query.shape, value.shape, layer.scoring
+    (rows, heads, dim), (key_heads, _, value_dim) = query.shape, value.shape
     splits = min(_MOST_SPLITS, max(1, _PROGRAMS // (rows * key_heads)))
     parts = value.new_empty(rows, heads, 2 * splits, value_dim, dtype=torch.float32)
     log_weights, output = parts.new_empty(parts.shape[:3]), value.new_empty(rows, heads, value_dim)
-    sizes = constants(heads // key_heads, dim, value_dim, key.dtype, scoring.cap)
+    sizes = constants(heads // key_heads, dim, value_dim, key.dtype, scoring.cap, prefill)
     _attend_to_parts[rows, key_heads, 2 * splits](
-        *(query, layer.prompt_keys, layer.prompt_values, layer.keys, layer.values, parts, log_weights, paths, table),
-        *(layer.prompt_keys.shape[1], layer.keys.shape[2], paths.shape[1], scoring.window or 2**30, scoring.scale),
+        *(query, parts, log_weights, addresses, table, scoring.window or 2**30, scoring.chunk or 2**30, scoring.scale),
         **sizes,
         **_LAUNCH,
     )
     _merge[rows, heads](
-        *(query, key, value, layer.keys, layer.values, parts, log_weights, output, table),
-        *(*value.stride(), layer.keys.shape[2], 2 * splits, scoring.scale),
+        *(query, key, value, parts, log_weights, output, addresses, table),
+        *(parts if scoring.sinks is None else scoring.sinks, *value.stride(), 2 * splits, scoring.scale),
         **{name: size for name, size in sizes.items() if name not in ("LANES", "TOKENS")},
         PADDED_PARTS=triton.next_power_of_2(2 * splits),
+        SINKS=scoring.sinks is not None,
         num_warps=1,
     )
     return output.transpose(0, 1)
 
 
-def constants(shared: int, dim: int, value_dim: int, dtype: torch.dtype, cap: float | None) -> dict[str, float]:
+def constants(
+    shared: int, dim: int, value_dim: int, dtype: torch.dtype, cap: float | None, prefill: bool = False
+) -> dict[str, float]:
     """What the kernels are compiled for. A block's sides are powers of two, and what is spare is masked."""
     lanes, padded, padded_value = (max(_LEAST, triton.next_power_of_2(size)) for size in (shared, dim, value_dim))
-    tokens = min(64, max(_LEAST, _BLOCK_BYTES // (padded * dtype.itemsize)))
+    fitting = _BLOCK_BYTES // (padded * dtype.itemsize)
+    wanted = _MOST_LANES if prefill else triton.next_power_of_2(_GROUP_ROWS * shared)
+    lanes, tokens = max(lanes, min(wanted, fitting, _MOST_LANES)), min(64, max(_LEAST, fitting))
     blocks = {"LANES": lanes, "PADDED_DIM": padded, "PADDED_VALUE_DIM": padded_value, "TOKENS": tokens}
     return {"SHARED": shared, "DIM": dim, "VALUE_DIM": value_dim, "CAP": cap or 0.0, **blocks}
+
+
+@triton.jit
+def _pointer(address, like):
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
 @triton.jit
@@ -81,52 +96,42 @@ def _absorb(queries, keys, values, visible, scale, top, total, mixed, CAP: tl.co
 
 
 # Triton would compile again for each new alignment of these, perhaps in the middle of a run.
-@triton.jit(do_not_specialize=["prompt_tokens", "new_tokens", "longest_path", "window"])
+@triton.jit(do_not_specialize=["window", "chunk"])
 def _attend_to_parts(
-    query, prompt_keys, prompt_values, keys, values, parts, log_weights, paths, table,
-    prompt_tokens, new_tokens, longest_path, window, scale,
+    query, parts, log_weights, addresses, table, window, chunk, scale,
     SHARED: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAP: tl.constexpr,
     LANES: tl.constexpr, PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     row, head, part = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
     key_heads, splits = tl.num_programs(1), tl.num_programs(2) // 2
-    slot, position = tl.load(table + 4 * row).to(tl.int32), tl.load(table + 4 * row + 1).to(tl.int32)
-    home, path = tl.load(table + 4 * row + 2), tl.load(table + 4 * row + 3)
+    group, together = tl.load(table + 4 * row + 3), part < splits
 
-    # A block has lanes for the queries of several neighbouring rows. Of those that continue one prompt, the first
-    # reads it for all.
+    # A block has lanes for the queries of several rows. The first of them reads what they share for all.
     lanes, neighbours = tl.arange(0, LANES), LANES // SHARED
-    lane_rows = row - row % neighbours + lanes // SHARED
-    real = (lanes < neighbours * SHARED) & (lane_rows < tl.num_programs(0))
-    lane_positions = tl.load(table + 4 * lane_rows + 1, real, 0).to(tl.int32)
-    same_prompt = (tl.load(table + 4 * lane_rows + 3, real, 0) == path) & ((lane_positions > 0) == (position > 0))
-    served = real & ((lane_rows == row) | (same_prompt & (part < splits)))
-    if tl.min(tl.where(served, lane_rows, row)) == row:
+    if (part >= splits) | ((row - group) % neighbours == 0):
+        lane_rows = row + lanes // SHARED
+        real = (lanes < neighbours * SHARED) & (lane_rows < tl.num_programs(0))
+        served = real & ((lane_rows == row) | (together & (tl.load(table + 4 * lane_rows + 3, real, -1) == group)))
+        positions = tl.load(table + 4 * lane_rows + 1, served, 0).to(tl.int32)
+        shared = tl.minimum(tl.load(table + 4 * lane_rows + 2, served, 0).to(tl.int32), positions)
+        earliest = tl.maximum(positions + 1 - window, positions - positions % chunk)
+        starts, stops = tl.maximum(earliest, tl.where(together, 0, shared)), tl.where(together, shared, positions)
+        start, stop = tl.min(tl.where(starts < stops, starts, 2**30)), tl.max(stops)
+
+        keys, values = _pointer(addresses, query), _pointer(addresses + 1, query)
+        pages, capacity = _pointer(addresses + 2, table) + tl.load(table + 4 * row), tl.load(addresses + 3)
         members = (lane_rows * key_heads + head) * SHARED + lanes % SHARED
         queries = _load(query, members, served, DIM, PADDED_DIM)
         top, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
         mixed = tl.zeros([LANES, PADDED_VALUE_DIM], tl.float32)
-        prompt, oldest = position - slot, tl.maximum(lane_positions + 1 - window, 0)
-        start, offset = tl.min(tl.where(served, oldest, position)), part % splits * TOKENS
-        if part < splits:
-            for first in range(start + offset, prompt, splits * TOKENS):
-                depths = first + tl.arange(0, TOKENS)
-                present = depths < prompt
-                places = head * prompt_tokens + tl.load(paths + path * longest_path + depths, present, 0)
-                some_keys = _load(prompt_keys, places, present, DIM, PADDED_DIM)
-                some_values = _load(prompt_values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
-                visible = present[None, :] & (depths[None, :] >= oldest[:, None])
-                top, total, mixed = _absorb(queries, some_keys, some_values, visible, scale, top, total, mixed, CAP)
-        else:
-            for first in range(tl.maximum(start - prompt, 0) + offset, slot, splits * TOKENS):
-                earlier = first + tl.arange(0, TOKENS)
-                present = earlier < slot
-                places = (home * key_heads + head) * new_tokens + earlier
-                some_keys = _load(keys, places, present, DIM, PADDED_DIM)
-                some_values = _load(values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
-                top, total, mixed = _absorb(
-                    queries, some_keys, some_values, present[None, :], scale, top, total, mixed, CAP
-                )
+        for first in range(start + part % splits * TOKENS, stop, splits * TOKENS):
+            depths = first + tl.arange(0, TOKENS)
+            present = depths < stop
+            places = head * capacity + tl.load(pages + depths, present, 0)
+            some_keys = _load(keys, places, present, DIM, PADDED_DIM)
+            some_values = _load(values, places, present, VALUE_DIM, PADDED_VALUE_DIM)
+            visible = (starts[:, None] <= depths[None, :]) & (depths[None, :] < stops[:, None])
+            top, total, mixed = _absorb(queries, some_keys, some_values, visible, scale, top, total, mixed, CAP)
 
         total = tl.maximum(total, 1.0)  # it is less only in a part with no tokens, whose `top` gives it no weight
         targets, dims = members * 2 * splits + part, tl.arange(0, PADDED_VALUE_DIM)[None, :]
@@ -135,12 +140,12 @@ def _attend_to_parts(
         tl.store(parts + targets[:, None] * VALUE_DIM + dims, mixed / total[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["head_stride", "row_stride", "new_tokens", "part_count"])
+@triton.jit(do_not_specialize=["head_stride", "row_stride", "part_count"])
 def _merge(
-    query, key, value, keys, values, parts, log_weights, output, table,
-    head_stride, row_stride, dim_stride, new_tokens, part_count, scale,
+    query, key, value, parts, log_weights, output, addresses, table, sinks,
+    head_stride, row_stride, dim_stride, part_count, scale,
     SHARED: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAP: tl.constexpr,
-    PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_PARTS: tl.constexpr,
+    PADDED_DIM: tl.constexpr, PADDED_VALUE_DIM: tl.constexpr, PADDED_PARTS: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     member, key_head, key_heads = row * tl.num_programs(1) + head, head // SHARED, tl.num_programs(1) // SHARED
@@ -151,15 +156,20 @@ def _merge(
     new_value = tl.load(value + value_dims * dim_stride, value_dims < VALUE_DIM, 0.0)
     scores = tl.load(log_weights + member * part_count + some, some < part_count, float("-inf"))
     mixtures = _load(parts, member * part_count + some, some < part_count, VALUE_DIM, PADDED_VALUE_DIM)
-    slot, position, home = tl.load(table + 4 * row), tl.load(table + 4 * row + 1), tl.load(table + 4 * row + 2)
 
     new_score = _capped(tl.sum(new_query.to(tl.float32) * new_key.to(tl.float32)) * scale, CAP)
     top = tl.maximum(tl.max(scores), new_score)
     weights, new_weight = tl.exp(scores - top), tl.exp(new_score - top)
     mixed = tl.sum(weights[:, None] * mixtures, 0) + new_weight * new_value.to(tl.float32)
-    mixed /= tl.sum(weights) + new_weight
+    total = tl.sum(weights) + new_weight
+    if SINKS:
+        total += tl.exp(tl.load(sinks + head).to(tl.float32) - top)
+    mixed /= total
     tl.store(output + member * VALUE_DIM + value_dims, mixed.to(output.dtype.element_ty), value_dims < VALUE_DIM)
 
-    place, stores = (home * key_heads + key_head) * new_tokens + slot, (position > 0) & (head % SHARED == 0)
-    tl.store(keys + place * DIM + dims, new_key, stores & (dims < DIM))
-    tl.store(values + place * VALUE_DIM + value_dims, new_value, stores & (value_dims < VALUE_DIM))
+    position = tl.load(table + 4 * row + 1)
+    if (position > 0) & (head % SHARED == 0):
+        page = tl.load(_pointer(addresses + 2, table) + tl.load(table + 4 * row) + position)
+        place = key_head * tl.load(addresses + 3) + page
+        tl.store(_pointer(addresses, key) + place * DIM + dims, new_key, dims < DIM)
+        tl.store(_pointer(addresses + 1, key) + place * VALUE_DIM + value_dims, new_value, value_dims < VALUE_DIM)

@@ -30,9 +30,7 @@ class Sampler:
 
     def __init__(self, model: Model, template: Template, cache_tokens: int, engine: str = "builtin") -> None:
         def build() -> SamplerBackend:
-            if model.backend:
-                return TreeSampler(model, model.backend, cache_tokens)
-            return EagerSampler(model, cache_tokens)
+            return TreeSampler(model, cache_tokens) if model.backend else EagerSampler(model, cache_tokens)
 
         backend = DummySampler(model.info.vocabulary) if engine == "dummy" else model.gathered(build)
         self._use(backend, model.info, template, model)

@@ -1,7 +1,7 @@
 """Linear layers made ready for many small batches, for the length of one rollout."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from burnish.model.experts import cast_experts
 from burnish.model.forward import Model
 from burnish.model.patches.fused_layers import is_llama_shaped
 
@@ -40,8 +41,12 @@ def can_pack(model: Model) -> bool:
 
 
 @contextmanager
-def prepared_weights(model: Model) -> Iterator[None]:
-    """Packs the weights on a CPU, or casts them to bf16 once. The copies die here, so none goes stale."""
+def prepared_weights(model: Model, kept: dict[nn.Module, Any] | None = None) -> Iterator[None]:
+    """Packs the weights on a CPU, or casts them to bf16 once.
+
+    The copies die here. For CUDA graphs the casts stay in `kept`, and the next call fills the same memory.
+    """
+    earlier = dict(kept or {})
     dtype, pack = model.hardware.dtype, can_pack(model)
     # A layer whose `forward` someone else replaced is left alone.
     linears: list[Any] = [module for module in model.network.modules() if type(module) in (nn.Linear, Conv1D)]
@@ -51,14 +56,19 @@ def prepared_weights(model: Model) -> Iterator[None]:
             if pack:
                 layer.forward = Packed(layer)
             elif dtype != torch.float32:
-                bias = None if layer.bias is None else layer.bias.detach().to(dtype)
                 # A method, so that compiled layers are compiled once for all layers and rollouts.
-                layer.cast_weights, layer.forward = (_matrix(layer).to(dtype), bias), MethodType(_cast, layer)
+                layer.cast_weights, layer.forward = _casts(layer, dtype, earlier.get(layer)), MethodType(_cast, layer)
         if model.hardware.device.type in _JOINING_DEVICES and is_llama_shaped(model.network):
             for layer in model.network.base_model.layers:
-                _join(layer.self_attn, ("q_proj", "k_proj", "v_proj"))
-                _join(layer.mlp, ("gate_proj", "up_proj"))
-        yield
+                _join(layer.self_attn, ("q_proj", "k_proj", "v_proj"), earlier)
+                _join(layer.mlp, ("gate_proj", "up_proj"), earlier)
+        if kept is not None:
+            kept |= {layer: layer.cast_weights for layer in layers if _is_copied(layer)}
+            kept |= {
+                block: block.joined_weights for block in model.network.modules() if "joined_weights" in vars(block)
+            }
+        with nullcontext() if dtype == torch.float32 else cast_experts(model.network, dtype):
+            yield
     finally:
         for module in model.network.modules():
             vars(module).pop("joined_weights", None)
@@ -67,16 +77,32 @@ def prepared_weights(model: Model) -> Iterator[None]:
             vars(layer).pop("cast_weights", None)
 
 
-def _join(block: Any, names: tuple[str, ...]) -> None:
+def _casts(layer: Any, dtype: torch.dtype, earlier: Any) -> tuple[Tensor, Tensor | None]:
+    weight, bias = _matrix(layer), None if layer.bias is None else layer.bias.detach()
+    if earlier:
+        return earlier[0].copy_(weight), None if bias is None else earlier[1].copy_(bias)
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _is_copied(layer: Any) -> bool:
+    return hasattr(layer, "cast_weights") and layer.cast_weights[0].dtype != layer.weight.dtype
+
+
+def _join(block: Any, names: tuple[str, ...], earlier: dict[nn.Module, Any]) -> None:
     """Puts the casts of projections with one input side by side. Weights that needed no copy get none."""
     parts = [getattr(block, name) for name in names]
-    if not all(hasattr(part, "cast_weights") and part.cast_weights[0].dtype != part.weight.dtype for part in parts):
-        return
-    weights, biases = zip(*(part.cast_weights for part in parts), strict=True)
-    joined = torch.cat(weights)
-    block.joined_weights = joined, None if biases[0] is None else torch.cat(biases)
-    for part, weight, bias in zip(parts, joined.split(list(map(len, weights))), biases, strict=True):
-        part.cast_weights = weight, bias
+    if block in earlier:  # the parts' casts are views of it
+        block.joined_weights = earlier[block]
+    elif all(map(_is_copied, parts)):
+        weights, biases = zip(*(part.cast_weights for part in parts), strict=True)
+        sizes, weight, bias = (
+            list(map(len, weights)),
+            torch.cat(weights),
+            None if biases[0] is None else torch.cat(biases),
+        )
+        block.joined_weights = weight, bias
+        for index, part in enumerate(parts):
+            part.cast_weights = weight.split(sizes)[index], None if bias is None else bias.split(sizes)[index]
 
 
 def _matrix(layer: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Builds C sources, and calls their functions on tensors."""
 
 import ctypes
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,11 +24,21 @@ def build(*arguments: Path | str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "kernels.so")
         try:
-            command = ["gcc", *_FLAGS, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
+            command = [
+                os.environ.get("CC", "cc"),
+                *_FLAGS,
+                f"-I{_HERE}",
+                *map(str, arguments),
+                "-o",
+                str(target),
+                "-lm",
+            ]
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))
         except (OSError, subprocess.CalledProcessError):
-            logger.info("This run would be faster with a working gcc, which builds the CPU's kernels.")
+            logger.info(
+                "This run would be faster with a C compiler that has OpenMP, such as gcc, for the CPU's kernels."
+            )
             return None
 
 

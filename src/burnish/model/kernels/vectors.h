@@ -1,4 +1,5 @@
 /* What the CPU kernels share. The compiler maps these vectors to the processor's own. */
+#pragma once
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
