@@ -49,9 +49,10 @@ def test_check_needs_no_weights(cli, grpo, tmp_path):
     report = json.loads(cli("check", "--json", keys).out)
     assert report["data"] == {"records": 2, "dropped": 1, "tokens": 12 + 8, "trained_tokens": 0}
     assert report["config"]["rollout"]["group_size"] == 4
+    assert report["paths"] == {"model": "the tree forward"}
     text = cli("check", keys).out
     assert "<s>u:hi\\x1b[2J</s>a:[[the sampled completion]]" in text
-    assert "GiB" in text
+    assert "GiB" in text and "# Path\nmodel: the tree forward\n" in text
     assert not Path("run").exists()
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from pytest import approx
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish.engine.passes import Loss, MetricAccumulator, run_pass
 from burnish.errors import InputError
@@ -11,6 +12,7 @@ from burnish.objectives.terms import Term
 
 from support import tiny
 from support.families import make_family, padded, stock_network
+from support.token_results import results_and_gradients
 
 WEIGHT = 0.7
 
@@ -106,3 +108,31 @@ def test_loads_are_those_that_the_experts_were_given(tmp_path, family, micro_tok
     metrics = run_pass(tiny.load(path), [sequences], Loss(likelihood), micro_tokens).metrics()
     assert [metrics[f"expert_load/{expert}"] for expert in range(4)] == approx(loads.mean(0).tolist())
     assert metrics["expert_load_max"] == approx(loads.max().item())
+
+
+class Products(TorchDispatchMode):
+    """Notes the types of the grouped products' operands."""
+
+    def __init__(self):
+        super().__init__()
+        self.types = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if "grouped_mm" in str(operator):
+            self.types |= {operand.dtype for operand in arguments[:2]}
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("keys", [{}, {"forward": "plain"}, {"lora": {"targets": ["experts"]}}])
+def test_under_bf16_experts_compute_in_bf16_and_their_gradients_stay_float32(tmp_path, keys):
+    path = make_family(tmp_path, "gpt_oss", num_experts_per_tok=4)  # all of them, so that rounding changes no choice
+    sequences, found = tiny.branching_sequences(), []
+    for dtype in (torch.bfloat16, torch.float32):
+        torch.manual_seed(0)
+        model = tiny.load(path, dtype=dtype, **keys)
+        with Products() as products:
+            found.append(results_and_gradients(model, sequences)[1])
+        assert products.types == {dtype}
+    for name in (name for name in found[1] if "experts" in name):
+        assert found[0][name].dtype == torch.float32
+        assert (found[0][name] - found[1][name]).norm() <= 0.1 * found[1][name].norm()

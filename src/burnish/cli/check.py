@@ -6,6 +6,7 @@ from burnish.config.schema import Config
 from burnish.data.groups import TokenSequence
 from burnish.data.prompts import sequences_of
 from burnish.data.template import Template
+from burnish.engine.paths import describe_path
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import printable
 from burnish.reporting.advice import memory_advice
@@ -18,8 +19,10 @@ _SAMPLE_CHARACTERS = 4000
 def run_check(config: Config, *, as_json: bool) -> None:
     with Job(config) as job:
         config, steps, counts = job.config, job.total_steps, _counts(job)
+        models = (job.policy, *job.others.values())
+        paths = {info.spec.key: describe_path(info, job.plan.longest) for info in models}
         if as_json:
-            print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(job)}))
+            print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(job), "paths": paths}))
             return
         samples = [_marked(sequence, job.template) for sequence in sequences_of(job.data[0])]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
@@ -29,6 +32,7 @@ def run_check(config: Config, *, as_json: bool) -> None:
             "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
             "Columns": _described(_columns(job)),
             "Data": "\n".join([*data, f"longest sequence: {job.plan.longest:,}", f"steps: {steps:,}"]),
+            "Path": "\n".join(f"{key}: {path}" for key, path in paths.items()),
             f"Estimated memory per rank on {job.plan.hardware.device}": _memory(job),
         }
         print(printable("\n\n".join(f"# {title}\n{body}" for title, body in sections.items())))

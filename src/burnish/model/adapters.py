@@ -15,12 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.methods import Lora
 from burnish.errors import InputError, suggest
+from burnish.model.experts import expert_matrices
 from burnish.model.hub import find_file, split_revision
 from burnish.model.multimodal import TOWER, is_in_tower
 from burnish.model.token_rows import end_names, spare_copies, unwrapped
 
 BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that QLoRA trained
 _DEFAULT_RANK = 16
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # PEFT refuses an adapter on their out_proj
 _BY_TOKEN = re.compile(  # an adapter's tensors that have a row or a column for every token
     r".*\.(embed_tokens|embed_in|embed_out|wte|(word_|tok_)?embeddings|lm_head)"
     r"(\.lora_embedding_A|(\.token_adapter)?(\.base_layer|\.lora_B)?\.weight)"
@@ -74,11 +76,12 @@ def resolved_lora(lora: Lora, adapter: dict[str, Any] | None) -> Lora:
         rank = lora.rank or _DEFAULT_RANK
         alpha, targets = lora.alpha or 2.0 * rank, lora.targets or ["all-linear"]
         return lora.updated({"rank": rank, "alpha": alpha, "targets": targets})
-    targets = adapter["target_modules"]
+    targets = adapter["target_modules"] or []
+    targets = [targets] if isinstance(targets, str) else sorted(targets)
     shape = {
         "rank": adapter["r"],
         "alpha": adapter["lora_alpha"],
-        "targets": [targets] if isinstance(targets, str) else sorted(targets),
+        "targets": targets or sorted(adapter["target_parameters"]),
     }
     for key, value in shape.items():
         wanted = getattr(lora, key)
@@ -108,11 +111,12 @@ def add_adapter(
         config = peft.LoraConfig.from_peft_type(**start)
     else:
         assert lora.targets and lora.alpha
-        _check_targets(network, lora.targets)
+        layers, matrices = _split_targets(network, lora.targets)
         config = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-            target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
+            target_modules="all-linear" if layers == ["all-linear"] else layers,
+            target_parameters=[name for name in matrices if name not in frozen] or None,
             exclude_modules=_excluded(network, frozen),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
         )
@@ -131,7 +135,15 @@ def add_adapter(
         trained = config.trainable_token_indices.items()
         config.trainable_token_indices = {key: rows for key, rows in trained if _matches(names[0], key)} or None
     with warnings.catch_warnings(action="ignore"):  # about names and weight layouts that PEFT corrects itself
-        wrapper = peft.get_peft_model(network, config)
+        try:
+            wrapper = peft.get_peft_model(network, config)
+        except ValueError as error:
+            if "lora_dropout" not in str(error):
+                raise
+            raise InputError(
+                "lora.dropout: PEFT has no dropout for an adapter on experts or their router. "
+                "Remove the key, or name only linear layers in lora.targets."
+            ) from error
     for weight in network.parameters():
         if weight.requires_grad:  # PEFT's copies of whole layers have the base's type, and would round what is loaded
             weight.data = weight.data.float()
@@ -146,6 +158,7 @@ def _excluded(network: Any, frozen: Collection[str]) -> str | None:
     """As a regular expression."""
     layers = sorted(re.escape(name.removesuffix(".weight")) for name in frozen if name.endswith(".weight"))
     has_tower = any(is_in_tower(name) for name, _ in network.named_modules())
+    layers += [r".*\.out_proj"] * (network.config.model_type in _MAMBAS)
     return "|".join([rf"(.*\.)?{TOWER}\..*"] * has_tower + layers) or None
 
 
@@ -158,14 +171,26 @@ def _matches(layer: str, target: str) -> bool:
     return f".{layer}".endswith(f".{target}")
 
 
-def _check_targets(network: Any, targets: list[str]) -> None:
-    """PEFT complains only if no target at all matches."""
+def _split_targets(network: Any, targets: list[str]) -> tuple[list[str], list[str]]:
+    """Those that name layers, and the experts' matrices that any of them names. Each must match something."""
     adaptable = torch.nn.Linear | Conv1D | torch.nn.Embedding
     layers = [name for name, module in network.named_modules() if isinstance(module, adaptable)]
-    for target in targets if targets != ["all-linear"] else ():
-        if not any(_matches(name, target) for name in layers):
-            leaves = {name.rpartition(".")[2] for name in layers}
+    layers = [name for name in layers if not (network.config.model_type in _MAMBAS and name.endswith(".out_proj"))]
+    matrices = [name for name in expert_matrices(network) if not is_in_tower(name)]
+
+    def names_matrix(target: str, name: str) -> bool:
+        return _matches(name, target) or _matches(name.rpartition(".")[0], target)
+
+    of_layers = [target for target in targets if target == "all-linear" or any(_matches(n, target) for n in layers)]
+    for target in (target for target in targets if target not in of_layers):
+        if not any(names_matrix(target, name) for name in matrices):
+            leaves = {name.rpartition(".")[2] for name in layers + matrices} | ({"experts"} if matrices else set())
             raise InputError(f"lora.targets: the model has no layer '{target}'. {suggest(target, leaves)}")
+    if "all-linear" in of_layers and len(of_layers) > 1:
+        raise InputError("lora.targets: all-linear goes only with the experts' weights. Name each layer instead.")
+    if of_layers == targets:
+        return targets, []
+    return of_layers, [name for name in matrices if any(names_matrix(target, name) for target in targets)]
 
 
 def load_adapter_weights(wrapper: Any, path: str, *, adds_tokens: bool = False) -> dict[str, torch.Tensor]:

@@ -22,6 +22,12 @@ def matrices_of(experts: Any) -> dict[str, Tensor]:
     return {name: weight for name in _MATRICES if isinstance(weight := getattr(experts, name, None), Tensor)}
 
 
+def expert_matrices(network: Any) -> dict[str, Tensor]:
+    """By their names in the network."""
+    modules = experts_of(network).items()
+    return {f"{prefix}.{name}": weight for prefix, module in modules for name, weight in matrices_of(module).items()}
+
+
 def autocast_experts(network: Any) -> None:
     """Makes experts compute in autocast's type, as linear layers do."""
     for experts in experts_of(network).values():

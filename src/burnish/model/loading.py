@@ -15,6 +15,7 @@ from burnish.config.methods import Lora
 from burnish.errors import InputError
 from burnish.model.adapters import add_adapter, grown_weights, load_adapter_weights, merge_adapter, read_adapter
 from burnish.model.deferred import Deferred
+from burnish.model.experts import expert_matrices
 from burnish.model.forward import Model
 from burnish.model.freezing import frozen_names, set_trainable
 from burnish.model.hardware import Hardware
@@ -24,7 +25,7 @@ from burnish.model.networks import pretrained_network, random_network, resize_vo
 from burnish.model.partition import layers_of
 from burnish.model.patches.elementwise import patch_elementwise_ops
 from burnish.model.patches.fused_layers import fuse_layers
-from burnish.model.patches.gradient_checkpointing import checkpoint_layers
+from burnish.model.patches.gradient_checkpointing import checkpoint_adapted_experts, checkpoint_layers
 from burnish.model.patches.probe import find_backend, reason_in_config
 from burnish.model.quantization import packed_weights, quantizable, quantize, round_to_nf4
 from burnish.model.spec import ModelSpec
@@ -96,7 +97,7 @@ def _frozen_dtype(spec: ModelSpec, hardware: Hardware) -> torch.dtype:
 
 def rounded_by_autocast(network: Any) -> set[Any]:
     """The weights that a trained model only ever uses in 16 bits: not its embedding, norms or routers."""
-    return {
+    return set(expert_matrices(network).values()) | {
         module.weight
         for layer in layers_of(network)
         for name, module in layer.named_modules()
@@ -139,6 +140,9 @@ def save_activation_memory(model: Model, layers: list[Any] | None = None) -> Non
             patch_elementwise_ops(part, kernels=kernels)
     if spec.gradient_checkpointing:
         checkpoint_layers(model.network, layers)
+    else:
+        for part in layers or [model.network]:
+            checkpoint_adapted_experts(part)
 
 
 def assemble(

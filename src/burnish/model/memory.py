@@ -19,6 +19,7 @@ from burnish.model.partition import (
     refuse_eager_fallback,
 )
 from burnish.model.patches.probe import reason_in_config
+from burnish.model.routing import balancing_weight, routed_width
 from burnish.model.spec import ModelSpec
 
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
@@ -46,17 +47,20 @@ class MemoryEstimate:
     ) -> Self:
         spec, skeleton = info.spec, skeleton_of(info, hardware.dtype)
         check_layout(skeleton, info.path, layout)
+        if spec.key == "model":
+            balancing_weight(skeleton, info)  # refuses what cannot be trained, before the weights load
         if layout.ranks > layout.data:
             reason = "forward is plain" if spec.eager else None
             refuse_eager_fallback(info.path, reason or reason_in_config(Model(skeleton, info, hardware), 0))
         text, size = layer_configs(info.text_config)[0], hardware.dtype.itemsize
         layers, width = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1024)
         heads = getattr(text, "num_attention_heads", 1)
-        head_width = getattr(text, "head_dim", 0) or width // heads
+        head_width = getattr(text, "qk_head_dim", 0) or getattr(text, "head_dim", 0) or width // heads
         query_width, key_width = heads * head_width, (getattr(text, "num_key_value_heads", None) or heads) * head_width
         # A gated block keeps two inner tensors, or four under LoRA. GPT-2's, whose size has another name, keeps five.
         gated = isinstance(getattr(text, "intermediate_size", None), int)
         inner = (4 if spec.lora else 2) * text.intermediate_size if gated else 20 * width
+        inner = max(inner, routed_width(skeleton))
         norms = 8 * width + 2 * size * width  # their inputs stay in float32
         attention = 2 * width + 2 * key_width
         if hardware.device.type == "cuda":  # FlexAttention keeps its inputs and its output, and head norms their inputs

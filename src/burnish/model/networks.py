@@ -12,6 +12,7 @@ from transformers.modeling_utils import load_state_dict
 
 from burnish.errors import InputError
 from burnish.model.adapters import declare_tying, is_tied
+from burnish.model.experts import autocast_experts
 from burnish.model.hub import find_file, located, weight_files
 from burnish.model.info import ModelInfo, loading, quiet
 from burnish.model.multimodal import is_untrained
@@ -42,10 +43,17 @@ def _options(info: ModelInfo) -> dict[str, Any]:
     return {"trust_remote_code": info.spec.trust_remote_code, **eager}
 
 
+def _mend(network: Any) -> None:
+    autocast_experts(network)
+    if network.base_model is network and hasattr(network, "model"):  # Llama 4's text model misnames its backbone
+        network.base_model_prefix = "model"
+
+
 def random_network(info: ModelInfo) -> Any:
     with loading(info.path):
         config = copy.deepcopy(info.config)
         network = _auto_class(info).from_config(config, dtype=torch.float32, **_options(info))
+    _mend(network)
     if info.spec.heads != "language":
         _new_score_head(network, info)
     return network
@@ -70,6 +78,7 @@ def pretrained_network(info: ModelInfo, dtype: torch.dtype | str, vocabulary: in
             **_options(info),
         )
     _check_loaded(info, network, report)
+    _mend(network)
     stored = (item for file in weight_files(info.path) for item in load_state_dict(file).items())
     # They stay in their files, mapped, until a save copies them.
     network.untrained_tensors = {k: v for k, v in stored if is_untrained(k, network) and not _IDLE.fullmatch(k)}

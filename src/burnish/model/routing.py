@@ -19,6 +19,7 @@ from torch import Tensor
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
 from burnish.errors import InputError
+from burnish.model.experts import experts_of
 from burnish.model.info import ModelInfo
 from burnish.objectives.transfer import sent
 
@@ -40,6 +41,14 @@ def _top_k(network: Any) -> int:
     holders = (network, network.config.get_text_config())
     found = (getattr(holder, name, None) for holder in holders for name in _TOP_K_NAMES)
     return next((count for count in found if isinstance(count, int)), 1)
+
+
+def routed_width(network: Any) -> int:
+    """About how many numbers a layer's experts keep of one token: inputs and outputs, and four inner tensors."""
+    for experts in experts_of(network).values():
+        inner, outer = experts.down_proj.shape[1:] if experts.is_transposed else experts.down_proj.shape[:0:-1]
+        return _top_k(network) * (2 * outer + 4 * inner)
+    return 0
 
 
 def balancing_weight(network: Any, info: ModelInfo) -> float:

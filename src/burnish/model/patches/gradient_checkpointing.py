@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.errors import InputError
+from burnish.model.experts import experts_of
 
 
 def checkpoint_layers(network: Any, layers: list[Any] | None = None) -> None:
@@ -26,6 +27,15 @@ def checkpoint_layers(network: Any, layers: list[Any] | None = None) -> None:
 def _checkpointed_layer(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """The second pass gets the first one's context variables, in which recurrent layers find their tree."""
     return checkpointed(partial(copy_context().run, forward), *arguments, **keywords)
+
+
+def checkpoint_adapted_experts(network: Any) -> None:
+    """PEFT adds an adapter to a copy of all the experts' weights, which the backward pass would keep for each layer."""
+    for name in experts_of(network):
+        outermost, is_adapted, _ = name.partition(".base_layer")
+        if is_adapted:
+            wrapper = network.get_submodule(outermost)
+            wrapper.forward = partial(checkpointed, wrapper.forward)
 
 
 def checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
