@@ -56,12 +56,32 @@ def test_loss_and_gradients_are_those_of_peft_with_bitsandbytes_also_after_sampl
     assert_close(tiny.gradients(engine._engine.model.network), gradients, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["grpo", "ppo"])
-def test_the_sampler_and_the_reference_read_the_same_4_bits(grpo, method):
-    outcome = burnish.train(grpo | QLORA, method=method, kl=0.1, steps=2)
+def test_the_sampler_and_the_reference_read_the_same_4_bits(grpo):
+    outcome = burnish.train(grpo | QLORA, kl=0.1, steps=2)
     assert max(column(outcome, "logprob_gap")) < 1e-3
-    first, second = column(outcome, next(name for name in outcome.metrics[0] if name.startswith("kl")))
+    first, second = column(outcome, "kl")
     assert first == approx(0, abs=1e-5) and second != approx(0, abs=1e-5)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("lora", [{"rank": 2}, None], ids=["qlora", "reference"])
+def test_a_rollout_worker_samples_from_the_trainers_weights(grpo, lora):
+    outcome = burnish.train(grpo | QLORA, lora=lora, kl=0.1, steps=2, rollout={"workers": 1})
+    assert max(column(outcome, "logprob_gap")) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["pretrain", "rrhf", "stable_alignment", "kto", "distill", "ppo"])
+def test_every_other_method_trains_on_a_quantised_base_in_16_bits(offline, grpo, llama, monkeypatch, method):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    pairs = [{"prompt": f"Is {n} big?", "chosen": "yes", "rejected": "no"} for n in range(4)]
+    keys = {"ppo": grpo | {"critic.model": "policy"}, "distill": offline | {"teacher": llama}}
+    keys["kto"] = offline | {"data": pairs}
+    run = loaded(keys.get(method, offline) | QLORA, method=method, precision="bf16")
+    assert all(len(packed_weights(engine.model.network)) == 14 for engine in run.run.engines.values())
+    assert math.isfinite(backward(run)["loss"])
+    gradients = tiny.gradients(run.policy.model.network)
+    assert gradients.keys() == run.policy.model.trainable().keys()
+    assert method == "distill" or all(value.any() for name, value in gradients.items() if "lora_B" in name)
 
 
 def test_a_run_resumes_exactly_and_evaluates_as_it_did_in_training(offline, cli):

@@ -37,7 +37,7 @@ def test_no_file_of_an_export_has_a_private_path(grpo, cli, tmp_path, lora, flag
     (private / "chat.jinja").write_text(tiny.TEMPLATE)
     keys = {"model": make_multimodal(private / "base", "qwen3_5"), "chat_template": private / "chat.jinja"}
     keys |= {"tokenizer": private / "base", "ptx.data": grpo["data"], "output": private / "run"}
-    burnish.train(grpo | keys, lora=lora, steps=1)
+    burnish.train(grpo | keys, lora=lora, steps=1, forward="plain")
     assert cli("export", *flags, private / "run", "plain").code == 0
     places = [b"secret", bytes(tmp_path.parent), bytes(Path(tiny.__file__).parent)]
     assert [(file, place) for file in Path("plain").iterdir() for place in places if place in file.read_bytes()] == []

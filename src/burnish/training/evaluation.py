@@ -74,9 +74,8 @@ def _reference(config: Config) -> str:
 
 
 def _evaluate(config: Config) -> Evaluation:
-    if config.method == "reward" and (
-        card := ScoreCard.read(model_folder(config.model_at_revision))
-    ):  # as `score` would run it
+    card = ScoreCard.read(model_folder(config.model_at_revision)) if config.method == "reward" else None
+    if card:  # as `score` would run it
         unset = [key for key in ("chat_template", "system_prompt", "template_kwargs") if not config.is_set(key)]
         config = config.updated({"reward_model.kind": card.kind, **{key: getattr(card, key) for key in unset}})
     result = on_ranks(_evaluate_here, partial(Job, training=False), with_results(config))
