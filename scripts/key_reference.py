@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from burnish.config.fields import Section
 from burnish.config.loading import sections_in
 from burnish.config.methods import KEY_METHODS, Method
-from burnish.config.online import PPO_DEFAULTS
+from burnish.config.online import METHOD_DEFAULTS
 from burnish.config.schema import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
@@ -79,7 +79,8 @@ def default_of(key: str, field: FieldInfo) -> str:
         return "required"
     if isinstance(field.default, Section):
         return ""
-    return shown(field.default) + (f"; {shown(PPO_DEFAULTS[key])} for `ppo`" if key in PPO_DEFAULTS else "")
+    others = (f"; {shown(values[key])} for `{method}`" for method, values in METHOD_DEFAULTS.items() if key in values)
+    return shown(field.default) + "".join(others)
 
 
 def methods_of(key: str) -> str:

@@ -15,7 +15,7 @@ from support import tiny
 from support.servers import serving
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "kto", "rrhf", "stable_alignment", "ppo", "grpo"]
+ORDER = ["pretrain", "sft", "sft-lora", "reward", "dpo", "kto", "rrhf", "stable_alignment", "ppo", "grpo", "distill"]
 
 
 def test_the_examples_chain_from_nothing_on_a_tiny_tokenizer(llama):

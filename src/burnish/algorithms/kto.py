@@ -82,10 +82,12 @@ class Kto:
 
     def _by_label(self, metrics: Metrics) -> Metrics:
         """The rewards' means over all completions become their means over those with each label."""
-        if self._is_custom:
-            return metrics
-        share = metrics["desirable"]
-        desirable = metrics["desirable_reward"] / share if share > 0 else None
-        undesirable = metrics["undesirable_reward"] / (1 - share) if share < 1 else None
-        margin = None if desirable is None or undesirable is None else desirable - undesirable
-        return metrics | {"desirable_reward": desirable, "undesirable_reward": undesirable, "margin": margin}
+        names = [] if self._is_custom else [name for name in metrics if name.rpartition("/")[2] == "desirable"]
+        for name in names:  # one for each evaluation set too
+            prefix, share = name.removesuffix("desirable"), metrics[name]
+            desirable = metrics[f"{prefix}desirable_reward"] / share if share > 0 else None
+            undesirable = metrics[f"{prefix}undesirable_reward"] / (1 - share) if share < 1 else None
+            margin = None if desirable is None or undesirable is None else desirable - undesirable
+            means = {"desirable_reward": desirable, "undesirable_reward": undesirable, "margin": margin}
+            metrics |= {prefix + key: value for key, value in means.items()}
+        return metrics

@@ -21,7 +21,7 @@ _ROWS = ("data", "eval_data", "eval.split", "eval.limit")
 # What decides the figures. The rest of a run's settings are for training, or for its machine.
 _DECISIVE = (
     *("method", "data", "eval_data", "eval", "columns", "chat_template", "template_date", "max_length", "overlong"),
-    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", *METHOD_SECTIONS),
+    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", "teacher", *METHOD_SECTIONS),
     *("rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.max_prompt_tokens"),
     *("tools", "env", "agent", "rollout.max_turns", "rollout.tool_timeout", "rollout.max_result_chars"),
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.repetition_penalty"),

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from burnish.config.fields import Section
 from burnish.config.files import parse_yaml, read_config_file
 from burnish.config.methods import DPO_DEFAULTS
-from burnish.config.online import PPO_DEFAULTS, PRESETS
+from burnish.config.online import METHOD_DEFAULTS, PRESETS
 from burnish.config.schema import Config
 from burnish.errors import InputError, suggest
 
@@ -27,7 +27,7 @@ _NAMED_ITEMS = ("trainer_resources", "producer_resources")  # a dot in an item's
 _IMPLIED: dict[str, Mapping[str, Mapping[str, Any]]] = {
     "rl.preset": PRESETS,
     "dpo.variant": DPO_DEFAULTS,
-    "method": {"ppo": PPO_DEFAULTS},
+    "method": METHOD_DEFAULTS,
 }
 
 

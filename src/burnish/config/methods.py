@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 
 from burnish.config.fields import Beta, Section, Text, as_list
 
-Method = Literal["pretrain", "sft", "reward", "dpo", "kto", "rrhf", "stable_alignment", "ppo", "grpo"]
+Method = Literal["pretrain", "sft", "reward", "dpo", "kto", "rrhf", "stable_alignment", "ppo", "grpo", "distill"]
 
 DEFAULT_LRS: dict[Method, float] = {
     **{"pretrain": 3e-4, "sft": 2e-5, "reward": 2e-5, "ppo": 1e-6, "grpo": 1e-6},
-    **{"dpo": 2e-6, "kto": 1e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
+    **{"dpo": 2e-6, "kto": 1e-6, "distill": 1e-6, "rrhf": 1e-5, "stable_alignment": 1e-5},
 }
 LORA_LR_FACTOR = 10
 DPO_DEFAULTS: dict[str, dict[str, float]] = {
@@ -19,16 +19,18 @@ DPO_DEFAULTS: dict[str, dict[str, float]] = {
 }
 Candidates = Annotated[int, Field(ge=2)] | None
 
-ONLINE_METHODS = ("ppo", "grpo")
-METHOD_SECTIONS = ("dpo", "kto", "rrhf", "stable_alignment")  # each is a method, and the key of its own settings
+RL_METHODS = ("ppo", "grpo")
+ONLINE_METHODS = (*RL_METHODS, "distill")
+METHOD_SECTIONS = ("dpo", "kto", "rrhf", "stable_alignment", "distill")  # each is a method, and its settings' key
 # A key that is not listed belongs to every method.
 KEY_METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
-        ("reward", "kl", "rollout", "rl", "eval.samples", "eval.passing", "eval.temperature", "log.samples"),
+        ("reward", "rollout", "eval.samples", "eval.passing", "eval.temperature", "log.samples"),
         ONLINE_METHODS,
     ),
-    **dict.fromkeys(("ptx", "safety", "sandbox"), ONLINE_METHODS),
-    **dict.fromkeys(("tools", "env", "agent"), ONLINE_METHODS),
+    **dict.fromkeys(("kl", "rl", "ptx", "safety"), RL_METHODS),
+    **dict.fromkeys(("tools", "env", "agent", "sandbox"), ONLINE_METHODS),
+    "teacher": ("distill",),
     **dict.fromkeys(("rl.preset", "rl.baseline", "rl.scale", "rl.scale_eps"), ("grpo",)),
     **dict.fromkeys(("ppo", "critic", "bspo"), ("ppo",)),
     **dict.fromkeys(("lm_coef", "reward_model"), ("reward",)),
@@ -38,7 +40,7 @@ KEY_METHODS: dict[str, tuple[str, ...]] = {
         tuple(m for m in DEFAULT_LRS if m != "pretrain"),
     ),
     "batch_tokens": tuple(method for method in DEFAULT_LRS if method not in ONLINE_METHODS),
-    "overlong": tuple(method for method in DEFAULT_LRS if method not in ("pretrain", *ONLINE_METHODS)),
+    "overlong": tuple(method for method in DEFAULT_LRS if method not in ("pretrain", *RL_METHODS)),
 }
 IMPORTANCE_KEYS = ("rl.importance", "rl.importance_cap", "rl.importance_floor", "rl.importance_mask")
 LOSS_KEYS = (
@@ -119,6 +121,15 @@ class Kto(Section):
     """Of an undesirable completion's loss."""
     baseline: bool = True
     """Estimates the KL to the reference from the step's mismatched pairs. `false` takes 0, which is APO-zero."""
+
+
+class Distill(Section):
+    beta: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """0 is KL(teacher, student), 1 the reverse, and between them the generalised Jensen-Shannon divergence."""
+    temperature: PositiveFloat | None = None
+    """Of both models' softmax. Unset: that of sampling, or 1 where nothing is sampled."""
+    on_policy: bool = False
+    """The student samples on rows with a reply too, as it does with `reward`, `tools`, `env` or `agent`."""
 
 
 class Rrhf(Section):

@@ -13,6 +13,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 # These fill in what the user left unset.
 PPO_DEFAULTS = {"kl": 0.05, "rollout.group_size": 1, "rl.kl_in": "reward", "rl.whiten": True}
+METHOD_DEFAULTS: dict[str, dict[str, Any]] = {"ppo": PPO_DEFAULTS, "distill": {"rollout.group_size": 1}}
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {"rl.average": "token", "rl.clip_high": 0.28, "rl.refill": 4, "rl.length_penalty": 1.0},
     "dr_grpo": {"rl.scale": False, "rl.average": "constant"},

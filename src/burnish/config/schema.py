@@ -28,6 +28,7 @@ from burnish.config.methods import (
     LORA_LR_FACTOR,
     LOSS_KEYS,
     ONLINE_METHODS,
+    Distill,
     Dpo,
     Kto,
     Lora,
@@ -36,7 +37,7 @@ from burnish.config.methods import (
     Rrhf,
     StableAlignment,
 )
-from burnish.config.online import PPO_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
+from burnish.config.online import METHOD_DEFAULTS, PRESETS, Bspo, Critic, Ppo, Ptx, Rl, Safety
 from burnish.config.parts import Interaction, Prompting, Runtime
 from burnish.config.rewards import RewardPart, RewardParts
 from burnish.config.sandbox import Sandbox
@@ -66,6 +67,8 @@ class Config(Section):
     """Another hub id or folder to take it from. Unset: the model's."""
     add_tokens: Texts = []
     """Each becomes one token of the vocabulary, with a trained row in the embedding."""
+    teacher: Location | None = None
+    """The model to learn from, named as `model` is. It must have the student's tokenizer."""
     from_scratch: bool = False
     """Starts from random weights, in the shape of `model`."""
     trust_remote_code: bool = False
@@ -174,6 +177,8 @@ class Config(Section):
     """RRHF's ranking loss."""
     stable_alignment: StableAlignment = StableAlignment()
     """Stable Alignment's contrastive loss."""
+    distill: Distill = Distill()
+    """The divergence from the teacher."""
     eval: Eval = Eval()
     """When and how a run evaluates."""
     checkpoint: Checkpoint = Checkpoint()
@@ -187,7 +192,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        implied = PPO_DEFAULTS if self.method == "ppo" else PRESETS.get(self.rl.preset or "", {})
+        implied = METHOD_DEFAULTS.get(self.method) or PRESETS.get(self.rl.preset or "", {})
         defaults = {key: value for key, value in implied.items() if not self._was_written(key)}
         if not self.output:
             defaults["output"] = os.fspath(Path("runs", self.method).absolute())
@@ -234,6 +239,8 @@ class Config(Section):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
         if self.agent and (self.tools or self.env):
             raise ValueError("agent is a program that runs its own tools, so tools and env would do nothing; keep one")
+        if self.method == "distill" and not self.teacher:
+            raise ValueError("method distill needs a teacher; add teacher=MODEL")
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
         if self.reward_model.freeze_backbone and self.lora:
@@ -325,7 +332,7 @@ class Config(Section):
 
     @property
     def is_online(self) -> bool:
-        """Whether the method samples its own training data."""
+        """Whether the method samples its own training data. Distillation does so only for some rows."""
         return self.method in ONLINE_METHODS
 
     @property

@@ -38,11 +38,14 @@ class Teacher:
         bias = None if linear.bias is None else _rows(model, linear.bias, tokens)
         self._rows = _Rows(_rows(model, linear.weight, tokens), bias)
 
-    def read(self, groups: Sequence[Group]) -> TeacherStates:
+    def read(self, groups: Sequence[Group]) -> dict[TokenSequence, Tensor]:
         """The states wait on the host, and each micro-batch of the student fetches its own."""
         results = self._engine.forward([list(map(self._readable, group)) for group in groups], _STATES)
         pairs = zip((sequence for group in groups for sequence in group), results, strict=True)
-        states = {sequence: result.states.cpu() for sequence, result in pairs if result.states is not None}
+        return {sequence: result.states.cpu() for sequence, result in pairs if result.states is not None}
+
+    def target(self, states: dict[TokenSequence, Tensor]) -> TeacherStates:
+        """With the output layer on the device, where an offloaded one stays only as long as the result lives."""
         device = self._engine.hardware.device
         rows: Any = _Rows._make(None if part is None else part.to(device) for part in self._rows)
         return TeacherStates(replace(self._layer, linear=rows), states, self._beta)

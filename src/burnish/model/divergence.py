@@ -22,13 +22,9 @@ class TeacherStates:
     beta: float
 
     def of(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """Zeros for a sequence that only keeps a rank in step with the others."""
+        """A sequence of zeros only keeps a rank in step with the others, and the teacher has not read it."""
         weight = self.layer.linear.weight
-        found = [self.states.get(sequence) for sequence in sequences]
-        parts = [
-            torch.zeros(sequence.num_trained, weight.shape[1]) if states is None else states
-            for sequence, states in zip(sequences, found, strict=True)
-        ]
+        parts = [self.states[s] if s.ids.any() else torch.zeros(s.num_trained, weight.shape[1]) for s in sequences]
         return torch.cat(parts).to(weight.device, self.layer.dtype)
 
     def divergence(
@@ -40,9 +36,9 @@ class TeacherStates:
         with torch.autocast(hidden.device.type, enabled=False):
             return _Tiled.apply(hidden.to(student.dtype), *weights, states, targets - student.first_token, pair, room)
 
-    def plain_divergence(self, logits: Tensor, sequence: TokenSequence, temperature: float) -> Tensor:
-        """From all of the student's logits at one sequence's trained tokens."""
-        teacher = self.layer.finish(raw_logits(self.layer, self.of([sequence]), slice(None)), temperature)
+    def plain_divergence(self, logits: Tensor, states: Tensor, temperature: float) -> Tensor:
+        """From all of the student's logits at these states' tokens."""
+        teacher = self.layer.finish(raw_logits(self.layer, states, slice(None)), temperature)
         teacher, student = (
             teacher.log_softmax(-1),
             (logits[:, : teacher.shape[1]].float() / temperature).log_softmax(-1),

@@ -205,10 +205,14 @@ class Model:
         return (self.value_head or self.network.score)(hidden.float())
 
     def _run_eager(self, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
-        parts = [self._run_branch(branch, sequence, outputs).named() for branch in sequence.branches]
+        branches, teacher = sequence.branches, outputs.teacher
+        states = teacher.of([sequence]).split([b.num_trained for b in branches]) if teacher else [None] * len(branches)
+        parts = [self._run_branch(b, sequence, outputs, part).named() for b, part in zip(branches, states, strict=True)]
         return TokenResults(sequence, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
-    def _run_branch(self, branch: TokenSequence, sequence: TokenSequence, outputs: Outputs) -> TokenResults:
+    def _run_branch(
+        self, branch: TokenSequence, sequence: TokenSequence, outputs: Outputs, teacher_states: Tensor | None
+    ) -> TokenResults:
         def run(module: Any, name: str, *, watched: bool) -> Tensor:
             def forward() -> Tensor:
                 return getattr(module(input_ids=ids[None], use_cache=False, return_dict=True), name)[0]
@@ -232,7 +236,7 @@ class Model:
             logprobs = (logits.float() / outputs.temperature).log_softmax(-1)
             results.logprobs = logprobs.gather(1, self.tensor(branch.ids[branch.trained])[:, None])[:, 0]
             if outputs.teacher:
-                results.divergence = outputs.teacher.plain_divergence(logits, branch, outputs.temperature)
+                results.divergence = outputs.teacher.plain_divergence(logits, teacher_states, outputs.temperature)
             if outputs.entropy:
                 results.entropy = -(logprobs.exp() * logprobs).sum(-1)
         return results

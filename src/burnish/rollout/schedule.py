@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.config.sections import Rollout
 from burnish.data.dataset import Dataset
+from burnish.data.groups import Group
 from burnish.data.order import Order
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError, InputError
@@ -41,12 +42,13 @@ class Minibatch:
     temperature: float
     gap: float
     resampled: int = 0  # samples that were thrown away, since too few of them had a score
+    given: list[Group] = field(default_factory=list)  # its records that have their replies already
 
 
 @dataclass
 class RolloutSchedule:
     rollouts: Rollouts
-    data: Dataset[Prompt]
+    data: Dataset[Prompt | Group]
     order: Order
     settings: Rollout
     seed: int
@@ -77,8 +79,11 @@ class RolloutSchedule:
         ticket, result, planned.ticket, planned.result = planned.ticket, planned.result, None, None
         result = result or self.rollouts.collect(ticket)
         groups, temperature = iter(result.groups), self._settings(planned.step).temperature
-        sizes = [len(self.order.batch(number)) for number in planned.batches]
-        minibatches = [Minibatch(list(islice(groups, size)), size, temperature, result.gap) for size in sizes]
+        minibatches = []
+        for rows in map(self.order.batch, planned.batches):
+            given = [record for row in rows if not isinstance(record := self.data[row], Prompt)]
+            size = len(rows) - len(given)
+            minibatches.append(Minibatch(list(islice(groups, size)), size, temperature, result.gap, given=given))
         for place, minibatch in enumerate(minibatches):
             drawn = self._sample_until_scored(minibatch, planned.step, place, drawn)
             drawn = self._sample_until_varied(minibatch, planned.step, drawn)
@@ -89,7 +94,8 @@ class RolloutSchedule:
         return minibatches
 
     def _prompts(self, batches: range) -> list[Prompt]:
-        return [self.data[row] for number in batches for row in self.order.batch(number)]
+        records = (self.data[row] for number in batches for row in self.order.batch(number))
+        return [record for record in records if isinstance(record, Prompt)]
 
     def _settings(self, step: int) -> Rollout:
         settings = self.settings
@@ -119,7 +125,7 @@ class RolloutSchedule:
         the prompts are the cause.
         """
         tries = 1
-        while not self._can_feed_step(minibatch.groups):
+        while minibatch.groups and not self._can_feed_step(minibatch.groups):
             episodes, uncovered = flat(minibatch.groups), not _covered(minibatch.groups)
             never_worked = step == 1 and not uncovered and not any(episode.is_scored for episode in episodes)
             if never_worked or tries >= (_MOST_SKIPS if uncovered else _MOST_TRIES):

@@ -152,7 +152,7 @@ def _with_readable_gold(part: Part[Prompt], reward: Reward) -> Part[Prompt]:
     """Drops the rows whose gold answer the reward cannot read whole."""
     dropped, reasons, first = [], Counter[str](), dict[str, str]()
     for index, prompt in enumerate(part.records):
-        if reason := reward.unreadable_gold(prompt.columns):
+        if isinstance(prompt, Prompt) and (reason := reward.unreadable_gold(prompt.columns)):
             dropped.append(index)
             reasons[reason] += 1
             first.setdefault(reason, f"{prompt.where}: {prompt.columns.get('answer')!r:.40}")

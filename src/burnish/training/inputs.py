@@ -23,6 +23,7 @@ _ADAPTER, _SCORER = "adapter_config.json", "model:"
 def model_names(config: Config) -> dict[str, str]:
     """By key. A key of a list has the item's number, as in `reward.0.source`."""
     names = {"model": config.model, "tokenizer": config.tokenizer, "bspo.model": config.bspo and config.bspo.model}
+    names["teacher"] = config.teacher
     if config.critic.model not in ("auto", "policy", "reward", "head"):
         names["critic.model"] = config.critic.model
     for key, parts in (("reward", config.reward), ("safety.cost", config.costs)):

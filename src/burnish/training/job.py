@@ -1,5 +1,6 @@
 """All of a run that is known before its weights load. Building one reads and checks every input."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,11 @@ from burnish.algorithms.models import policy_spec, token_mismatch
 from burnish.config.functions import load_function
 from burnish.config.schema import Config
 from burnish.data.dataset import Dataset
+from burnish.data.dialogues import DialogueReader
+from burnish.data.distillation import DialogueOrPromptReader
 from burnish.data.labels import check_labels, longest_mismatch
 from burnish.data.order import Order
-from burnish.data.prompts import EpisodeReader, PromptReader
+from burnish.data.prompts import EpisodeReader, Prompt, PromptReader
 from burnish.data.records import Limits, Reader
 from burnish.data.template import Template
 from burnish.errors import InputError
@@ -63,12 +66,14 @@ class Job(ExitStack):
         self.data, self.held_out = self.datasets.train, self.datasets.held_out
         if config.method == "kto" and training:
             check_labels(self.data, config.kto)
+        if config.method == "distill" and not self._distils_samples(config):
+            self.reward = None  # which a job has just where it samples
         longest = self._longest(config)
         specs = self.algorithm.models(Setup(config, self.policy, longest, self.reward, training))
         check_quantized(info.spec, specs.values(), self.reward)
         self.has_reference = any(spec.is_reference for spec in specs.values())
         self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
-        self.plan = plan(config, self.data, self._memory(config, hardware), longest)
+        self.plan = plan(config, self.data, self._memory(config, hardware), longest, samples=bool(self.reward))
         found = {"lora": info.spec.lora, "template_date": self.template.date}
         rewards = {"reward": (self.reward and self.reward.parts) or None}
         self.config = config = config.updated(self.plan.settings() | found | rewards)
@@ -76,7 +81,7 @@ class Job(ExitStack):
         self.order = Order(
             self.data, config.batch_size, seed=config.seed, shuffle=config.shuffle, drop_last=config.drop_last
         )
-        self.steps_per_epoch = self.order.batches_per_epoch * config.rollout.passes
+        self.steps_per_epoch = self.order.batches_per_epoch * (config.rollout.passes if self.reward else 1)
         self.total_steps = config.steps or max(1, (config.epochs or 1) * self.steps_per_epoch - config.start_step)
         if self.reward:
             self._check_rl(self.reward)
@@ -85,21 +90,40 @@ class Job(ExitStack):
             choose_pad_token(self.policy, {int(sequence.ids[-1]) for sequence in whole})
 
     def _read_data(self, config: Config) -> Datasets:
-        automatic = "cut" if config.method == "sft" else "drop"  # the end of a completion may be what ranks it
+        automatic = "cut" if config.method in ("sft", "distill") else "drop"  # a completion's end may be what ranks it
         overlong = automatic if config.overlong == "auto" else config.overlong
         limits = Limits(self.policy.max_length, overlong, self.policy.vocabulary)
         reader: Reader | None
         if self.reward:
             sizes = limits.max_length, config.rollout.max_prompt_tokens, limits.vocabulary
             settings = self.template, *sizes, config.chat_template != "none"
-            reader = PromptReader(*settings, self.reward.arguments())
+            reader = prompts = PromptReader(*settings, self.reward.arguments())
             if player := self.player:
                 arguments, needs_prompt = self.reward.arguments() + player.arguments, not (config.env or config.agent)
                 reader = EpisodeReader(*settings, arguments, player.tools, needs_prompt, bool(config.agent))
+            elif config.method == "distill" and not (config.distill.on_policy or config.reward):
+                reader = DialogueOrPromptReader(DialogueReader(self.template, limits, prompts.transcripts), prompts)
         else:
             reader = self.algorithm.reader(config, self.template, limits)
-        needs_rule = not (self.player and self.player.gives_reward)
+        needs_rule = config.method != "distill" and not (self.player and self.player.gives_reward)
         return Datasets(config, self.template, limits, reader, self.reward, self.training, needs_rule=needs_rule)
+
+    def prompts(self) -> Iterator[Prompt]:
+        """All that are sampled from, in training and in evaluation."""
+        return (record for data in (self.data, self.held_out or ()) for record in data if isinstance(record, Prompt))
+
+    def _distils_samples(self, config: Config) -> bool:
+        sampled, has_prompts = int((self.data.column("trained") == 0).sum()), any(self.prompts())
+        if given := len(self.data) - sampled:
+            logger.info(
+                f"{given} rows are distilled as they are, and the student samples on {sampled}. "
+                "distill.on_policy=true samples on those with a reply too."
+            )
+        else:
+            logger.info("The student samples on every row.")
+        if not has_prompts and config.was_given("rollout"):
+            logger.info("Nothing is sampled, so the rollout settings change nothing in this run.")
+        return has_prompts
 
     def _longest(self, config: Config) -> int:
         """Of the sequences that the data may give."""
@@ -107,7 +131,7 @@ class Job(ExitStack):
         def longest_in(*datasets: Dataset[Any] | None) -> int:
             return max((int(data.column("longest").max()) for data in datasets if data), default=0)
 
-        sampled = self.policy.max_length if self.player else config.rollout.max_new_tokens if config.is_online else 0
+        sampled = self.policy.max_length if self.player else config.rollout.max_new_tokens if self.reward else 0
         longest = min(self.policy.max_length, longest_in(self.data, self.held_out) + sampled)
         if config.method == "kto" and config.kto.baseline:
             longest = min(self.policy.max_length, max(map(longest_mismatch, (self.data, self.held_out or ()))))
@@ -127,7 +151,7 @@ class Job(ExitStack):
         return next((each for each in scorers if isinstance(each, ModelScorer) and each.path == spec.path), None)
 
     def _memory(self, config: Config, hardware: Hardware) -> MemoryEstimate:
-        layout, scores_here, samples = config.parallel, not config.rollout.workers, config.is_online
+        layout, scores_here, samples = config.parallel, not config.rollout.workers, bool(self.reward)
         others = self.reward.memory() if self.reward and scores_here else 0
         for info in self.others.values():
             if info.spec.trainable:
@@ -142,9 +166,10 @@ class Job(ExitStack):
         config, plan = self.config, self.plan
         if self.player:
             reward.expect_columns(["environments"])
-            for prompt in (prompt for data in (self.data, self.held_out or ()) for prompt in data):
+            for prompt in self.prompts():
                 self.player.check(prompt)
-        reward.check((prompt.where, prompt.columns) for data in (self.data, self.held_out or ()) for prompt in data)
-        tight = int((self.data.column("longest") > self.policy.max_length - config.rollout.max_new_tokens).sum())
+        reward.check((prompt.where, prompt.columns) for prompt in self.prompts())
+        lengths = self.data.column("longest")[self.data.column("trained") == 0]
+        tight = int((lengths > self.policy.max_length - config.rollout.max_new_tokens).sum())
         note_rl_surprises(config, tight, self.total_steps, training=self.training)
         check_samplers(config.rollout, self.policy, plan.hardware, plan.longest, config.parallel, config.cluster)

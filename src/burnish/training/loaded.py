@@ -24,6 +24,7 @@ from burnish.sampling.sampler import Sampler
 from burnish.training.batches import DatasetBatches
 from burnish.training.job import Job
 from burnish.training.rollout_batches import RolloutBatches
+from burnish.training.unrewarded_batches import UnrewardedBatches
 
 
 class LoadedJob:
@@ -47,7 +48,8 @@ class LoadedJob:
         self.algorithm = job.algorithm(self.run)
         self.batches: DatasetBatches | RolloutBatches = DatasetBatches(job, self.algorithm)
         if job.reward:
-            self.batches = RolloutBatches(job, self.algorithm, self._rollouts(job.reward))
+            source = UnrewardedBatches if config.method == "distill" and not config.reward else RolloutBatches
+            self.batches = source(job, self.algorithm, self._rollouts(job.reward))
         settle_heap(job.plan.hardware)
 
     def _load_engines(self, checkpoint: Path | None) -> dict[str, ModelEngine]:
@@ -78,7 +80,7 @@ class LoadedJob:
         if job.plan.cache_tokens and not config.rollout.has_own_model:
             sampler = Sampler(model, job.template, job.plan.cache_tokens, config.rollout.engine)
             return rollouts_of(sampler, reward, self._trace, self._trainer_state(), job.player)
-        columns = {name for data in (job.data, job.held_out or ()) for prompt in data for name in prompt.columns}
+        columns = {name for prompt in job.prompts() for name in prompt.columns}
         settings = job.policy.spec, config.prompting, config.runtime, config.rollout, config.cluster, config.seed
         rewards = reward.parts, config.costs, sorted(columns), self._trainer_state()
         setup = WorkerSetup(*settings, job.plan.longest, *rewards, config.interaction)

@@ -35,10 +35,10 @@ class Plan:
         return self.memory.table(max(self.micro_tokens, self.longest), self.cache_tokens or 0)
 
 
-def plan(config: Config, data: Dataset[Any], memory: MemoryEstimate, longest: int) -> Plan:
+def plan(config: Config, data: Dataset[Any], memory: MemoryEstimate, longest: int, *, samples: bool) -> Plan:
     """Every rank gets the first one's budgets."""
     budgets = current_mesh().world.once(lambda: (memory.micro_tokens(longest), memory.cache_tokens()))
-    samples_here = config.is_online and not config.rollout.has_own_model  # a worker sizes its KV cache
+    samples_here = samples and not config.rollout.has_own_model  # a worker sizes its KV cache
     _note_idle_settings(config, memory.hardware)
     return Plan(
         memory.hardware,

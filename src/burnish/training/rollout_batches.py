@@ -1,10 +1,12 @@
 """The source of the RL methods: rollout batches, each of which feeds one or more steps."""
 
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 from burnish.algorithms.interface import Batch, OnlineAlgorithm
 from burnish.data.groups import TokenSequence
+from burnish.data.prompts import Prompt
 from burnish.engine.passes import Metrics
 from burnish.errors import InputError
 from burnish.objectives.estimates import pass_rates, reward_interval
@@ -78,14 +80,21 @@ class RolloutBatches:
         }
 
     def evaluate(self, steps_done: int) -> Evaluation:
+        assert self._job.held_out
+        prompts = [self._job.held_out[index] for index in self._job.datasets.evaluated_ids()]
+        return self._evaluation_of(self._sample_held_out(prompts, steps_done), steps_done)
+
+    def _sample_held_out(self, prompts: list[Prompt], steps_done: int) -> Groups:
+        config = self._job.config
+        temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
+        settings = config.rollout.updated({"group_size": config.eval.samples, "temperature": temperature})
+        request = Request(prompts, settings, (config.seed, EVALUATION, 0), steps_done)
+        return self._rollouts.collect(self._rollouts.submit(request)).groups
+
+    def _evaluation_of(self, groups: Groups, steps_done: int) -> Evaluation:
         config, data, reward = self._job.config, self._job.held_out, self._job.reward
-        ids = self._job.datasets.evaluated_ids()
         assert data and reward
-        size, training_temperature = config.eval.samples, config.rollout.temperature
-        temperature = training_temperature if config.eval.temperature is None else config.eval.temperature
-        settings = config.rollout.updated({"group_size": size, "temperature": temperature})
-        request = Request([data[index] for index in ids], settings, (config.seed, EVALUATION, 0), steps_done)
-        groups = self._rollouts.collect(self._rollouts.submit(request)).groups
+        size, sources = config.eval.samples, list(map(data.source_of, self._job.datasets.evaluated_ids()))
         episodes = flat(groups)
         if not any(episode.is_scored for episode in episodes):
             raise InputError(f"In the evaluation, {failure_report(episodes, advise=True)}")
@@ -97,16 +106,18 @@ class RolloutBatches:
             logger.info(
                 "No reward says what is correct, so there is no pass@k. reward.correctness=true marks one that does."
             )
-        sampled = ([episode.sequence for episode in group if episode.samples] for group in groups)
-        batch = Batch(list(filter(None, sampled)), temperature=training_temperature)
+        sampled = (
+            [replace(episode.sequence, source=source) for episode in group if episode.samples]
+            for group, source in zip(groups, sources, strict=True)
+        )
+        batch = Batch(list(filter(None, sampled)), temperature=config.rollout.temperature)
         passed = _in_groups(correct or [], size)
         metrics = _figures(groups, rewards, passed) | self._algorithm.evaluate([batch])
-        sources = [data.source_of(index) for index in ids]
         for name in filter(None, dict.fromkeys(sources)):
             chosen = [source == name for source in sources]
             figures = _figures(*(list(compress(values, chosen)) for values in (groups, rewards, passed)))
             metrics |= {f"{name}/{key}": value for key, value in figures.items()}
-        places = (f"{data.source_of(index)}/{prompt.where}" for index, prompt in zip(ids, request.prompts, strict=True))
+        places = (f"{source}/{group[0].prompt.where}" for source, group in zip(sources, groups, strict=True))
         means = {place: sum(totals) / size for place, totals in zip(places, rewards, strict=True)}
         labels = [{"set": name} if name else {} for name in sources for _ in range(size)]
         lines = [episode.record() | label for episode, label in zip(episodes, labels, strict=True)]
