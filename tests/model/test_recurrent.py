@@ -1,6 +1,5 @@
 """Recurrent and convolutional layers on the tree, against Transformers' own forward."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,11 +11,11 @@ from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
 from burnish.model.recurrent.mixer import mixing_by
-from burnish.model.recurrent.recurrence import Recurrence
 from burnish.objectives.terms import Outputs
 
 from support import tiny
-from support.families import HYBRIDS, make_family, stock_network
+from support.families import HYBRIDS, stock_network
+from support.hybrids import in_tier, make_hybrid
 from support.marks import needs_gcc
 
 TIERS = [(name, tier) for name in HYBRIDS for tier in ("segments", "general")]
@@ -25,23 +24,11 @@ TIERS += [pytest.param(name, "kernels", marks=needs_gcc) for name in ("qwen3_5",
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    return cache(lambda name: make_family(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name: make_hybrid(tmp_path_factory.mktemp(name), name))
 
 
 def load(path, tier=None, **keys):
-    model = tiny.load(path, **keys)
-    if tier:
-        kinds = {name: replace(kind, tier=tier) for name, kind in model.recurrence.kinds.items()}
-        model.recurrence = Recurrence(kinds, model.network, model.hardware.device)
-    for name, weight in model.network.named_parameters():
-        remember(name, weight)
-    return model
-
-
-def remember(name, weight):
-    """A random model forgets its state within a token or two, which would hide a wrong one."""
-    if name.endswith("A_log"):
-        weight.data = torch.linspace(-4, 0, len(weight))
+    return in_tier(tiny.load(path, **keys), tier)
 
 
 def loss_and_gradients(network, logprobs):
@@ -58,12 +45,7 @@ def one_by_one(network, sequences):
     return loss_and_gradients(network, [tiny.logprobs_by_hand(network, sequence)[1] for sequence in sequences])
 
 
-@cache
-def stock(path):
-    network = stock_network(path)
-    for name, weight in network.named_parameters():
-        remember(name, weight)
-    return network
+stock = cache(stock_network)
 
 
 @cache

@@ -23,15 +23,15 @@ from burnish.sampling.decoder import Decoder
 from burnish.sampling.kv_cache import Rows
 from burnish.sampling.prefill import Prefill
 
-_LANES = 16
+LANES = 16
 _PREFILL_ROWS = 128  # that go through all layers together, so that their activations stay in the processor's cache
 
 # As in decode.c and products.h.
-_Linear = structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
-_Norm = structure(("gain", c_void_p), ("epsilon", c_double))
-_Layer = structure(
-    ("attention_norm mlp_norm query_norm key_norm", _Norm),
-    ("query key value output gate up down", _Linear),
+Linear = structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
+Norm = structure(("gain", c_void_p), ("epsilon", c_double))
+Layer = structure(
+    ("attention_norm mlp_norm query_norm key_norm", Norm),
+    ("query key value output gate up down", Linear),
     ("keys values", c_void_p),
     ("capacity window", c_int64),
     ("scale", c_double),
@@ -47,19 +47,17 @@ def _built(dim: int, shared: int) -> Any:
     return build(f"-DDIM={dim}", f"-DSHARED={shared}", Path(__file__).with_name("decode.c"))
 
 
-def _library(model: Model) -> Any:
-    attention = model.network.base_model.layers[0].self_attn
-    return None if attention.head_dim % 8 else _built(attention.head_dim, attention.num_key_value_groups)
-
-
 def can_compile(model: Model) -> bool:
     backbone = model.network.base_model
     if not has_kernels(model.hardware):
         return False
     if not model.has_all_layers or not is_llama_shaped(model.network) or backbone.config.hidden_act != "silu":
         return False
-    plain = all(_is_linear(module) for name, module in backbone.named_modules() if name.endswith("_proj"))
-    return plain and _library(model) is not None
+    return has_plain_linears(backbone) and CompiledDecoder.library(backbone) is not None
+
+
+def has_plain_linears(backbone: Any) -> bool:
+    return all(_is_linear(module) for name, module in backbone.named_modules() if "_proj" in name.rpartition(".")[2])
 
 
 def _is_linear(module: Any) -> bool:
@@ -70,13 +68,20 @@ def _is_linear(module: Any) -> bool:
 
 
 class CompiledDecoder(Decoder):
+    @staticmethod
+    def library(backbone: Any) -> Any:
+        attention = backbone.layers[0].self_attn
+        return None if attention.head_dim % 8 else _built(attention.head_dim, attention.num_key_value_groups)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Points at the weights as they are now."""
-        self._backbone, self._library = self.model.network.base_model, _library(self.model)
+        self._backbone = self.model.network.base_model
+        self._library = self.library(self._backbone)
         self._alive: list[Tensor] = []  # whatever the structures point at
         try:
-            self._layers = (_Layer * len(self._backbone.layers))(*map(self._layer, self._backbone.layers))
+            attending = [layer for layer in self._backbone.layers if hasattr(layer, "self_attn")]
+            self._layers = (Layer * len(attending))(*map(self._layer, attending))
             self._output_layer, self._capacity = self._linear(self.model.output_layer.linear), 0
             with self.emptying():
                 yield
@@ -91,16 +96,20 @@ class CompiledDecoder(Decoder):
 
     def _linear(self, layer: Any) -> Any:
         weight = sum((layer.get_delta_weight(name) for name in getattr(layer, "active_adapters", ())), layer.weight)
-        return _Linear(self._address(weight), self._address(layer.bias), *weight.shape)
+        return Linear(self._address(weight), self._address(layer.bias), *weight.shape)
+
+    def _norm(self, norm: Any) -> Any:
+        return Norm(self._address(norm.weight), norm.variance_epsilon)
 
     def _layer(self, layer: Any) -> Any:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention, mlp = getattr(layer, "self_attn", None), layer.mlp
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-        linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-        return _Layer(
-            *(_Norm(self._address(norm.weight), norm.variance_epsilon) if norm else _Norm() for norm in norms),
-            *map(self._linear, [*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj]),
+        linears = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj", "o_proj")]
+        linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        return Layer(
+            *(self._norm(norm) if norm else Norm() for norm in norms),
+            *(self._linear(linear) if linear else Linear() for linear in linears),
         )
 
     def prefill(self, batch: Prefill) -> Tensor:
@@ -126,12 +135,14 @@ class CompiledDecoder(Decoder):
         tables = [torch.from_numpy(values) for values in (rows.positions[some], rows.starts[some], rows.pages)]
         cos, sin = (part[0].contiguous() for part in self._backbone.rotary_emb(states, tables[0][None]))
         first, tiles = self._layers[0], _to_tiles(states)
-        buffers = [torch.zeros(len(tiles) * _LANES, proj.inputs) for proj in (first.query, first.output, first.down)]
+        buffers = [torch.zeros(len(tiles) * LANES, proj.inputs) for proj in (first.query, first.output, first.down)]
         buffers += [torch.empty(len(some), proj.outputs) for proj in (first.query, first.key, first.value)]
         addresses = (tensor.data_ptr() for tensor in (*tables, cos, sin, tiles, *buffers))
-        step = _Step(len(some), torch.get_num_threads(), *addresses)
-        self._library.decode(byref(self._layers[first_layer]), len(self._layers) - first_layer, byref(step), finish)
+        self._call(_Step(len(some), torch.get_num_threads(), *addresses), first_layer, finish=finish)
         return tiles.mT.flatten(0, 1)[: len(some)]
+
+    def _call(self, step: Any, first_layer: int, *, finish: bool) -> None:
+        self._library.decode(byref(self._layers[first_layer]), len(self._layers) - first_layer, byref(step), finish)
 
     def _point_at_cache(self) -> None:
         self._capacity = self.cache.capacity
@@ -147,4 +158,4 @@ class CompiledDecoder(Decoder):
 
 
 def _to_tiles(states: Tensor) -> Tensor:
-    return pad(states, (0, 0, 0, -len(states) % _LANES)).view(-1, _LANES, states.shape[1]).mT.contiguous()
+    return pad(states, (0, 0, 0, -len(states) % LANES)).view(-1, LANES, states.shape[1]).mT.contiguous()

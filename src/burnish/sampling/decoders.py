@@ -10,6 +10,7 @@ from burnish.model.fusion import unfused
 from burnish.observe.terminal import logger
 from burnish.parallel.model import mesh_of
 from burnish.sampling.compiled import CompiledDecoder, can_compile
+from burnish.sampling.compiled_hybrid import HybridDecoder, can_compile_hybrid
 from burnish.sampling.decoder import Decoder
 from burnish.sampling.graphs import GraphDecoder, Recorder, decodes_on_device
 from burnish.sampling.kv_cache import KVCache
@@ -22,7 +23,8 @@ _FEWEST_STATES = 4
 def choose_decoder(model: Model, cache_tokens: int) -> Decoder:
     recurrence, device = model.recurrence, model.hardware.device
     cache, states = KVCache(cache_tokens, device), StateCache(recurrence, _FEWEST_STATES) if recurrence else None
-    stock, compiles, on_device = Decoder(model, cache, states), can_compile(model), decodes_on_device(model)
+    stock, on_device = Decoder(model, cache, states), decodes_on_device(model)
+    compiles = can_compile(model) or can_compile_hybrid(model)
     if not (compiles or on_device or states):
         return stock
     with stock.emptying(), unfused():
@@ -42,7 +44,7 @@ def choose_decoder(model: Model, cache_tokens: int) -> Decoder:
 
 
 def _compiled(stock: Decoder, expected: Tensor) -> Decoder:
-    decoder = CompiledDecoder(stock.model, stock.cache, stock.states)
+    decoder = (HybridDecoder if stock.states else CompiledDecoder)(stock.model, stock.cache, stock.states)
     with decoder.running():
         logits = _gaps(decoder.project(expected), stock.project(expected))
         gap = float(torch.cat([_gaps(decoder.probe(), expected), logits]).max())
