@@ -27,7 +27,7 @@ from burnish.rewards.trainer_state import TrainerState
 from burnish.rollout import pool, worker
 from burnish.sampling.weight_sync import publish
 
-from support import tiny
+from support import agents, tiny
 from support.interruptions import alive, assert_same_run, interrupt
 from support.jobs import column, loaded
 from support.layouts import SHAPE, assert_same_curve
@@ -117,6 +117,16 @@ def test_staleness_is_bounded_every_prompt_is_trained_on_once_and_resume_is_exac
     interrupt(ahead, 3)
     burnish.train(ahead)
     assert_same_run("unbroken", "run")
+
+
+def test_workers_play_multi_turn_episodes_ahead_of_the_trainer(keys):
+    keys |= {"env": f"{agents.__file__}:Echo", "chat_template": agents.FORGETFUL, "batch_size": 2}
+    ahead = burnish.train(keys, rollout={"workers": 1, "max_staleness": 1})
+    assert column(ahead, "staleness") == [0, 1, 1] and max(column(ahead, "logprob_gap")) < 1e-3
+    assert all(column(ahead, "grad_norm")) and min(column(ahead, "turns")) >= 2
+    alone = burnish.train(keys, steps=1, output="alone")
+    first = tiny.read_jsonl(alone.output / "samples.jsonl")
+    assert tiny.read_jsonl(ahead.output / "samples.jsonl")[: len(first)] == first
 
 
 def test_stale_samples_get_truncated_importance_weights_beside_the_clipped_ratio():

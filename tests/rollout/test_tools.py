@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -172,3 +173,13 @@ def test_unusable_tools_are_refused_before_the_model_loads(grpo, monkeypatch, ke
     monkeypatch.setattr("burnish.engine.model_engine.ModelEngine.load", pytest.fail)
     with pytest.raises(burnish.InputError, match=message):
         burnish.train(grpo, **keys)
+
+
+def test_check_plays_an_episode_without_weights_and_calls_no_tool(agentic, long_llama, cli, monkeypatch):
+    monkeypatch.setattr("burnish.engine.model_engine.ModelEngine.load", pytest.fail)
+    done = cli("check", agentic | {"model": long_llama, "tools": f"{__file__}:add"})
+    assert done.code == 0 and "There is no tool 'a_sampled_call'" in done.out
+    assert "</tool_call></s>]]" in done.out and "u:got " in done.out and "a:[[A sampled reply.</s>]]" in done.out
+    Path("game.py").write_text("import burnish\nclass Game(burnish.Env):\n    def step(self, reply): return 1 / 0\n")
+    done = cli("check", agentic | {"env": "game.py:Game"})
+    assert done.code == 2 and "ZeroDivisionError" in done.err and "game.py, line 3" in done.err

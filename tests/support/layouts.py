@@ -10,7 +10,7 @@ from pytest import approx
 import burnish
 from burnish.parallel.launcher import launch
 
-from support import tiny
+from support import agents, tiny
 
 LAYOUTS = {
     **{f"shard-{level}": {"data": 2, "shard": level} for level in ("none", "optimizer", "gradients", "full")},
@@ -27,12 +27,17 @@ LAYOUTS = {
 # Five layers divide unevenly, and so do 261 tokens and 50 inner units.
 SHAPE = {"num_hidden_layers": 5, "vocab_size": 261, "intermediate_size": 50}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+_OF_THE_LAYOUT = ("seconds", "computed_tokens", "prefill_tokens")
 PRELOAD = ["burnish.training.start", "transformers.models.llama.modeling_llama", "peft", "pytest"]
 
 
 def flat_but_one(prompts, completion_ids, **_):
     """Only one prompt's group has a gradient, so other ranks have nothing to train on."""
     return [reward * ("Is 0" in prompt) for prompt, reward in zip(prompts, tiny.checksum(completion_ids), strict=True)]
+
+
+def turns_taken(environments, **_):
+    return [environment.turns / 10 for environment in environments]
 
 
 def make_cases(folder):
@@ -64,6 +69,8 @@ def make_cases(folder):
         "grpo-lora": {**online, **lora, "kl": 0.1, "rl": {"entropy": 0.1}, "ptx": {"data": base["data"]}},
         "ppo": {**online, "method": "ppo", "reward": f"model:{judge}", "bspo": {}, "critic": critic},
         "ppo-head": {**online, "method": "ppo", "critic": {**critic, "model": "head", "head_start": 1}},
+        # Pitfall 7: ranks have episodes of different numbers of turns. Their environments stay where they were played.
+        "agent": {**online, "reward": turns_taken, "env": agents.Echo, "chat_template": agents.FORGETFUL},
     }
     return {name: base | keys for name, keys in cases.items()}
 
@@ -85,7 +92,7 @@ def train_together(runs, ranks):
 
 def assert_same_curve(actual, expected, label=""):
     for ours, theirs in zip(actual.metrics + actual.evaluations, expected.metrics + expected.evaluations, strict=True):
-        ours, theirs = ({k: v for k, v in m.items() if k not in ("seconds", "computed_tokens")} for m in (ours, theirs))
+        ours, theirs = ({k: v for k, v in m.items() if k not in _OF_THE_LAYOUT} for m in (ours, theirs))
         close = {k: v if v is None or isinstance(v, str) else approx(v, rel=1e-4, abs=2e-5) for k, v in theirs.items()}
         assert ours == close, label
     ours, theirs = tiny.weights(Path(actual.model)), tiny.weights(Path(expected.model))
@@ -98,14 +105,14 @@ SUBSET = {
     "shard-none": ["grpo-flat", "reward"],
     "shard-optimizer": ["rrhf", "ppo-head"],
     "shard-gradients": ["grpo-flat", "dpo-lora"],
-    "shard-full": ["ppo", "dpo-large-pairs", "scorelm-lora"],
+    "shard-full": ["agent", "ppo", "dpo-large-pairs", "scorelm-lora"],
     "tensor2": ["grpo-lora", "stable_alignment"],
     "tensor2-sequence": ["pretrain", "dpo-lora"],
     "pipeline2": ["dpo-large-pairs", "ppo-head", "reward-frozen"],
     "pipeline4": ["sft"],
     "data2-pipeline2": ["grpo-flat"],
     "data2-tensor2": ["rrhf"],
-    "pipeline2-tensor2": ["ppo"],
+    "pipeline2-tensor2": ["agent", "ppo"],
 }
 
 

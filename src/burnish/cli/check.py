@@ -10,6 +10,7 @@ from burnish.engine.paths import describe_path
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import printable
 from burnish.reporting.advice import memory_advice
+from burnish.rollout.rehearsal import rehearse
 from burnish.training.job import Job
 from burnish.training.run_folder import dump_yaml
 
@@ -21,10 +22,13 @@ def run_check(config: Config, *, as_json: bool) -> None:
         config, steps, counts = job.config, job.total_steps, _counts(job)
         models = (job.policy, *job.others.values())
         paths = {info.spec.key: describe_path(info, job.plan.longest) for info in models}
+        first = sequences_of(job.data[0])
+        if job.player:
+            first = rehearse(job.player, job.data[0], job.policy, job.template, config.rollout).sequence.branches
         if as_json:
             print(to_json({"config": config.as_dict(), "data": counts, "columns": _columns(job), "paths": paths}))
             return
-        samples = [_marked(sequence, job.template) for sequence in sequences_of(job.data[0])]
+        samples = [_marked(sequence, job.template) for sequence in first]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
         data[2:2] = [f"  {count:,} for {reason}" for reason, count in job.data.dropped.items()]
         sections = {

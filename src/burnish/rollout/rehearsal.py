@@ -38,7 +38,7 @@ class _Placeholders(Sampler):
 
 
 def rehearse(player: Player, prompt: Prompt, info: ModelInfo, template: Template, settings: Rollout) -> Episode:
-    """Its score is the environment's or the agent's own reward alone."""
+    """The episode has no score."""
 
     def ids_of(reply: Message) -> list[int]:
         [sequence] = template.dialogue(Conversation([{"role": "user", "content": "Go."}, reply], player.tools))
@@ -51,4 +51,4 @@ def rehearse(player: Player, prompt: Prompt, info: ModelInfo, template: Template
     sampler.run([prompt], lambda prompt: play(prompt, turns))
     if (played := turns.played).error:
         raise InputError(f"An episode on {prompt.where} with placeholder replies failed. {played.error}")
-    return Episode(prompt, played.samples, played.text, Score(played.reward, {}), dialogue=played.dialogue)
+    return Episode(prompt, played.samples, played.text, Score(None, {}), dialogue=played.dialogue)
