@@ -67,6 +67,12 @@ def test_the_adapted_copy_of_their_weights_is_not_kept_for_the_backward_pass(gpt
     assert shapes and (4, 32, 96) not in shapes
 
 
+def test_frozen_experts_get_no_adapter(gpt_oss, tmp_path):
+    assert adapted_matrices(tiny.load(gpt_oss, lora={"targets": ["experts"]}, freeze=["down_proj"])) == {"gate_up_proj"}
+    with pytest.raises(InputError, match="which is frozen"):  # here PEFT itself takes all-linear to include them
+        tiny.load(make_family(tmp_path, "mixtral"), lora={}, freeze=["experts"])
+
+
 def test_what_cannot_work_is_refused(gpt_oss, llama):
     with pytest.raises(InputError, match=r"lora\.dropout: PEFT has no dropout"):
         tiny.load(gpt_oss, lora={"targets": ["experts"], "dropout": 0.1})

@@ -144,6 +144,11 @@ def add_adapter(
                 "lora.dropout: PEFT has no dropout for an adapter on experts or their router. "
                 "Remove the key, or name only linear layers in lora.targets."
             ) from error
+    if adapted := sorted(set(frozen) & set(wrapper.base_model.targeted_parameter_names)):
+        raise InputError(
+            f"freeze: under these lora.targets PEFT adapts {adapted[0]}, which is frozen. "
+            "Name the layers to adapt in lora.targets, such as [q_proj, v_proj]."
+        )
     for weight in network.parameters():
         if weight.requires_grad:  # PEFT's copies of whole layers have the base's type, and would round what is loaded
             weight.data = weight.data.float()

@@ -35,12 +35,15 @@ def autocast_experts(network: Any) -> None:
 
 
 @contextmanager
-def cast_experts(network: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Casts the weights once, for many small forward passes."""
+def cast_experts(network: Any, dtype: torch.dtype, kept: dict[Any, Any] | None = None) -> Iterator[None]:
+    """Casts the weights once, for many small forward passes. Casts in `kept` stay there, and are filled again."""
     modules = experts_of(network).values()
     try:
         for experts in modules:
-            experts.cast_matrices = {name: weight.detach().to(dtype) for name, weight in matrices_of(experts).items()}
+            casts = experts.cast_matrices = {} if kept is None else kept.setdefault(experts, {})
+            for name, weight in matrices_of(experts).items():
+                reused = name in casts and weight.dtype != dtype
+                casts[name] = casts[name].copy_(weight.detach()) if reused else weight.detach().to(dtype)
         yield
     finally:
         for experts in modules:

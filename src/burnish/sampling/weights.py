@@ -67,7 +67,7 @@ def prepared_weights(model: Model, kept: dict[nn.Module, Any] | None = None) -> 
             kept |= {
                 block: block.joined_weights for block in model.network.modules() if "joined_weights" in vars(block)
             }
-        with nullcontext() if dtype == torch.float32 else cast_experts(model.network, dtype):
+        with nullcontext() if dtype == torch.float32 else cast_experts(model.network, dtype, kept):
             yield
     finally:
         for module in model.network.modules():
