@@ -1,14 +1,17 @@
 """The manual's links, commands, programs and settings, against the product."""
 
 import inspect
+import json
 import math
 import re
 import shlex
 import shutil
+import tomllib
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 
@@ -22,6 +25,7 @@ from support.servers import serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 JOB = {"model": "some/model", "data": "rows.jsonl"}
 
 HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"]
@@ -37,7 +41,11 @@ RULES = [
         "validate",
     ),
     (r"burnish serve \S+ &$", "serve"),
-    (r"burnish (train|check|eval|demo|from|chat|score|export|report|timeline)\b", "run"),
+    (r"burnish endpoint \S+ (--port \d+ )?&$", "endpoint"),
+    (r"curl ", "request"),
+    (r"pip install ", "install"),
+    (r"burnish --version$", "run"),
+    (r"burnish (generate|train|check|eval|demo|from|chat|score|export|report|timeline)\b", "run"),
     (r"((\.venv/bin/)?python )?(scripts|benchmarks)/", "find"),
     (r"source \.venv/bin/activate$", "skip"),
 ]
@@ -96,7 +104,7 @@ def stand_ins(llama, questions):
 def server_of():
     """A server needs a process of its own, which is slow to start, so pages share it. It takes a free port."""
     with ExitStack() as servers:
-        yield cache(lambda *arguments: servers.enter_context(serving(*arguments)))
+        yield cache(lambda *arguments, **options: servers.enter_context(serving(*arguments, **options)))
 
 
 class Reader:
@@ -117,7 +125,7 @@ class Reader:
             keys |= SHORT
         if words[1] == "from":
             keys["output"] = f"translated/{words[2]}"
-        if words[1] == "chat":
+        if words[1] in ("chat", "generate"):
             keys["rollout.max_new_tokens"] = 4
         elif words[1] in ("train", "check", "eval", "demo", "from") and self.samples(text):
             keys |= SHORT_ANSWERS
@@ -143,6 +151,19 @@ class Reader:
     def serve(self, words):
         self.prepare(words)
         self.url = self.server_of(words[2])
+
+    def endpoint(self, words):
+        self.prepare(words)
+        self.endpoint_url = self.server_of(str(Path(words[2]).absolute()), command="endpoint")
+
+    def request(self, words):
+        """To the endpoint that the page has started."""
+        path = next(word for word in words if word.startswith("http")).partition("/v1")[2]
+        body = json.loads(words[words.index("-d") + 1]) | {"max_tokens": 4}
+        assert httpx.post(self.endpoint_url + path, json=body, timeout=60, trust_env=False).json()["choices"]
+
+    def install(self, words):
+        assert set(re.findall(r"\w+", "".join(re.findall(r"\[(.*)\]", words[2])))) <= EXTRAS.keys()
 
     def validate(self, words):
         """For what needs a GPU, vLLM, Ray or several ranks."""
@@ -177,6 +198,8 @@ def test_a_command_needs_a_rule_and_most_are_run():
 
 
 def programs(page):
+    if page.name == "tutorial.md":  # it shows a file, which its commands run
+        return []
     return re.findall(r"^```(?:python|py)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
@@ -185,7 +208,8 @@ def test_the_programs_run_and_their_rewards_and_objectives_train(page, stand_ins
     real_train = burnish.train
 
     def short_train(config=None, **keys):
-        samples = load_config(config, keys=keys).is_online
+        plain = {key: value for key, value in keys.items() if key not in ("callbacks", "model", "tokenizer")}
+        samples = load_config(config, keys=plain | {"model": "any"}).is_online
         return real_train(config, **keys | SHORT | (SHORT_ANSWERS if samples else {}))
 
     monkeypatch.setattr(burnish, "train", short_train)
@@ -218,3 +242,15 @@ def test_the_tables_without_a_translator_name_real_settings(tool):
     for setting in settings:
         if "=" in setting:
             load_config(JOB, [setting], training=False)
+
+
+def test_the_tutorial_shows_its_files_as_they_are():
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    files = sorted((ROOT / "examples" / "tutorial").glob("*.*"))
+    assert len(files) == 4
+    assert [file.name for file in files if file.read_text() not in text] == []
+
+
+def test_every_extra_is_explained():
+    text = (ROOT / "docs" / "installation.md").read_text()
+    assert [extra for extra in EXTRAS if f"| `{extra}` |" not in text] == []

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def start(reward, *options, port=0):
-    command = [sys.executable, "-m", "burnish", "serve", reward, "--port", str(port), *options]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+def start(source, *options, port=0, command="serve"):
+    words = [sys.executable, "-m", "burnish", command, source, "--port", str(port), *options]
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
     process.url = process.stdout.readline().strip()
     assert process.url.startswith("http://127.0.0.1:")
     return process
@@ -22,8 +22,8 @@ def stop(process):
 
 
 @contextmanager
-def serving(reward, *options):
-    process = start(reward, *options)
+def serving(source, *options, command="serve"):
+    process = start(source, *options, command=command)
     try:
         yield process.url
     finally:
