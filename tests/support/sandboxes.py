@@ -21,7 +21,7 @@ def _bubblewrap_runs():
 needs_bubblewrap = pytest.mark.skipif(not _bubblewrap_runs(), reason="needs bubblewrap, and namespaces")
 
 
-def _run_code(request):
+def run_code(request):
     assert request["language"] == "python" and request["memory_limit_MB"] > 0
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/main.py", "w") as file:  # noqa: PTH123
         print(request["code"], file=file, flush=True)
@@ -36,7 +36,7 @@ def _run_code(request):
 
 def sandbox_server():
     """It isolates nothing, so give it only harmless programs."""
-    return scripted(_run_code)
+    return scripted(run_code)
 
 
 def running_with(word):

@@ -119,16 +119,18 @@ def score(
     reward: Annotated[str, typer.Argument(help="As for the key `reward`.")],
     file: Annotated[Path, typer.Argument(help="Rows with `prompt`, `completion` and any other columns.")],
     settings: Settings = None,
+    with_columns: Annotated[bool, typer.Option("--with-columns", help="Print each row's own columns too.")] = False,
 ) -> None:
     """Print {"reward": x} for each row, with "rewards" if it has several replies, or null if it cannot be scored."""
     from burnish.cli.score import run_score
 
-    run_score(reward, file, settings or [])
+    run_score(reward, file, settings or [], with_columns=with_columns)
 
 
 @app.command()
 def serve(
     reward: Annotated[str, typer.Argument(help="As for the key `reward`.")],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[sandbox.key=value ...]", help="For `code`.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8731,
     token_env: Annotated[
@@ -139,10 +141,11 @@ def serve(
     trust_remote_code: Annotated[bool, typer.Option(help="Let a reward model run its own code.")] = False,
 ) -> None:
     """Serve a reward over HTTP, and print its URL."""
-    from burnish.cli.serve import run_server
+    from burnish.cli.serve import run_server, sandbox_of
     from burnish.config.parts import Runtime
 
-    run_server(reward, Runtime(device, trust_remote_code=trust_remote_code), (host, port), token_env, max_bytes)
+    runtime = Runtime(device, trust_remote_code=trust_remote_code, sandbox=sandbox_of(settings or []))
+    run_server(reward, runtime, (host, port), token_env, max_bytes)
 
 
 @app.command()

@@ -1,15 +1,27 @@
 """`burnish serve`."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from burnish.cli.score import reward_parts
+from burnish.config.fields import Section
+from burnish.config.loading import merge, parse_overrides, validate
 from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
+from burnish.config.sandbox import Sandbox
 from burnish.connection import read_token
 from burnish.errors import InputError
 from burnish.rewards.mixture import Reward
 
 _FUNCTION_SECONDS = 60.0  # a hung group takes this three times, and must fail before its client gives up
+
+
+class _ServeSettings(Section):
+    sandbox: Sandbox = Sandbox()
+
+
+def sandbox_of(overrides: Sequence[str]) -> Sandbox:
+    return validate(_ServeSettings, merge(parse_overrides(overrides))).sandbox
 
 
 def run_server(spec: str, runtime: Runtime, address: tuple[str, int], token_env: str | None, max_bytes: int) -> None:

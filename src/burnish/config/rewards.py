@@ -14,7 +14,7 @@ class RewardPart(Section):
     shorthand = "source"
 
     source: Function
-    """A rule, `model:PATH`, a server's URL or `file.py:function`."""
+    """A rule, `code`, `model:PATH`, `judge:URL`, a server's URL or `file.py:function`."""
     weight: float = 1.0
     """In the sum that is trained on. At 0 the part is only logged."""
     name: Text | None = None
@@ -22,7 +22,7 @@ class RewardPart(Section):
     correctness: bool = False
     """This part says whether a completion is correct, for `pass@k`. Unset on all: the first rule."""
     timeout: PositiveFloat | None = None
-    """Seconds per check, call or request. Unset: 5 for a rule, 300 for a function or a server."""
+    """Seconds per check, program, call or request. Unset: 5 for a rule, `sandbox.timeout` for `code`, else 300."""
     marker: Text | None = None
     """For `number`: reads the first number after this text, such as `A:`."""
     label: Text | None = None
@@ -41,6 +41,14 @@ class RewardPart(Section):
     """What a server speaks. Unset: by the end of its URL."""
     loose: bool = False
     """For `boxed` and `think_answer`: also accepts text that is equal without spaces, braces and commas."""
+    model: Text | None = None
+    """A judge's name on its server."""
+    rubric: Text | None = None
+    """What a judge should grade."""
+
+    @property
+    def is_judge(self) -> bool:
+        return isinstance(self.source, str) and self.source.startswith("judge:")
 
     @property
     def is_remote(self) -> bool:
@@ -56,6 +64,7 @@ class RewardPart(Section):
     def lasting(self) -> Self:
         """What a resumed run must keep. A server may come back at another address, and waiting changes no score."""
         source = f"server:{urlsplit(str(self.source)).path.rstrip('/')}" if self.is_remote else self.source
+        source = "judge:" if self.is_judge else source
         free = {"timeout": None, "retries": None, "token_env": None, "correctness": False}
         return self.model_copy(update={"source": source, **free})
 

@@ -19,7 +19,7 @@ class Sandbox(Section):
     """Seconds for one run of a program."""
     memory_mb: Annotated[int, Field(ge=64)] = 1024
     """MiB for a program, with all its processes."""
-    processes: PositiveInt = 32
+    processes: Annotated[int, Field(ge=2)] = 32
     """Processes and threads that a program may have at once."""
     output_kb: PositiveInt = 1024
     """KiB that a program may print."""

@@ -26,13 +26,15 @@ RULES = ("boxed", "number", "think_answer")
 _RULE_SECONDS, _FUNCTION_SECONDS = 5.0, 300.0
 _OWNERS = {
     "marker": "the reward number",
-    "timeout": "rewards that can hang: boxed, think_answer, functions and servers",
+    "timeout": "rewards that can hang: boxed, think_answer, code, functions, judges and servers",
     "input": "classifiers that Burnish did not train",
     "label": "classifiers with several labels",
     "logit": "reward models",
     "normalize": "reward models with a stored normaliser",
     "loose": "the rewards boxed and think_answer",
-    **dict.fromkeys(("retries", "token_env", "protocol"), "reward servers"),
+    "protocol": "reward servers",
+    **dict.fromkeys(("retries", "token_env"), "reward servers and judges"),
+    **dict.fromkeys(("model", "rubric"), "judge:URL"),
 }
 
 
@@ -198,7 +200,8 @@ class Reward:
         is_environments_yes_or_no = not parts and all(score.total in (0, 1, None) for score in scores)
         if not judges and (passing != 1 or is_environments_yes_or_no):  # or else the user's own threshold
             return [score.total is not None and score.total >= passing for score in scores]
-        judges = judges or [name for name, part in parts.items() if part.source in RULES or part.protocol == "code"][:1]
+        rules = [name for name, part in parts.items() if part.source in RULES or "code" in (part.source, part.protocol)]
+        judges = judges or rules[:1]
         if not judges and len(self._counted) == 1:  # a checker of the user's own, if it only says yes or no
             [name] = self._counted
             is_checker = parts[name].weight >= 0 and not str(parts[name].source).startswith("model:")
@@ -256,6 +259,16 @@ def _build(part: RewardPart, key: str, runtime: Runtime) -> tuple[str, Scorer]:
 
         _allow(part, "timeout", "retries", "token_env", "protocol", "label", "logit")
         return "server", RemoteScorer(part, key)
+    if part.is_judge:
+        from burnish.rewards.judge import JudgeScorer
+
+        _allow(part, "timeout", "retries", "token_env", "model", "rubric")
+        return "judge", JudgeScorer(part, key)
+    if source == "code":
+        from burnish.rewards.code import CodeScorer
+
+        _allow(part, "timeout")
+        return "code", CodeScorer(runtime.sandbox.updated({"timeout": part.timeout or runtime.sandbox.timeout}))
     if isinstance(source, str) and source.startswith("model:"):
         from burnish.rewards.classifiers import ClassifierScorer, is_classifier  # torch, which rules do not need
         from burnish.rewards.models import ModelScorer
@@ -274,7 +287,7 @@ def _build(part: RewardPart, key: str, runtime: Runtime) -> tuple[str, Scorer]:
     if isinstance(source, str):
         refuse_placeholder(source, key)
         if ".py" not in source:
-            known = [*RULES, "model:PATH", "file.py:function", "http://HOST:PORT"]
+            known = [*RULES, "code", "model:PATH", "judge:URL", "file.py:function", "http://HOST:PORT"]
             raise InputError(f"{key}: '{public_url(source)}' is unknown. {suggest(source, known)}")
     scorer = FunctionScorer(load_function(source, key), part.timeout or _FUNCTION_SECONDS)
     return scorer.name, scorer

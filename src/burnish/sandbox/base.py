@@ -33,6 +33,10 @@ class Outcome:
     exit_code: int | None  # None where a limit ended the program
     limit: Limit | None = None
 
+    @property
+    def last_error(self) -> str:
+        return self.stderr.strip().rpartition("\n")[2] or "it gave no reason"
+
 
 class Runner:
     """Runs each program afresh, so that none depends on an earlier one, or on the episode that it came from."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
-from warnings import catch_warnings
 
 Number = Fraction | float
 
@@ -18,6 +17,7 @@ _SIGNS = str.maketrans(
     {"^": "**", "\N{MULTIPLICATION SIGN}": "*", "\N{DIVISION SIGN}": "/", "\N{MINUS SIGN}": "-", "\n": " "}
 )
 _GROUPED_DIGITS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?![\d,])")
+_FOREIGN = re.compile(r"[^\w\s.,+*/%()-]|[\d.](?![eE][+-]?\d)[a-zA-Z]")  # about which the parser would print warnings
 _LEADING_ZEROS = re.compile(r"(?<![\w.])0+(?=\d)")
 
 
@@ -33,9 +33,9 @@ def calculator(expression: str) -> str:
     if not re.search(r"min|max|round|log|gcd", text):  # where a comma parts arguments
         text = _GROUPED_DIGITS.sub(lambda match: match[0].replace(",", ""), text)
     try:
-        with catch_warnings(action="ignore"):
-            tree = ast.parse(_LEADING_ZEROS.sub("", text), mode="eval")
-        return _written(_value(tree.body))
+        if _FOREIGN.search(text):
+            raise SyntaxError
+        return _written(_value(ast.parse(_LEADING_ZEROS.sub("", text), mode="eval").body))
     except (SyntaxError, TypeError, RecursionError, MemoryError):
         raise ValueError(f"cannot read it; use numbers, + - * / // % ** ( ) and {', '.join(_FUNCTIONS)}") from None
     except ZeroDivisionError:

@@ -97,8 +97,7 @@ class _Watch:
         most = self._settings.output_kb * 2**10
         stdout, stderr = (printed[:most].decode(errors="replace") for printed in self._printed.values())
         if self._started is None:
-            reason = stderr.strip().rpartition("\n")[2] or "it gave no reason"
-            raise SandboxError(f"the sandbox did not start: {reason}")
+            raise SandboxError(f"the sandbox did not start: {Outcome(stdout, stderr, None).last_error}")
         code = None if limit else self._process.wait()
         if code is not None and code < 0:  # the supervisor reports a program's own signal as 128 and more
             raise SandboxError(f"the sandbox was ended by signal {-code}")
@@ -114,6 +113,7 @@ class _Watch:
             for stream in filter(None, (self._link, *self._printed)):
                 selector.register(stream, selectors.EVENT_READ)
             while selector.get_map():
+                has_ended = self._process.poll() is not None
                 ready = selector.select(_POLL_SECONDS)
                 for key, _ in ready:
                     if key.fileobj is stdin:
@@ -129,13 +129,13 @@ class _Watch:
                 if sum(map(len, self._printed.values())) > self._settings.output_kb * 2**10:
                     return "output"
                 deadline = self._started + self._settings.timeout if self._started else created + _START_SECONDS
-                if now > deadline and selector.get_map():
+                if now > deadline and self._process.poll() is None:
                     return "time"
                 if now > next_count:
                     next_count = now + _POLL_SECONDS
                     if limit := self._exceeded():
                         return limit
-                if not ready and self._process.poll() is not None:
+                if has_ended and not ready:  # a stray process may still hold a pipe
                     break
         return None
 

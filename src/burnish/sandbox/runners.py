@@ -1,6 +1,7 @@
 """Choosing the sandbox, and trying it before anything depends on it."""
 
 import os
+from collections.abc import Callable
 from contextlib import closing
 
 from burnish.config.sandbox import Sandbox
@@ -19,13 +20,15 @@ _CHOICES = (
 )
 
 
-def open_runner(settings: Sandbox, user: str) -> Runner:
-    """`user` names what needs the sandbox, for the refusal."""
+def open_runner(settings: Sandbox, user: str, further_trial: Callable[[Runner], None] | None = None) -> Runner:
+    """`user` names what needs the sandbox, for the refusal. A trial raises SandboxError, and has time to spare."""
     try:
         with closing(_runner(settings.updated({"timeout": _PROBE_SECONDS}), _PROBE_RETRIES)) as trial:
             outcome = trial.run(_PROBE, "41\n")
-        if outcome.stdout.strip() != "42":
-            raise SandboxError(f"a trial program printed {(outcome.stdout + outcome.stderr)[-200:]!r}")
+            if outcome.stdout.strip() != "42":
+                raise SandboxError(f"a trial program printed {(outcome.stdout + outcome.stderr)[-200:]!r}")
+            if further_trial:
+                further_trial(trial)
     except SandboxError as error:
         if settings.url:
             raise InputError(f"sandbox.url: {error}. Start the server, or correct the URL.") from None
@@ -33,7 +36,7 @@ def open_runner(settings: Sandbox, user: str) -> Runner:
             raise InputError(f"{user} cannot run programs here: {error}. Name a server with sandbox.url.") from None
         reason = str(error).removeprefix("the sandbox did not start: ").rstrip(".")
         raise InputError(
-            f"{user} runs what the model writes, and bubblewrap cannot isolate it here: {reason}. {_CHOICES}"
+            f"{user} runs what the model writes, and bubblewrap cannot run it here: {reason}. {_CHOICES}"
         ) from None
     return _runner(settings, RETRIES)
 
