@@ -203,6 +203,17 @@ def programs(page):
     return re.findall(r"^```(?:python|py)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def episode_key(value, page):
+    """Under which a page's environment, agent or tool is given."""
+    if inspect.isclass(value):
+        return "env" if burnish.Env in value.__bases__ else None
+    if not inspect.isfunction(value) or value.__code__.co_filename != page.name:
+        return None
+    if "base_url" in inspect.signature(value).parameters:
+        return "agent"
+    return "tools" if "Args:" in (value.__doc__ or "") else None
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=lambda page: page.name)
 def test_the_programs_run_and_their_rewards_and_objectives_train(page, stand_ins, grpo, monkeypatch):
     real_train = burnish.train
@@ -224,7 +235,11 @@ def test_the_programs_run_and_their_rewards_and_objectives_train(page, stand_ins
 
     rows = [{"prompt": [{"role": "user", "content": "What is 2 + 3?"}], "answer": 5, "data_source": "sums"}] * 2
     for name, function in names.items():
-        if inspect.isfunction(function) and function.__code__.co_filename == page.name:
+        if key := episode_key(function, page):
+            episodes = {key: function, "max_length": 2048, "rollout.max_turns": 2, "output": f"with-{name}"}
+            [line] = short_train(grpo | {"data": [{"prompt": "What is 2 * 3?", "answer": 6}] * 2}, **episodes).metrics
+            assert line["turns"] >= 1 and math.isfinite(line["reward"])
+        elif inspect.isfunction(function) and function.__code__.co_filename == page.name:
             arguments = inspect.signature(function).parameters
             role = "objective" if "results" in arguments else "reward" if "completions" in arguments else None
             assert role, f"No rule covers the function {name}"

@@ -141,3 +141,10 @@ def test_what_cannot_be_trained_in_place_is_refused_and_leaves_no_copy(sft, mode
         refused("plain python")
     model.model.layers[1].mlp.act_fn = torch.nn.Tanh()
     refused("layers.1.mlp.act_fn is not as its config describes it")
+
+
+def test_a_peft_model_with_a_token_that_its_embedding_lacks_is_refused(sft, model, llama):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    with pytest.raises(InputError, match="resize_token_embeddings"):
+        burnish.train(sft, model=peft.get_peft_model(model, peft.LoraConfig()), tokenizer=tokenizer)

@@ -95,7 +95,8 @@ class UserModel:
                 "model: a PEFT model's whole adapter is trained, and nothing else, but requires_grad says otherwise "
                 f"for {min(trained ^ own)}. Choose the weights with target_modules and modules_to_save."
             )
-        if len(self.tokenizer) > self.model.get_input_embeddings().weight.shape[0] + 1:
+        unused = {getattr(self.tokenizer, "image_token_id", None), self.tokenizer.unk_token_id}
+        if set(range(self.model.get_input_embeddings().weight.shape[0], len(self.tokenizer))) - unused:
             raise InputError("The tokenizer has new tokens. Call resize_token_embeddings before get_peft_model.")
 
     def _check_architecture(self) -> None:
@@ -172,6 +173,7 @@ class UserModel:
         try:
             for tensor, _, value in originals:
                 tensor.data = value
+            torch.cuda.empty_cache()  # the run plans by the memory that is free
             yield
         finally:
             for tensor, device, value in originals:

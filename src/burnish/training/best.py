@@ -20,12 +20,6 @@ class Best:
     evaluations_since: int
 
 
-def check_best_is_possible(config: Config) -> None:
-    if config.best_metric and not (config.evaluates and config.save):
-        needed = "save=true" if config.evaluates else "eval_data or eval.split"
-        raise InputError(f"checkpoint.best and eval.patience need {needed}. Give that, or set them to null.")
-
-
 def check_metric(config: Config, evaluations: list[dict[str, Any]]) -> None:
     names = {name for line in evaluations for name, value in line.items() if not isinstance(value, str)} - {"step"}
     if (metric := config.best_metric) and evaluations and metric.name not in names:

@@ -43,6 +43,9 @@ class Job(ExitStack):
         super().__init__()
         if training:
             check_installed(config)
+            if config.best_metric and not (config.evaluates and config.save):  # these may be a run's stored settings
+                needed = "save=true" if config.evaluates else "eval_data or eval.split"
+                raise InputError(f"checkpoint.best and eval.patience need {needed}. Give that, or set them to null.")
         self.training, self.algorithm, self.reward = training, algorithm_of(config.method), None
         if config.is_online:
             self.reward = Reward.for_training(config.reward or (), config.runtime, config.costs)

@@ -20,7 +20,6 @@ from burnish.model.saving import save_network
 from burnish.observe.terminal import logger, muted
 from burnish.parallel.mesh import current_mesh
 from burnish.store.result import has_model, run_of
-from burnish.training.best import check_best_is_possible
 from burnish.training.inputs import Inputs, refuse_output_in_model
 from burnish.training.job import Job
 from burnish.training.origin import Origin, evaluation_label, function_digests, has_private_data
@@ -35,7 +34,6 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 def run_training(config: Config, callbacks: Sequence[Any] = ()) -> Outcome:
     with muted(os.environ.get("RANK", "0") != "0"):  # under torchrun, every rank gets here
         config, folder, saved = _open_folder(config)
-        check_best_is_possible(config)
     resolved = folder.origin.inputs.resolved(config)
     try:
         return on_ranks(partial(_train, folder, callbacks), partial(_prepare_training, folder, saved), resolved)
