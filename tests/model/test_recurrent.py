@@ -132,9 +132,11 @@ def test_lora_on_the_mixers_trains_as_on_the_plain_path(family, name):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "nemotron_h"])
 def test_a_score_head_reads_the_same_states(family, name):
+    path = family(name)
+
     def scores(**keys):
         torch.manual_seed(0)
-        model = load(family(name), method="reward", **keys)
+        model = load(path, method="reward", **keys)
         results = model.run(tiny.branching_sequences(), Outputs(logprobs=False, scores=True))
         return bool(model.recurrence), loss_and_gradients(model.network, [result.scores for result in results])
 

@@ -163,8 +163,13 @@ def _excluded(network: Any, frozen: Collection[str]) -> str | None:
     """As a regular expression."""
     layers = sorted(re.escape(name.removesuffix(".weight")) for name in frozen if name.endswith(".weight"))
     has_tower = any(is_in_tower(name) for name, _ in network.named_modules())
-    layers += [r".*\.out_proj"] * (network.config.model_type in _MAMBAS)
+    layers += [re.escape(name) for name, _ in network.named_modules() if _takes_no_adapter(network, name)]
     return "|".join([rf"(.*\.)?{TOWER}\..*"] * has_tower + layers) or None
+
+
+def _takes_no_adapter(network: Any, name: str) -> bool:
+    """Mamba multiplies by the weight of its dt_proj without calling the layer, so an adapter would do nothing."""
+    return name.endswith(".dt_proj") or (network.config.model_type in _MAMBAS and name.endswith(".out_proj"))
 
 
 def is_tied(network: Any) -> bool:
@@ -180,7 +185,7 @@ def _split_targets(network: Any, targets: list[str]) -> tuple[list[str], list[st
     """Those that name layers, and the experts' matrices that any of them names. Each must match something."""
     adaptable = torch.nn.Linear | Conv1D | torch.nn.Embedding
     layers = [name for name, module in network.named_modules() if isinstance(module, adaptable)]
-    layers = [name for name in layers if not (network.config.model_type in _MAMBAS and name.endswith(".out_proj"))]
+    layers = [name for name in layers if not _takes_no_adapter(network, name)]
     matrices = [name for name in expert_matrices(network) if not is_in_tower(name)]
 
     def names_matrix(target: str, name: str) -> bool:

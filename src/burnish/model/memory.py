@@ -1,7 +1,9 @@
 """Memory estimates, and the automatic choices that rest on them."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
+
+from torch import nn
 
 from burnish.config.layout import Parallel
 from burnish.errors import InputError
@@ -19,6 +21,7 @@ from burnish.model.partition import (
     refuse_eager_fallback,
 )
 from burnish.model.patches.probe import reason_in_config
+from burnish.model.recurrent.probe import attention_layers, is_recurrent
 from burnish.model.routing import balancing_weight, routed_width
 from burnish.model.spec import ModelSpec
 
@@ -40,6 +43,7 @@ class MemoryEstimate:
     others: int = 0  # critics with their optimizers, and reward models
     working: int = 0  # the runtime, kept logits, and the weights and gradients that sharding gathers
     ranks: int = 1
+    recurrent: bool = False
 
     @classmethod
     def of(
@@ -67,17 +71,25 @@ class MemoryEstimate:
             head_norms = any(name.endswith(".q_norm") for name, _ in skeleton.named_modules())
             attention = 2 * query_width + 2 * key_width + head_norms * (query_width + key_width)
         per_layer = norms // (layout.tensor if layout.sequence else 1) + size * (attention + inner) // layout.tensor
+        recurrent = is_recurrent(info.text_config)
+        attending = attention_layers(info.text_config) if recurrent else layers
+        if recurrent:
+            per_layer += size * (_mixer_width(skeleton) - attention * (layers - attending) // layout.tensor) // layers
         # A first stage has a share of the layers, but as many micro-batches under way as there are stages.
         inputs = 4 * width // (layout.tensor if layout.sequence else 1)
         activations = per_layer + inputs * layers if spec.gradient_checkpointing else per_layer * layers
         activations += 4 * width * WAVE_PER_STAGE * layout.pipeline * min(2, layout.pipeline - 1)  # what stages send
-        cache = 2 * layers * key_width * size // (layout.tensor * layout.pipeline)
+        cache = 2 * attending * key_width * size // (layout.tensor * layout.pipeline)
+        if recurrent:  # the sampler gives states as much again, or what one layer's keys and values would take
+            cache += max(cache, 2 * width * size)
         counts = count_share(skeleton, layout)
         weights, optimizer, copy, gathered = _state_bytes(counts, spec, hardware, layout, samples)
         if reference and spec.quantize and not spec.lora:
             copy = frozen_bytes(replace(info, spec=spec.frozen()), hardware, layout)
         working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.spec.heads != "score")
-        return cls(weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks)
+        return cls(
+            weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks, recurrent
+        )
 
     @property
     def capacity(self) -> int:
@@ -95,7 +107,8 @@ class MemoryEstimate:
         return max(128, int(min(wanted, 0.6 * self._free / self.activations_per_token)))
 
     def cache_tokens(self) -> int:
-        room = min(_CPU_CACHE, 0.5 * self._free) if self.hardware.device.type == "cpu" else 0.5 * self._free
+        most = _CPU_CACHE * (4 if self.recurrent else 1)  # one state is as large as hundreds of tokens' keys
+        room = min(most, 0.5 * self._free) if self.hardware.device.type == "cpu" else 0.5 * self._free
         return min(2**22, max(4096, int(room / self.cache_per_token)))
 
     def table(self, micro_tokens: int, cache_tokens: int) -> dict[str, int]:
@@ -108,6 +121,12 @@ class MemoryEstimate:
             "activations": micro_tokens * self.activations_per_token,
             "KV cache": cache_tokens * self.cache_per_token,
         }
+
+
+def _mixer_width(network: Any) -> int:
+    """The numbers that all recurrent layers keep for a token: about two for each that their projections give."""
+    mixers = [module for module in network.modules() if any(isinstance(c, nn.Conv1d) for c in module.children())]
+    return 2 * sum(getattr(child, "out_features", 0) for mixer in mixers for child in mixer.children())
 
 
 def _state_bytes(

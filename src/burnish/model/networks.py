@@ -16,6 +16,7 @@ from burnish.model.experts import autocast_experts
 from burnish.model.hub import find_file, located, weight_files
 from burnish.model.info import ModelInfo, loading, quiet
 from burnish.model.multimodal import is_untrained
+from burnish.model.score_classes import score_class
 from burnish.model.token_rows import end_names
 from burnish.observe.terminal import logger
 
@@ -30,7 +31,7 @@ _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 
 def _auto_class(info: ModelInfo) -> Any:
     if info.spec.heads == "score":
-        return transformers.AutoModelForSequenceClassification
+        return score_class(type(info.config))
     sees = type(info.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if sees and type(info.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # as Qwen3-VL and Mistral 3
         return transformers.AutoModelForImageTextToText
