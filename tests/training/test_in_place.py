@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import burnish
 from burnish import InputError
 
-from support import tiny
+from support import families, tiny
 from support.interruptions import interrupt
+from support.multimodal import Seeing, make_multimodal
 
 IDS = torch.tensor([[5, 6, 7, 8]])
 
@@ -148,3 +149,20 @@ def test_a_peft_model_with_a_token_that_its_embedding_lacks_is_refused(sft, mode
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     with pytest.raises(InputError, match="resize_token_embeddings"):
         burnish.train(sft, model=peft.get_peft_model(model, peft.LoraConfig()), tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gpt2", "qwen3_5", "mistral3"])
+def test_experts_recurrent_layers_and_towers_come_back_and_run_unpatched_in_a_callback(sft, name):
+    makers = {"qwen3_next": families.make_family, "gpt2": tiny.make_model}
+    auto = Seeing if name == "mistral3" else AutoModelForCausalLM
+    model, seen = auto.from_pretrained(makers.get(name, make_multimodal)("base", name)), []
+
+    class Watching:
+        def on_train_end(self, *_, model, **keywords):
+            seen.append(logits(model))
+
+    before = logits(model)
+    outcome = burnish.train(sft, model=model, steps=1, callbacks=Watching)
+    assert not torch.equal(logits(model), before)
+    assert_same(model, auto.from_pretrained(outcome.model))
+    torch.testing.assert_close(seen[0], logits(model), atol=1e-4, rtol=0)

@@ -30,10 +30,14 @@ _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 
 
 def _auto_class(info: ModelInfo) -> Any:
-    if info.spec.heads == "score":
-        return score_class(type(info.config))
-    sees = type(info.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if sees and type(info.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # as Qwen3-VL and Mistral 3
+    return auto_class(info.config, scores=info.spec.heads == "score")
+
+
+def auto_class(config: Any, *, scores: bool) -> Any:
+    if scores:
+        return score_class(type(config))
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # as Qwen3-VL and Mistral 3
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -21,6 +21,7 @@ from burnish.config.fields import as_list
 from burnish.errors import InputError
 from burnish.model.info import loading, quiet, read_model_info, read_tokenizer
 from burnish.model.loading import assemble
+from burnish.model.networks import auto_class
 from burnish.model.plain_copy import plain_copy
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger, muted
@@ -102,7 +103,7 @@ class UserModel:
     def _check_architecture(self) -> None:
         """Burnish builds the network from its config, so nothing else of the caller's code would run."""
         base = self._base()
-        auto = transformers.AutoModelForSequenceClassification if self.scores else transformers.AutoModelForCausalLM
+        auto = auto_class(base.config, scores=self.scores)
         with torch.device("meta"), loading(base.name_or_path):
             stock = auto.from_config(copy.deepcopy(base.config), trust_remote_code=self.trust_remote_code)
         if type(base).__name__ != type(stock).__name__:
