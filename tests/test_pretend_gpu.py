@@ -18,6 +18,7 @@ from burnish.sampling import graphs, paged
 
 from support import tiny
 from support.completions import PROMPTS, write_singly
+from support.hybrids import make_hybrid
 from support.pretend_cuda import Graph, waits
 
 FEW = {"prompts": PROMPTS[-1:], "group_size": 2}
@@ -169,3 +170,15 @@ def test_the_waits_of_a_training_step_do_not_grow_with_its_micro_batches(offline
         burnish.train(keys, steps=steps, micro_tokens=micro_tokens, output=f"run-{steps}-{micro_tokens}")
         totals.append(waits.total())
     assert totals[1] - totals[0] <= 3 and totals[2] == totals[1], waits
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_recurrent_layers_train_on_the_tree_and_decode_in_a_graph(grpo, tmp_path, capsys, name):
+    kinds = {"layers_block_type" if name == "nemotron_h" else "layer_types": ["linear_attention", "full_attention"]}
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    path = make_hybrid(tmp_path / name, name, initializer_range=0.05, **kinds, **sizes)
+    keys = grpo | SHORT | {"model": path, "device": "cuda", "precision": "bf16", "steps": 1, "batch_size": 1}
+    Graph.replays = 0
+    (line,) = burnish.train(keys | {"rollout.max_new_tokens": 4}, save=False).metrics
+    assert "which is slower" not in capsys.readouterr().err and Graph.replays
+    assert line["logprob_gap"] < 0.05 and line["grad_norm"] > 0

@@ -13,6 +13,7 @@ from burnish.parallel.launcher import launch
 
 from support import tiny
 from support.families import FAMILIES, make_family
+from support.hybrids import make_hybrid
 from support.layouts import LAYOUTS, PRELOAD, assert_same_curve
 from support.multimodal import make_multimodal
 
@@ -93,3 +94,10 @@ def test_tensor_and_pipeline_parallelism_agree_with_one_process_or_are_refused()
     wanted = [(name, layout) for name in cases for layout in ("tensor2", "tensor2-sequence", "pipeline2")]
     refusals = {("gemma4", "pipeline2"): "need more than the hidden states"}
     compare(cases, wanted, refusals)
+
+
+@pytest.mark.matrix
+def test_recurrent_states_are_sampled_from_under_every_layout():
+    names = ("qwen3_5", "nemotron_h")
+    cases = {name: {"model": make_hybrid(Path(name).absolute(), name), "recompute": True, **SAMPLING} for name in names}
+    compare(cases, [(name, layout) for name in names for layout in ("shard-full", "tensor2", "pipeline2")], {})
