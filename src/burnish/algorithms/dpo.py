@@ -42,6 +42,9 @@ def dpo(results: list[TokenResults], *, settings: methods.Dpo) -> dict[str, Term
         losses = -logsigmoid(margins) if settings.variant == "dpo" else ((margins - 0.5) / beta).square()
     if settings.sft_weight:
         terms["sft_loss"] = Term(-totals[best_of(results, totals.device)].sum(), "best_token", settings.sft_weight)
+    for side, places in zip(("chosen", "rejected"), pairs, strict=True):
+        terms[f"{side}_reward"] = Term(rewards.detach()[places].sum(), "pair")
+        terms[f"{side}_logprob"] = Term(totals.detach()[places].sum(), "pair")
     return {"preference_loss": Term(losses.mean(), "group", 1.0), **terms, **ranking_metrics(rewards, results, pairs)}
 
 

@@ -1,6 +1,7 @@
 """`burnish check`."""
 
 from itertools import groupby
+from typing import Any
 
 from burnish.config.schema import Config
 from burnish.data.groups import TokenSequence
@@ -17,7 +18,7 @@ from burnish.training.run_folder import dump_yaml
 _SAMPLE_CHARACTERS = 4000
 
 
-def run_check(config: Config, *, as_json: bool) -> None:
+def run_check(config: Config, *, as_json: bool, whole_config: bool = False) -> None:
     with Job(config) as job:
         config, steps, counts = job.config, job.total_steps, _counts(job)
         models = (job.policy, *job.others.values())
@@ -31,15 +32,25 @@ def run_check(config: Config, *, as_json: bool) -> None:
         samples = [_marked(sequence, job.template) for sequence in first]
         data = [f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items()]
         data[2:2] = [f"  {count:,} for {reason}" for reason, count in job.data.dropped.items()]
+        settings = config.as_dict()
+        if not whole_config:
+            settings = _only(settings, {"method": None} | config.model_dump(mode="json", exclude_defaults=True))
         sections = {
-            "Config": dump_yaml(config.as_dict()).rstrip(),
             "First record, with trained tokens in [[ ]]": "\n--\n".join(samples),
             "Columns": _described(_columns(job)),
             "Data": "\n".join([*data, f"longest sequence: {job.plan.longest:,}", f"steps: {steps:,}"]),
             "Path": "\n".join(f"{key}: {path}" for key, path in paths.items()),
             f"Estimated memory per rank on {job.plan.hardware.device}": _memory(job),
+            "Config" if whole_config else "Config, without the defaults that --all shows": dump_yaml(settings).rstrip(),
         }
         print(printable("\n\n".join(f"# {title}\n{body}" for title, body in sections.items())))
+
+
+def _only(values: Any, kept: Any) -> Any:
+    """The keys of `values` that `kept` has too, in every section."""
+    if not isinstance(values, dict) or not isinstance(kept, dict):
+        return values
+    return {key: _only(value, kept[key]) for key, value in values.items() if key in kept}
 
 
 def _memory(job: Job) -> str:

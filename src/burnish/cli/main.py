@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from burnish import __version__
+from burnish.cli.help import training_help
 from burnish.errors import BurnishError
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import logger
@@ -69,7 +70,7 @@ def demo(settings: Settings = None) -> None:
     run_demo(settings or [])
 
 
-@app.command(context_settings=_FOREIGN_FLAGS)
+@app.command(context_settings=_FOREIGN_FLAGS, epilog=training_help())
 def train(arguments: ConfigAndSettings = None) -> None:
     """Train, and print the result's folder. The same command again resumes."""
     config = _config(arguments)
@@ -82,15 +83,16 @@ def train(arguments: ConfigAndSettings = None) -> None:
 def check(
     arguments: ConfigAndSettings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the config and the data counts as JSON.")] = False,
+    whole_config: Annotated[bool, typer.Option("--all", help="Show the settings that are defaults too.")] = False,
 ) -> None:
-    """Show the config, a rendered sample, data counts and memory. Loads no weights."""
+    """Show a rendered sample, data counts, memory and the config. Loads no weights."""
     config = _config(arguments)
     from burnish.cli.check import run_check
     from burnish.training.inputs import refuse_output_in_model
     from burnish.training.resuming import prompted_as
 
     refuse_output_in_model(config)
-    run_check(prompted_as(config, config.model), as_json=as_json)
+    run_check(prompted_as(config, config.model), as_json=as_json, whole_config=whole_config)
 
 
 @app.command(name="eval")

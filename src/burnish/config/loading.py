@@ -16,11 +16,13 @@ from burnish.config.files import parse_yaml, read_config_file
 from burnish.config.methods import DPO_DEFAULTS
 from burnish.config.online import METHOD_DEFAULTS, PRESETS
 from burnish.config.schema import Config
+from burnish.config.suggestions import answer_to, whole_keys
 from burnish.errors import InputError, suggest
 
 S = TypeVar("S", bound=Section)
 
 _SHORTHANDS = {"data": "path", "eval_data": "path", "reward": "source", "cost": "source"}
+_MOST_UNKNOWN_KEYS = 40  # that are answered, of one section
 _FREE_TEXT = ("system_prompt", "chat_template")
 _NAMED_ITEMS = ("trainer_resources", "producer_resources")  # a dot in an item's name is part of the name
 # What each choice of these keys fills in.
@@ -78,7 +80,7 @@ def validate(schema: type[S], values: Mapping[str, Any], file: Path | None = Non
         return schema.model_validate(values)
     except ValidationError as error:
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-        problems = dict.fromkeys(_explain(schema, detail) for detail in details)
+        problems = dict.fromkeys(_explain(schema, detail, values.get("method", "grpo")) for detail in details)
         raise InputError((f"{file}: " if file else "") + "\n".join(problems)) from None
 
 
@@ -156,26 +158,19 @@ def sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield from sections_in(argument)
 
 
-def _nearest_key(key: str, known: Sequence[str]) -> str:
-    """Also finds a key that was put in the wrong section, or under another tool's name."""
-    key = key.lower().replace("-", "_").lstrip("_")
-    leaf = key.rpartition(".")[2]
-    leaf = {"learning_rate": "lr", "num_generations": "group_size", "max_steps": "steps"}.get(leaf, leaf)
-
-    def likeness(candidate: str) -> float:
-        pairs = ((key, candidate), (leaf, candidate.rpartition(".")[2]))
-        whole, last = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-        return whole + 2 * last
-
-    return max(known, key=likeness)
+def _explain_unknown(schema: type[Section], key: str, value: Any, method: Any) -> str:
+    known = known_keys(schema)
+    is_misspelt = difflib.get_close_matches(key, known, 1, 0.8)  # a section of ours, rather than another tool's
+    keys = [key] if is_misspelt else whole_keys(key, value)[:_MOST_UNKNOWN_KEYS]
+    return "\n".join(f"Unknown key '{key}'. {answer_to(key[-100:], known, method)}" for key in keys)
 
 
-def _explain(schema: type[Section], detail: ErrorDetails) -> str:
+def _explain(schema: type[Section], detail: ErrorDetails, method: Any) -> str:
     key = ".".join(part for part in detail["loc"] if isinstance(part, str) and part != "[key]")
     value = detail["input"]
     match detail["type"]:
         case "extra_forbidden":
-            return f"Unknown key '{key}'. Did you mean '{_nearest_key(key, known_keys(schema))}'?"
+            return _explain_unknown(schema, key, value, method)
         case "missing":
             return f"'{key}' is missing. Add {key}=... to the command or the config."
         case "literal_error":

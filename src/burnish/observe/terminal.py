@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+from burnish.observe.headlines import headlines
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -62,10 +64,6 @@ logger.setLevel(logging.INFO)
 logger.propagate = False
 
 
-def format_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
-
-
 @contextmanager
 def progress(
     done: int, total: int, *, bar: bool = True, every: int = 1
@@ -78,8 +76,7 @@ def progress(
         recent = seconds[-20:]
         left = timedelta(seconds=round(sum(recent) / len(recent) * (total - metrics["step"])))
         tokens = metrics.get("completion_tokens", metrics["tokens"])
-        shown = format_metrics({name: metrics.get(name) for name in ("reward", "loss", "accuracy")})
-        return f"{shown}  {tokens / metrics['seconds']:,.0f} tokens/s  {left} left"
+        return f"{printable(headlines(metrics))}  {tokens / metrics['seconds']:,.0f} tokens/s  {left} left"
 
     def print_line(metrics: Mapping[str, Any]) -> None:
         line = f"step {metrics['step']}/{total}  {describe(metrics)}"
@@ -92,8 +89,14 @@ def progress(
 
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+    from rich.table import Column
 
-    columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    figures = TextColumn("{task.description}", markup=False, table_column=Column())  # which wraps, and cuts none off
+    columns = (
+        BarColumn(16, table_column=Column(min_width=16)),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        figures,
+    )
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=1, redirect_stdout=False) as display:
         task = display.add_task("starting", completed=done, total=total)
         yield lambda metrics: display.update(task, completed=metrics["step"], description=describe(metrics))

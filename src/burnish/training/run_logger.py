@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from burnish.config.schema import Config
 from burnish.errors import summarize
+from burnish.observe.headlines import headlines, headlines_by_set
 from burnish.observe.logs import StepLog
-from burnish.observe.terminal import format_metrics, logger
+from burnish.observe.terminal import logger
 from burnish.reporting.advice import Advisor
 from burnish.reporting.trackers import tracking
 from burnish.training.batches import Evaluation
@@ -46,8 +47,10 @@ class RunLogger:
         label = self._folder.origin.evaluated
         self._log(self._folder.evaluations, step, [result.metrics | label])
         self._track(step, {f"{self._evaluation_curve}/{name}": value for name, value in result.metrics.items()})
-        headline = {name: result.metrics.get(name) for name in ("reward", "loss", "accuracy")}
-        logger.info(f"evaluation at step {step} on {label['data']}  {format_metrics(headline)}")
+        best = [self._config.best_metric.name] if self._config.best_metric else []
+        logger.info(f"evaluation at step {step} on {label['data']}  {headlines(result.metrics, best)}")
+        for name, figures in headlines_by_set(result.metrics, best).items():
+            logger.info(f"  {name}  {figures}")
 
     def warn(self, step: int, warnings: dict[str, str]) -> None:
         self._log(self._folder.warnings, step, [{"kind": kind, "text": text} for kind, text in warnings.items()])
