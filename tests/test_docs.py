@@ -250,7 +250,10 @@ def test_the_programs_run_and_their_rewards_and_objectives_train(page, stand_ins
 
 @pytest.mark.parametrize("tool", ["trl", "verl"])
 def test_the_tables_without_a_translator_name_real_settings(tool):
-    rows = [line for line in (ROOT / "docs" / f"from-{tool}.md").read_text().splitlines() if line.startswith("|")]
+    page, _, metrics = (ROOT / "docs" / f"from-{tool}.md").read_text().partition("## Metrics")
+    explained = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("runs", "kto", "agents"))
+    assert [name for name in re.findall(r"`[^`]+`", metrics) if name not in explained] == []
+    rows = [line for line in page.splitlines() if line.startswith("|")]
     settings = set(re.findall(r"`([^`]+)`", "".join(rows))) - {"text"}
     assert len(settings) >= 20
     assert {setting.partition("=")[0] for setting in settings} <= set(known_keys(Config))
