@@ -55,6 +55,15 @@ def make_cases(folder):
     online = {"reward": tiny.checksum, "rollout": {"group_size": 3, "max_new_tokens": 5, "eos_ids": list(range(3, 40))}}
     critic = {"optim": {"lr": 1e-3, "eps": 1e-5}}
     lora = {"lora": {"rank": 2}, "optim.lr": 1e-2}
+    prompts = [{"prompt": row["prompt"]} for row in rows]
+    replies = [{"prompt": row["prompt"], "completion": row["completion"]} for row in rows]
+    thumbs = [row | {"label": n % 2} for n, row in enumerate(replies[:7])]
+    thumbs += [row | {"chosen": "yes", "rejected": "no way"} for row in prompts[7:]]
+    # The teachers have other widths, and more and fewer rows than the student. The second cannot take every layout.
+    wide = tiny.make_model(folder / "wide", tie_word_embeddings=True, **SHAPE | {"hidden_size": 48, "vocab_size": 275})
+    short = tiny.make_model(folder / "short", "scaled", hidden_size=16)
+    distill = {"method": "distill", "rollout": online["rollout"]}
+    mixed = {"data": replies[::2] + prompts[1::2], "eval_data": replies[:2] + prompts[2:4]}
     cases = {
         "pretrain": {"method": "pretrain", "from_scratch": True, "recompute": True},
         "sft": {"method": "sft", "model": untied, "micro_tokens": 1, "eval_data": base["data"]},
@@ -63,6 +72,9 @@ def make_cases(folder):
         "scorelm-lora": {"method": "reward", "lm_coef": 0.5, **lora},
         "dpo-large-pairs": {"method": "dpo", "micro_tokens": 20},
         "dpo-lora": {"method": "dpo", "model": untied, **lora},
+        "kto": {"method": "kto", "data": thumbs, "eval_data": thumbs, "micro_tokens": 40, "optim.lr": 3e-3},
+        "distill": {**distill, **mixed, "model": untied, "teacher": wide, "distill": {"beta": 0.3}},
+        "distill-lora": {**distill, **lora, "data": prompts, "teacher": short},
         "rrhf": {"method": "rrhf", "log": {"statistics_every": 2}},
         "stable_alignment": {"method": "stable_alignment"},
         "grpo-flat": {**online, "reward": flat_but_one},
@@ -102,17 +114,17 @@ def assert_same_curve(actual, expected, label=""):
 
 # Each case and each layout of up to four ranks, at least once.
 SUBSET = {
-    "shard-none": ["grpo-flat", "reward"],
+    "shard-none": ["grpo-flat", "reward", "kto"],
     "shard-optimizer": ["rrhf", "ppo-head"],
     "shard-gradients": ["grpo-flat", "dpo-lora"],
-    "shard-full": ["agent", "ppo", "dpo-large-pairs", "scorelm-lora"],
-    "tensor2": ["grpo-lora", "stable_alignment"],
+    "shard-full": ["agent", "ppo", "dpo-large-pairs", "scorelm-lora", "distill"],
+    "tensor2": ["grpo-lora", "stable_alignment", "distill-lora"],
     "tensor2-sequence": ["pretrain", "dpo-lora"],
     "pipeline2": ["dpo-large-pairs", "ppo-head", "reward-frozen"],
     "pipeline4": ["sft"],
     "data2-pipeline2": ["grpo-flat"],
     "data2-tensor2": ["rrhf"],
-    "pipeline2-tensor2": ["agent", "ppo"],
+    "pipeline2-tensor2": ["agent", "ppo", "distill"],
 }
 
 
