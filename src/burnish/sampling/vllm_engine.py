@@ -9,9 +9,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from burnish.config.sections import Rollout
 from burnish.data.template import Template
 from burnish.errors import InputError, SamplingError
 from burnish.model.hardware import Hardware
+from burnish.model.hub import split_revision
 from burnish.model.info import ModelInfo
 from burnish.model.loading import skeleton_of
 from burnish.model.token_rows import end_names
@@ -30,6 +32,7 @@ from burnish.sampling.sampler import Sampler
 from burnish.sampling.samples import Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes
+_COLDEST = 0.01  # vLLM raises a lower temperature to this
 _ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2"}
 _ENVIRONMENT |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # or it wants a NUMA node for each rank
 
@@ -96,34 +99,52 @@ class _Process:
 
 
 class _VllmBackend:
-    def __init__(self, process: _Process) -> None:
-        self._process = process
+    """vLLM works on between steps. A step tells it which requests have come and gone, and takes its next tokens."""
 
-    def running(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def __init__(self, process: _Process) -> None:
+        self._process, self._names = process, (f"request-{number}" for number in count())
+        self._running: dict[Request, str] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        except SamplingError:  # vLLM is gone or silent
+            self._running.clear()
+            raise
+        finally:
+            left, self._running = list(self._running.values()), {}
+            if left:
+                self._process.call("abort", left)
 
     def step(self, requests: Sequence[Request]) -> None:
-        temperature = requests[0].params.temperature
-        requests = [request for request in requests if request.params.temperature == temperature]
-        prompts = [request.sample.prompt.tolist() for request in requests]
-        completions = self._process.call("sample", prompts, list(map(_settings, requests)), temperature or 1.0)
-        for request, tokens in zip(requests, completions, strict=True):
-            for token, logprob in tokens:
+        # Stop strings are found here, as for any backend, so vLLM may not know that a request is over.
+        over = [self._running.pop(request) for request in list(self._running) if request.sample.finished]
+        new = {request: next(self._names) for request in requests if request not in self._running}
+        self._running |= new
+        arrivals = [(name, request.sample.prompt.tolist(), _settings(request)) for request, name in new.items()]
+        by_name = {name: request for request, name in self._running.items()}
+        for name, cached, tokens, has_ended in self._process.call("step", arrivals, over):
+            request = by_name[name]
+            if not request.sample.ids:
+                request.sample.prefilled = len(request.sample.prompt) - cached
+            for token, logprob, top in tokens:
                 if not request.sample.finished:
-                    request.append(token, logprob)
-            request.sample.finished = True
+                    request.append(token, logprob, list(map(tuple, top)))
+            if has_ended and not request.sample.finished:
+                raise SamplingError(f"vLLM ended a completion after {len(request.sample.ids)} tokens, for no reason.")
 
 
 def _settings(request: Request) -> dict[str, Any]:
-    """Everything is explicit, or vLLM would take the model's own settings. The temperature goes on the logits."""
+    """Everything is explicit, or vLLM would take the model's own settings."""
     params, limit = request.params, request.sample.limit
-    copied = ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    if 0 < params.temperature < _COLDEST:
+        raise InputError(f"vLLM takes no temperature between 0 and {_COLDEST}, such as {params.temperature}.")
+    copied = ("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
     return {
-        **{"n": 1, "temperature": float(params.temperature > 0), "logprobs": 0, "skip_special_tokens": False},
         **{name: getattr(params, name) for name in copied},
-        **{"min_p": 0, "seed": int(request.random.integers(2**62))},
-        **{"ignore_eos": True, "stop_token_ids": sorted(request.eos_ids)},
-        **{"stop": list(params.stop), "detokenize": bool(params.stop)},
+        **{"n": 1, "logprobs": params.top_logprobs, "min_p": 0, "seed": int(request.random.integers(2**62))},
+        **{"ignore_eos": True, "stop_token_ids": sorted(request.eos_ids), "detokenize": False},
         **{"max_tokens": limit, "min_tokens": min(params.min_new_tokens, limit)},
     }
 
@@ -194,9 +215,10 @@ class VllmEngine:
     def _options(self, model: str) -> dict[str, Any]:
         rollout, on_gpu = self._rollout, self._hardware.device.type == "cuda"
         self._info.tokenizer.save_pretrained(tokenizer := Path(self._home.name, "tokenizer"))
+        model, revision = split_revision(model)
         longest = max(self._longest, weight_sync.probe_length(self._info) + 1)
         options = {
-            **{"model": model, "tokenizer": str(tokenizer), "skip_tokenizer_init": not rollout.stop},
+            **{"model": model, "revision": revision, "tokenizer": str(tokenizer), "skip_tokenizer_init": True},
             **{"dtype": self._dtype, "trust_remote_code": self._info.spec.trust_remote_code},
             **{"generation_config": "vllm", "logprobs_mode": "raw_logprobs", "enable_prefix_caching": True},
             **{"max_model_len": longest, "tensor_parallel_size": rollout.tensor, "enforce_eager": not on_gpu},

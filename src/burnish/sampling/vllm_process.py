@@ -19,17 +19,41 @@ def checksum(tensor: Any, dtype: str) -> int:
     return int(values.view(torch.int32 if values.element_size() == 4 else torch.int16).sum(dtype=torch.int64))
 
 
+def _divisors(temperatures: Any) -> Any:
+    """A greedy request's log-probs are at 1."""
+    return temperatures.masked_fill(temperatures <= 0, 1.0)[:, None]
+
+
 class Extension:
     """Mixed into each of vLLM's workers."""
 
     model_runner: Any
     reload_weights: Any
 
-    def burnish_set_temperature(self, temperature: float) -> None:
-        """Scales the logits themselves. Raw log-probs are then at the temperature and before top-p, as ours are."""
-        for module in self.model_runner.get_model().modules():
-            if type(module).__name__ == "LogitsProcessor":
-                module.scale = vars(module).setdefault("burnish_scale", module.scale) / temperature
+    def burnish_temper_logprobs(self) -> None:
+        """vLLM's log-probs come before the temperature or after top-p. This puts them between, as the trainer's are."""
+        sampler = self.model_runner.sampler
+        if hasattr(sampler, "sampling_states"):  # the second model runner's, which reads the logits after the draw
+            draw = sampler.sample
+
+            def sample(logits: Any, rows: Any, *others: Any, **named: Any) -> Any:
+                drawn = draw(logits, rows, *others, **named)
+                logits.div_(_divisors(sampler.sampling_states.temperature.gpu[rows.long()]))
+                return drawn
+
+            sampler.sample = sample
+            return
+        forward, plain = sampler.forward, sampler.compute_logprobs
+
+        def tempered(logits: Any, sampling_metadata: Any, *others: Any, **named: Any) -> Any:
+            if (temperatures := sampling_metadata.temperature) is not None:
+                sampler.compute_logprobs = lambda raw: plain(raw / _divisors(temperatures))
+            try:
+                return forward(logits, sampling_metadata, *others, **named)
+            finally:
+                sampler.compute_logprobs = plain  # for a prompt's log-probs
+
+        sampler.forward = tempered
 
     def burnish_reload(self, folder: str) -> None:
         """On a CPU, products use packed weights. vLLM's reload packs neither experts nor a tied output layer anew."""
@@ -71,6 +95,19 @@ class Server:
         self._llm = LLM(**options, worker_extension_cls="burnish_vllm.Extension")
         self._adapter: Any = None
         self._asleep = False
+        self._tops: dict[str, int] = {}  # for each running request, how many of the likeliest tokens it wants
+        self._llm.collective_rpc("burnish_temper_logprobs")
+        self._check_temperature()
+
+    def _check_temperature(self) -> None:
+        """That rests on vLLM's insides, so a version that has changed them must not pass unseen."""
+        settings = [{"temperature": temperature, "logprobs": 20} for temperature in (1.0, 0.25)]
+        spreads = []
+        for output in self._generate([0], settings):
+            top = sorted((entry.logprob for entry in output.outputs[0].logprobs[0].values()), reverse=True)[:20]
+            spreads.append(top[0] - top[-1])
+        if spreads[1] < 2 * spreads[0]:
+            raise RuntimeError("this version's log-probs ignore the temperature. Use rollout.engine=builtin")
 
     def _awake(self) -> Any:
         if self._asleep:
@@ -84,6 +121,9 @@ class Server:
 
     def reload(self, folder: str) -> None:
         self._awake().collective_rpc("burnish_reload", args=(folder,))
+        self._reset_prefix_cache()
+
+    def _reset_prefix_cache(self) -> None:
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which the old weights filled")
 
@@ -95,6 +135,7 @@ class Server:
             self._awake().llm_engine.remove_lora(self._adapter.lora_int_id)
         self._adapter = LoRARequest(f"version-{number}", number, folder)
         self._awake().llm_engine.add_lora(self._adapter)
+        self._reset_prefix_cache()
 
     def matches(self, written: dict[str, tuple[int, int]], dtype: str) -> dict[str, bool]:
         """Takes each tensor's checksum and size. Says of those that can be read back whether they are as written."""
@@ -115,24 +156,44 @@ class Server:
                 found[name] = sum(sums[name][0] for sums in ranks) == expected
         return found
 
-    def _generate(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
+    def abort(self, names: list[str]) -> None:
+        self._llm.llm_engine.abort_request([name for name in names if self._tops.pop(name, None) is not None])
+
+    def step(self, arrivals: list[tuple[str, list[int], dict[str, Any]]], over: list[str]) -> list[Any]:
+        """For each request that went on: its name, its prompt's cached tokens, its new tokens and whether it ended."""
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        engine = self._awake().llm_engine
+        self.abort(over)
+        for name, ids, settings in arrivals:
+            self._tops[name] = settings["logprobs"]
+            params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
+            engine.add_request(name, {"prompt_token_ids": ids}, params, lora_request=self._adapter)
+        updates = []
+        for output in engine.step():
+            name, [completion] = output.request_id, output.outputs
+            count = self._tops.pop(name) if output.finished else self._tops[name]
+            steps = zip(completion.token_ids, completion.logprobs or (), strict=True)
+            tokens = [(token, row[token].logprob, _likeliest(row, count)) for token, row in steps]
+            updates.append((name, output.num_cached_tokens or 0, tokens, output.finished))
+        return updates
+
+    def _generate(self, ids: list[int], settings: list[dict[str, Any]]) -> list[Any]:
+        """One token for each of the settings."""
         from vllm import SamplingParams
 
-        self._awake().collective_rpc("burnish_set_temperature", args=(temperature,))
-        inputs, parameters = (
-            [{"prompt_token_ids": ids} for ids in prompts],
-            [SamplingParams(**keys) for keys in settings],
-        )
-        return self._llm.generate(inputs, parameters, lora_request=self._adapter, use_tqdm=False)
-
-    def sample(self, prompts: list[list[int]], settings: list[dict[str, Any]], temperature: float) -> list[Any]:
-        completions = (output.outputs[0] for output in self._generate(prompts, settings, temperature))
-        steps = (zip(completion.token_ids, completion.logprobs, strict=True) for completion in completions)
-        return [[(token, row[token].logprob) for token, row in pairs] for pairs in steps]
+        params = [SamplingParams(max_tokens=1, detokenize=False, **keys) for keys in settings]
+        prompts = [{"prompt_token_ids": ids} for _ in params]
+        return self._awake().generate(prompts, params, lora_request=self._adapter, use_tqdm=False)
 
     def logprobs(self, ids: list[int]) -> list[float]:
-        [output] = self._generate([ids], [{"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}], 1.0)
+        [output] = self._generate(ids, [{"prompt_logprobs": 0}])
         return [row[token].logprob for token, row in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+
+
+def _likeliest(row: dict[int, Any], count: int) -> list[tuple[int, float]]:
+    return sorted(((token, entry.logprob) for token, entry in row.items()), key=lambda pair: -pair[1])[:count]
 
 
 def _read(requests: SimpleQueue[str]) -> None:
