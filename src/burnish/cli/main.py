@@ -11,7 +11,7 @@ import typer
 from burnish import __version__
 from burnish.cli.help import training_help
 from burnish.errors import BurnishError
-from burnish.observe.logs import to_json
+from burnish.observe.logs import to_json, to_line
 from burnish.observe.terminal import logger
 
 if TYPE_CHECKING:
@@ -114,6 +114,33 @@ def chat(
     from burnish.cli.chat import run_chat
 
     run_chat(model, settings or [])
+
+
+@app.command()
+def generate(arguments: ConfigAndSettings = None) -> None:
+    """Sample replies to each row, and print one line of JSON for each."""
+    from burnish.cli.generate import generation_config
+
+    config = generation_config(*_split(arguments))
+    from burnish.training.generation import run_generation
+
+    run_generation(config, lambda line: print(to_line(line), end="", flush=True))
+
+
+@app.command()
+def endpoint(
+    model: Annotated[str, typer.Argument(help="A hub id, a model folder or a run.")],
+    settings: Settings = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    token_env: Annotated[
+        str | None, typer.Option(help="A variable that holds the API key that clients must send.")
+    ] = None,
+) -> None:
+    """Serve a model through OpenAI's API, and print its base URL."""
+    from burnish.cli.endpoint import run_endpoint
+
+    run_endpoint(model, settings or [], (host, port), token_env)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What `burnish chat` and `burnish endpoint` share: a model or a run's result, ready to be sampled from."""
+"""What the commands that only sample share: their keys, and a model or a run's result as a sampler."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,12 +20,20 @@ KEYS = (
 )
 
 
+def is_among(key: str, keys: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{known}.") for known in keys)
+
+
+def refuse_other_keys(command: str, given: Mapping[str, Any], keys: Sequence[str]) -> None:
+    for key in flatten(given):
+        if not is_among(key, keys):
+            raise InputError(f"{command} takes no key '{key}'. {suggest(key, keys)}")
+
+
 def sampling_config(
     command: str, keys: Sequence[str], model: str, settings: list[str], defaults: Mapping[str, Any]
 ) -> Config:
-    for key in flatten(parse_overrides(settings)):
-        if not any(f"{key}.".startswith(f"{known}.") for known in keys):
-            raise InputError(f"{command} takes no key '{key}'. {suggest(key, keys)}")
+    refuse_other_keys(command, parse_overrides(settings), keys)
     values = {"model": model, "data": "none", "rollout.group_size": 1, **defaults}
     if saved := config_of_run(model):  # a run's model is prompted as it was trained
         values |= {"system_prompt": saved.system_prompt, "template_kwargs": saved.template_kwargs}

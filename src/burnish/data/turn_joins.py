@@ -42,6 +42,9 @@ class TurnJoins:
         prompt, whole = (self._text.renderer.render(part, tools, ask=True) for part in (history, history + exchange))
         added = whole[len(prompt) :]
         is_kept = whole.startswith(prompt) and _END in added and (_THOUGHT in added or not reply.has_thought)
+        if is_kept and not reply.has_thought and "tool_calls" not in exchange[0]:
+            # What the template writes before an earlier reply, such as a channel's name, the model must have written.
+            is_kept = reply.text.lstrip().startswith(added.partition(_END)[0].strip())
         # A prompt that came as templated text has no turns that a template could write again.
         if not is_kept and not self._text.is_templated(next(iter(outline.values()))):
             return None

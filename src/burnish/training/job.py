@@ -39,6 +39,8 @@ from burnish.training.quantizing import check_quantized
 class Job(ExitStack):
     """Closing it ends the processes that it and its models started. `config` has the plan's choices filled in."""
 
+    datasets_class = Datasets
+
     def __init__(self, config: Config, *, training: bool = True) -> None:
         super().__init__()
         if training:
@@ -109,7 +111,9 @@ class Job(ExitStack):
         else:
             reader = self.algorithm.reader(config, self.template, limits)
         needs_rule = config.method != "distill" and not (self.player and self.player.gives_reward)
-        return Datasets(config, self.template, limits, reader, self.reward, self.training, needs_rule=needs_rule)
+        return self.datasets_class(
+            config, self.template, limits, reader, self.reward, self.training, needs_rule=needs_rule
+        )
 
     def prompts(self) -> Iterator[Prompt]:
         """All that are sampled from, in training and in evaluation."""

@@ -47,9 +47,10 @@ class LoadedJob:
         )
         self.algorithm = job.algorithm(self.run)
         self.batches: DatasetBatches | RolloutBatches = DatasetBatches(job, self.algorithm)
-        if job.reward:
+        self.rollouts = self._rollouts(job.reward) if job.reward else None
+        if self.rollouts:
             source = UnrewardedBatches if config.method == "distill" and not config.reward else RolloutBatches
-            self.batches = source(job, self.algorithm, self._rollouts(job.reward))
+            self.batches = source(job, self.algorithm, self.rollouts)
         settle_heap(job.plan.hardware)
 
     def _load_engines(self, checkpoint: Path | None) -> dict[str, ModelEngine]:
