@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from burnish.api import evaluate, export, train
+from burnish.api import evaluate, export, generate, train
 from burnish.env import Env, Step
 from burnish.errors import BurnishError, InputError, Interrupted
 
@@ -24,6 +24,7 @@ __all__ = [
     "TokenSequence",
     "evaluate",
     "export",
+    "generate",
     "train",
 ]
 _NEED_TORCH = {"Engine": "training.user_engine", "Term": "objectives.terms", "TokenSequence": "data.groups"}

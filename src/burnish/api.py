@@ -55,6 +55,16 @@ def evaluate(config: Base = None, **keys: Any) -> dict[str, Any]:
         return run_evaluation(settings)
 
 
+def generate(config: Base = None, **keys: Any) -> list[dict[str, Any]]:
+    """The rows that `burnish generate` prints: each row's columns, a `completion`, and its `reward` if one is set."""
+    from burnish.cli.generate import generated_rows, generation_config
+    from burnish.training.in_place import with_copies
+
+    first, keys, model, tokenizer = _as_command(config, keys)
+    with with_copies(generation_config(first, [], keys), model, tokenizer) as settings:
+        return list(generated_rows(settings))
+
+
 def export(source: str | PathLike[str], target: str | PathLike[str], **options: Any) -> Path:
     """Writes a run or a checkpoint as a plain Hugging Face folder. `options` are the flags of `burnish export`."""
     from burnish.training.export import export
