@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,9 +11,9 @@ from burnish.config.loading import load_config
 from burnish.reporting.advice import WINDOW, Advisor, dropped_rows
 
 from support import tiny
+from support.browser import needs_browser, rendered
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"><!-- DATA_GOES_HERE \x1b[2J"
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
 def data_in(page):
@@ -32,26 +30,28 @@ def test_each_save_writes_the_page_with_users_text_as_data(runs):
     [run] = data_in(runs[0] / "report.html")
     assert [line["step"] for line in run["metrics"]] == list(range(1, WINDOW + 1))
     assert [line["step"] for line in run["evaluations"]] == [0, WINDOW]
-    assert run["groups"][0]["prompt"] == HOSTILE and "<img" not in (runs[0] / "report.html").read_text()
+    assert (
+        run["groups"][0]["prompt"] == [["prompt", HOSTILE, False]]
+        and "<img" not in (runs[0] / "report.html").read_text()
+    )
     assert "rollout.max_new_tokens" in run["warnings"][0]["text"]
 
 
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+@needs_browser
 def test_two_runs_overlay_in_a_browser_and_text_stays_text(runs, cli, tmp_path):
     assert cli("report", *runs).out == "report.html\n"
-    offline = ["--no-sandbox", "--disable-gpu", "--disable-background-networking", "--no-first-run"]
-    command = [
-        BROWSER,
-        "--headless",
-        *offline,
-        f"--user-data-dir={tmp_path}/profile",
-        "--dump-dom",
-        f"file://{tmp_path}/report.html",
-    ]
-    page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    page = rendered(tmp_path / "report.html")
     shown = page.rpartition("</script>")[2]
     assert "<title>run-0, run-1</title>" in page and "<img" not in shown and "&lt;img src=x" in shown
-    assert re.findall("<h2>(.*?)</h2>", shown) == ["Warnings", "Curves", "Evaluation", "Timeline", "Config", "Samples"]
+    assert re.findall("<h2>(.*?)</h2>", shown) == [
+        "Ranking",
+        "Warnings",
+        "Curves",
+        "Evaluation",
+        "Timeline",
+        "Config",
+        "Samples",
+    ]
     assert re.search(r'aria-label="reward".*?</svg>', shown)[0].count("<polyline") == 2
     assert re.findall(r"<tr><td>([\w.]+)</td>", shown.partition("<h2>Config")[2].partition("<details")[0]) == [
         "output",
@@ -86,6 +86,7 @@ BY_LENGTH = [{"tokens": n, "reward": n / 9} for n in range(9)]
         ({"logprob_gap": 0.1}, [], "forward=plain"),
         ({"completion_length": 50, "reward": 0.6}, BY_LENGTH, "rl.length_penalty"),
         ({"completion_length": 50, "reward": 0.6}, [{"tokens": n, "reward": n % 2} for n in range(9)], None),
+        ({"tool_calls": 2, "tool_errors": 1.5}, [], "tool calls fail"),
         ({"failed": 3}, [], "reward.timeout"),
     ],
 )

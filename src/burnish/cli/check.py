@@ -10,7 +10,7 @@ from burnish.data.template import Template
 from burnish.engine.paths import describe_path
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import printable
-from burnish.reporting.advice import memory_advice
+from burnish.reporting.remedies import memory_advice
 from burnish.rollout.rehearsal import rehearse
 from burnish.training.job import Job
 from burnish.training.run_folder import dump_yaml

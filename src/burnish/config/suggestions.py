@@ -14,6 +14,7 @@ _ANSWERS = {
     "model_revision": "revision",
     "processing_class": "tokenizer",
     "train_dataset dataset dataset_name train_files": "data",
+    "dataset_revision": "data.revision",
     "dataset_config": "data.subset",
     "eval_dataset val_files": "eval_data",
     "dataset_text_field prompt_key": "columns: Write columns.text=NAME or columns.prompt=NAME.",
@@ -31,7 +32,7 @@ _ANSWERS = {
     "bf16 fp16 dtype torch_dtype": "precision: It is auto, fp32, bf16 or fp16.",
     "use_cpu": "device",
     "gradient_checkpointing enable_gradient_checkpointing": "recompute",
-    "load_in_4bit quantization_config": "quantize: Write quantize=nf4.",
+    "load_in_4bit bnb_4bit_quant_type quantization_config": "quantize: Write quantize=nf4.",
     "learning_rate actor.optim.lr": "optim.lr",
     "lr_scheduler_type warmup_style": "optim.schedule",
     "warmup_steps warmup_ratio lr_warmup_steps lr_warmup_steps_ratio": "optim.warmup",
@@ -102,7 +103,7 @@ _ANSWERS = {
     "remove_unused_columns": ": rewards get every column.",
     "disable_dropout": ": a model's own dropout is always off.",
     "use_liger_kernel use_liger attn_implementation": ": the fast paths are chosen for you.",
-    "push_to_hub hub_model_id": ": burnish export pushes a model.",
+    "push_to_hub hub_model_id": ": burnish export --push ORG/NAME uploads a model.",
 }
 OTHER_NAMES = {name: answer for names, answer in _ANSWERS.items() for name in names.split()}
 _LEAST_LIKENESS = 0.75

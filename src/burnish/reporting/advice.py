@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.data.errors import REPEATED_PROMPT
+from burnish.reporting.remedies import either
 
 WINDOW = 10  # steps; one bad step is noise
 
@@ -29,7 +30,7 @@ class Advisor:
         self._latest.append(metrics)
         # A run keeps its settings, except for where and how exactly it computes.
         found = {
-            kind: text + _NEW_RUN * (kind not in ("gap", "failed"))
+            kind: text + _NEW_RUN * (kind not in ("gap", "failed", "tools"))
             for kind, text in self._findings(metrics, samples)
             if kind not in self._given
         }
@@ -39,8 +40,14 @@ class Advisor:
     def _findings(self, metrics: Metrics, samples: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
         config, gap = self._config, metrics.get("logprob_gap") or 0
         if gap > (0.01 if config.precision == "fp32" and not config.tf32 else 2):
-            remedy = "Try precision=fp32 or forward=plain."
-            yield "gap", f"The sampler's log-probs are {gap:.2g} from the trainer's. {remedy}"
+            remedies = {
+                "precision=fp32": config.precision != "fp32",
+                "tf32=false": config.tf32,
+                "rollout.engine=builtin": config.rollout.engine == "vllm",
+                "forward=plain": config.forward != "plain",
+            }
+            remedy = f" Try {either(remedies)}." if either(remedies) else ""
+            yield "gap", f"The sampler's log-probs are {gap:.2g} from the trainer's.{remedy}"
         if len(self._latest) < WINDOW or config.rollout.engine == "dummy":
             return
         before, now = partial(_mean, self._first), partial(_mean, self._latest)
@@ -49,9 +56,14 @@ class Advisor:
             remedy = "Raise rollout.group_size or rollout.temperature, set rl.refill"
             yield "flat", f"{problem} {remedy}, or change the prompts' difficulty."
         if now("truncated") > 0.5 and config.rollout.min_new_tokens < config.rollout.max_new_tokens:
-            remedy = "Raise rollout.max_new_tokens."
-            yield "truncated", f"{now('truncated'):.0%} of completions hit the length limit. {remedy}"
-        if now("surprise") < 0.1 * before("surprise"):
+            problem = "completions hit the length limit. Raise rollout.max_new_tokens."
+            if config.interaction:
+                problem = "episodes run out of turns or length. Raise rollout.max_turns or max_length."
+            yield "truncated", f"{now('truncated'):.0%} of {problem}"
+        if now("tool_errors") > 0.5 * now("tool_calls"):
+            remedy = "samples.jsonl has the errors. If the calls are malformed, teach their form by SFT first."
+            yield "tools", f"{now('tool_errors') / now('tool_calls'):.0%} of tool calls fail. {remedy}"
+        if config.is_online and now("surprise") < 0.1 * before("surprise"):
             change = f"from {before('surprise'):.2g} to {now('surprise'):.2g} nats per token"
             yield "entropy", f"Entropy has collapsed, {change}. Lower optim.lr, or raise kl or rl.entropy."
         per_token = max(now("kl"), now("answer_kl") / max(1, now("completion_length")))
@@ -60,7 +72,7 @@ class Advisor:
             yield "kl", f"The KL to the first model has grown to {per_token:.2g} nats per token. {remedy}"
         grown = now("completion_length") > 1.5 * before("completion_length") and now("reward") > before("reward")
         if grown and _follows_length(samples):
-            remedy = "Check the reward, or set rl.length_penalty."
+            remedy = f"Check the reward, or {'raise' if config.rl.length_penalty else 'set'} rl.length_penalty."
             yield "length", f"Reward is rising with the completions' length alone. {remedy}"
         if now("failed") >= 1:
             remedy = "samples.jsonl has the errors; raise reward.timeout if they are time-outs."
@@ -87,24 +99,3 @@ def _follows_length(samples: Sequence[Metrics]) -> bool:
         return statistics.correlation([pair[0] for pair in pairs], [pair[1] for pair in pairs]) > 0.8
     except statistics.StatisticsError:  # too few, or all alike
         return False
-
-
-def memory_advice(config: Config, table: dict[str, int]) -> str:
-    """The settings that would free the most, for a run with this `MemoryEstimate.table`."""
-    layout = config.parallel
-    spread = "parallel.shard=full" if layout.data > 1 else "more devices with parallel.data=N parallel.shard=full"
-    if layout.shard == "full":
-        spread = "more devices, with parallel.data, parallel.tensor or parallel.pipeline"
-    fewer = f"micro_tokens={max(1, (config.micro_tokens or 2) // 2)}"
-    remedies = {
-        "weights": spread,
-        "gradients and optimizer": f"{spread}, or lora={{}}, or on a GPU parallel.offload=optimizer",
-        "reference": "lora={}, which needs no second model, or parallel.shard=full with parallel.offload=idle",
-        "critics and reward models": "critic.model=head, or a reward server",
-        "activations": f"{fewer}, a lower max_length, or parallel.tensor with parallel.sequence"
-        if config.recompute
-        else f"recompute=true or {fewer}",
-        "KV cache": f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}",
-    }
-    largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
-    return " ".join(f"For the {name} ({table[name] / 2**30:.1f} GiB), try {remedies[name]}." for name in largest)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,15 +12,20 @@ from burnish.config.loading import flatten
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.observe.logs import is_private, latest_series, to_json
+from burnish.reporting.conversations import groups_of
+from burnish.reporting.ranking import rank
 from burnish.reporting.timeline import PHASES, Timeline
 
 _MOST_POINTS = 1000  # per curve
-_SAMPLE_PLACES, _SAMPLES_PER_PLACE, _MOST_CHARACTERS = 40, 48, 2000
+_SAMPLE_PLACES, _SAMPLES_PER_PLACE = 40, 48
 _MOST_EVENT_BYTES = 400_000
 
 
 def render(runs: Sequence[tuple[Path, Config]]) -> str:
-    data = {"runs": [_describe(*run) for run in runs], "colours": PHASES}
+    folders, configs = zip(*runs, strict=True)
+    described = [_describe(*run, name) for run, name in zip(runs, _names(folders), strict=True)]
+    logs = ([run[log] for run in described] for log in ("evaluations", "metrics"))
+    data = {"runs": described, "colours": PHASES, "ranking": rank(configs, *logs) if len(runs) > 1 else None}
     # With every "<" escaped, no text in the data can close the script element.
     page = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return page.replace("DATA_GOES_HERE", to_json(data).replace("<", "\\u003c"))
@@ -47,17 +52,25 @@ def shows_private_text(runs: Sequence[Path]) -> bool:
     return any(is_private(run / name) for run in runs for name in ("samples.jsonl", "warnings.jsonl"))
 
 
-def _describe(folder: Path, config: Config) -> dict[str, Any]:
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As much of each path's end as tells the runs apart."""
+    paths, depth = [folder.resolve().parts for folder in folders], 1
+    while len({path[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [str(Path(*path[-depth:])) for path in paths]
+
+
+def _describe(folder: Path, config: Config, name: str) -> dict[str, Any]:
     metrics = list(_spread(folder / "metrics.jsonl", _MOST_POINTS, 1))
     for line in metrics:
         line["tokens_per_second"] = line.get("completion_tokens", line.get("tokens", 0)) / (line.get("seconds") or 1)
     return {
-        "name": folder.absolute().name,
+        "name": name,
         "config": {key: to_json(value) for key, value in flatten(config.as_dict()).items()},
         "metrics": metrics,
         "evaluations": latest_series(list(_spread(folder / "eval.jsonl", _MOST_POINTS, 1))),
         "warnings": list(_spread(folder / "warnings.jsonl", _MOST_POINTS, 1)),
-        "groups": _groups(folder / "samples.jsonl"),
+        "groups": groups_of(_spread(folder / "samples.jsonl", _SAMPLE_PLACES, _SAMPLES_PER_PLACE), config),
         "timeline": _timeline(folder / "trace.json", config),
     }
 
@@ -85,24 +98,10 @@ def _from_places(file: IO[bytes], places: int, each: int, typical: int) -> Itera
         reached = file.tell()
 
 
-def _groups(path: Path) -> list[dict[str, Any]]:
-    samples, groups = _spread(path, _SAMPLE_PLACES, _SAMPLES_PER_PLACE), []
-    for (step, prompt), group in groupby(samples, lambda sample: (sample["step"], sample["prompt"])):
-        rows = [[s["reward"], _shorten(s["completion"]), s.get("error") or "truncated" * s["truncated"]] for s in group]
-        groups.append({"step": step, "prompt": _shorten(prompt), "completions": rows})
-    return groups
-
-
-def _shorten(value: Any) -> str:
-    text = value if isinstance(value, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in value)
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
-
-
 def _timeline(path: Path, config: Config) -> dict[str, Any] | None:
     try:
         timeline = Timeline.read(path, _MOST_EVENT_BYTES)
     except InputError:
         return None
-    rows = {actor: [[span.phase, span.start, span.stop] for span in row] for actor, row in timeline.rows.items()}
+    rows = {name: [[span.phase, span.start, span.stop] for span in row] for name, row in timeline.all_rows.items()}
     return {"rows": rows, "seconds": timeline.seconds, "summary": timeline.summary(config)}

@@ -19,7 +19,7 @@ from burnish.parallel.launcher import launch
 from burnish.parallel.mesh import arranged
 from burnish.parallel.ray_launcher import launch_on_cluster
 from burnish.parallel.torchrun import needs_torchrun_group, torchrun_group
-from burnish.reporting.advice import memory_advice
+from burnish.reporting.remedies import memory_advice
 from burnish.training.job import Job
 
 T = TypeVar("T")
