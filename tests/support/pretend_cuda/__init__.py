@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -261,6 +261,8 @@ def _install():
     _libraries[1].impl("record_stream", lambda *_: None, "CUDA")
     _libraries[1].impl("set_.source_Storage", lambda t, s: t.set_(s, 0, [s.nbytes() // t.itemsize], [1]), "CUDA")
     _libraries[1].impl("set_.source_Tensor", _set_tensor, "CUDA")
+    for name in ("convolution", "convolution_backward"):  # they would go on to operators that only CUDA has
+        _libraries[1].impl(name, partial(_fallback, getattr(aten, name).default), "CUDA")
 
     def exchange(index):
         old = native.get_device()
