@@ -28,7 +28,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 JOB = {"model": "some/model", "data": "rows.jsonl"}
 
-HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"]
+HUB_MODELS = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "Qwen/Qwen2.5-0.5B-Instruct",
+]
 SERVER = "http://127.0.0.1:8731"
 SHORT = {"steps": 1, "batch_size": 2, "device": "cpu", "precision": "fp32"}
 SHORT_ANSWERS = {"rollout.max_new_tokens": 4, "rollout.group_size": 2}
@@ -146,7 +150,7 @@ class Reader:
 
     def samples(self, text):
         method = re.search(r"method(?:=|: )(\w+)|bmtrain (\w+)", text)
-        return not method or method[method.lastindex] in ("grpo", "ppo", "rlhf", "simple_rlhf")
+        return not method or method[method.lastindex] in ("grpo", "ppo", "distill", "rlhf", "simple_rlhf")
 
     def serve(self, words):
         self.prepare(words)

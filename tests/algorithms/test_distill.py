@@ -123,6 +123,13 @@ def test_another_tokenizer_is_refused_before_weights_load_and_further_tokens_are
         burnish.train(keys, model=further)
 
 
+def test_check_counts_the_teacher_and_names_a_wrong_one(keys, cli):
+    keys |= {"data": tiny.write_jsonl(Path("rows.jsonl"), MIXED)}
+    assert "\nteacher: 0.13 GiB" in cli("check", keys).out
+    refused = cli("check", keys | {"teacher": "./no/such"})
+    assert refused.code == 2 and "teacher: './no/such' is neither" in refused.err
+
+
 def turns(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
@@ -152,11 +159,15 @@ def test_which_rows_are_sampled(keys, caplog):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"teacher": None}, "needs a teacher"), ({"method": "sft"}, "is for method"), ({"kl": 0.1}, "'kl' is for method")],
+    [
+        ({"teacher": None}, "'teacher' is missing"),
+        ({"method": "sft"}, "is for method"),
+        ({"kl": 0.1}, "'kl' is for method"),
+    ],
 )
 def test_settings_that_do_not_fit_are_refused(keys, changes, message):
     with pytest.raises(InputError, match=message):
-        load_config(keys | changes)
+        Job(load_config(keys | changes))
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_the_earlier_reward_script():
     ("name", "job", "message"),
     [
         ("job.json", PADDLE_PAIRS, "does not show its script"),
-        ("kto_argument.json", PADDLE_PAIRS | {"beta": 0.1}, "run_kto.py does not translate.*method=dpo"),
+        ("kto_argument.json", PADDLE_PAIRS | {"beta": 0.1}, "run_kto.py does not translate.*method=kto"),
         ("job.json", {"model_name_or_path": "m", "input_dir": "d"}, "run_pretrain.py.*method=pretrain"),
         ("job.json", PADDLE_SFT | {"do_ptq": True}, "run_quantization.py.*burnish export"),
         ("job.json", PADDLE_SFT | {"prefix_tuning": True, "num_prefix_tokens": 9}, "prefix_tuning: .*Set lora"),

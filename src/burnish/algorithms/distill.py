@@ -11,6 +11,7 @@ from burnish.algorithms.models import shared_vocabulary
 from burnish.data.groups import Group, TokenSequence
 from burnish.engine.passes import Loss, Metrics
 from burnish.engine.teacher import Teacher
+from burnish.errors import InputError
 from burnish.model.info import find_file, model_folder
 from burnish.model.spec import ModelSpec
 from burnish.objectives.policy import logprob_gap
@@ -28,8 +29,10 @@ def distill(results: list[TokenResults]) -> dict[str, Term]:
 class Distill:
     @staticmethod
     def models(setup: Setup) -> dict[str, ModelSpec]:
-        config, path = setup.config, str(setup.config.teacher)
-        has_tokenizer = find_file(model_folder(path), "tokenizer_config.json")
+        config, path = setup.config, setup.config.teacher
+        if not path:
+            raise InputError("'teacher' is missing: method distill needs a model to learn from. Add teacher=MODEL.")
+        has_tokenizer = find_file(model_folder(path, "teacher"), "tokenizer_config.json")
         teacher = ModelSpec(
             path,
             key="teacher",

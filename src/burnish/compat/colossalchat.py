@@ -72,7 +72,7 @@ _OTHER_SCRIPTS = {
     "train_rm.*": f"{_TRAIN} method=reward",
     "train_dpo.*": f"{_TRAIN} method=dpo",
     "train_orpo.*": f"{_TRAIN} method=dpo dpo.variant=orpo",
-    "train_kto.*": f"{_TRAIN} method=dpo (on pairs, since there is no KTO)",
+    "train_kto.*": f"{_TRAIN} method=kto",
     "train_ppo.*": f"{_TRAIN} method=ppo reward=model:REWARD_MODEL",
     "train_grpo.*": f"{_TRAIN} method=grpo",
     "prepare_*": "burnish check model=MODEL data=FILE method=sft (rows need no preparing)",

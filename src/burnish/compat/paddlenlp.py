@@ -38,7 +38,7 @@ _SCRIPTS = {"run_rl.py": "rl", "run_ppo.py": "rl", "run_finetune.py": "sft", "ru
 _SCRIPTS |= {"run_reward.py": "reward"}
 _OTHER_SCRIPTS = {
     "run_pretrain*.py": "burnish train method=pretrain model=MODEL data=TEXT",
-    "run_kto.py": "burnish train method=dpo model=MODEL data=PAIRS (there is no KTO)",
+    "run_kto.py": "burnish train method=kto model=MODEL data=ROWS (each with prompt, completion and label)",
     "run_embedding.py": "burnish train method=reward model=MODEL data=PAIRS (a ranker; there are no embedding models)",
     "run_quantization.py": "burnish export RUN FOLDER (and quantise that with another tool)",
     "merge_lora_params.py": "burnish export RUN FOLDER --merge (for an adapter that Burnish trained)",

@@ -239,8 +239,6 @@ class Config(Section):
                 raise ValueError(f"'{key}' shapes the built-in loss, which objective replaces; keep one")
         if self.agent and (self.tools or self.env):
             raise ValueError("agent is a program that runs its own tools, so tools and env would do nothing; keep one")
-        if self.method == "distill" and not self.teacher:
-            raise ValueError("method distill needs a teacher; add teacher=MODEL")
         if self.eval.split and self.eval_data:
             raise ValueError("eval.split and eval_data are both set; keep one")
         if self.reward_model.freeze_backbone and self.lora:

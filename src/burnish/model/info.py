@@ -95,7 +95,7 @@ def _explained(error: Exception, path: str) -> str:
     return f"The model '{path}' does not fit its config.json: {problem}."
 
 
-def model_folder(path: str) -> str:
+def model_folder(path: str, key: str = "model") -> str:
     """A run folder or a checkpoint stands for the model inside it."""
     folder = Path(path)
     if result := result_in(folder):
@@ -104,7 +104,7 @@ def model_folder(path: str) -> str:
         return str(folder / "model")
     is_config = folder.suffix == ".json" and folder.is_file()
     if not folder.is_dir() and not is_config and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", path):
-        raise InputError(f"model: '{path}' is neither a folder nor a hub id.")
+        raise InputError(f"{key}: '{path}' is neither a folder nor a hub id.")
     return path
 
 

@@ -43,6 +43,7 @@ class MemoryEstimate:
     others: int = 0  # critics with their optimizers, and reward models
     working: int = 0  # the runtime, kept logits, and the weights and gradients that sharding gathers
     ranks: int = 1
+    teacher: int = 0  # with its kept logits
     recurrent: bool = False
 
     @classmethod
@@ -116,6 +117,7 @@ class MemoryEstimate:
             "weights": self.weights,
             "gradients and optimizer": self.optimizer,
             "reference": self.reference,
+            "teacher": self.teacher,
             "critics and reward models": self.others,
             "runtime and buffers": self.working,
             "activations": micro_tokens * self.activations_per_token,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from burnish.config.methods import RL_METHODS
 from burnish.config.schema import Config
 from burnish.data.errors import REPEATED_PROMPT
 from burnish.reporting.remedies import either
@@ -63,7 +64,7 @@ class Advisor:
         if now("tool_errors") > 0.5 * now("tool_calls"):
             remedy = "samples.jsonl has the errors. If the calls are malformed, teach their form by SFT first."
             yield "tools", f"{now('tool_errors') / now('tool_calls'):.0%} of tool calls fail. {remedy}"
-        if config.is_online and now("surprise") < 0.1 * before("surprise"):
+        if config.method in RL_METHODS and now("surprise") < 0.1 * before("surprise"):
             change = f"from {before('surprise'):.2g} to {now('surprise'):.2g} nats per token"
             yield "entropy", f"Entropy has collapsed, {change}. Lower optim.lr, or raise kl or rl.entropy."
         per_token = max(now("kl"), now("answer_kl") / max(1, now("completion_length")))

@@ -52,6 +52,7 @@ def memory_advice(config: Config, table: dict[str, int]) -> str:
             "on a GPU parallel.offload=optimizer": "optimizer" not in layout.offload,
         },
         "reference": {"lora={}, which needs no second model": not config.lora, **offloading},
+        "teacher": {"quantize=nf4": not config.quantize, **offloading},
         "critics and reward models": {
             "critic.model=head": config.method == "ppo" and config.critic.model != "head",
             "a reward server": any(str(part.source).startswith("model:") for part in config.reward or ()),
@@ -66,7 +67,7 @@ def memory_advice(config: Config, table: dict[str, int]) -> str:
         },
         "KV cache": {f"rollout.cache_tokens={(config.rollout.cache_tokens or 2) // 2}": True},
     }
-    largest = sorted((name for name in remedies if table[name]), key=lambda name: -table[name])[:2]
+    largest = sorted((name for name in remedies if table.get(name)), key=lambda name: -table[name])[:2]
     return " ".join(
         f"For the {name} ({table[name] / 2**30:.1f} GiB), try {either(remedies[name])}." for name in largest
     )

@@ -23,6 +23,7 @@ from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.hub import at_commit, split_revision
 from burnish.model.info import ModelInfo, read_model_info
 from burnish.model.memory import MemoryEstimate, frozen_bytes
+from burnish.model.output_layer import KEPT_LOGITS
 from burnish.model.score_card import choose_pad_token
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger
@@ -160,14 +161,17 @@ class Job(ExitStack):
     def _memory(self, config: Config, hardware: Hardware) -> MemoryEstimate:
         layout, scores_here, samples = config.parallel, not config.rollout.workers, bool(self.reward)
         others = self.reward.memory() if self.reward and scores_here else 0
-        for info in self.others.values():
-            if info.spec.trainable:
+        teacher = 0
+        for name, info in self.others.items():
+            if name == "teacher":
+                teacher = frozen_bytes(info, hardware, layout) + 4 * KEPT_LOGITS
+            elif info.spec.trainable:
                 estimate = MemoryEstimate.of(info, hardware, layout)
                 others += estimate.weights + estimate.optimizer
             elif not (scores_here and self.scorer_of(info.spec)):
                 others += frozen_bytes(info, hardware, layout)
         policy = MemoryEstimate.of(self.policy, hardware, layout, reference=self.has_reference, samples=samples)
-        return replace(policy, others=others)
+        return replace(policy, others=others, teacher=teacher)
 
     def _check_rl(self, reward: Reward) -> None:
         config, plan = self.config, self.plan
