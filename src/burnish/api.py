@@ -57,12 +57,15 @@ def evaluate(config: Base = None, **keys: Any) -> dict[str, Any]:
 
 def generate(config: Base = None, **keys: Any) -> list[dict[str, Any]]:
     """The rows that `burnish generate` prints: each row's columns, a `completion`, and its `reward` if one is set."""
-    from burnish.cli.generate import generated_rows, generation_config
+    from burnish.cli.generate import generation_config
+    from burnish.training.generation import run_generation
     from burnish.training.in_place import with_copies
 
     first, keys, model, tokenizer = _as_command(config, keys)
+    rows: list[dict[str, Any]] = []
     with with_copies(generation_config(first, [], keys), model, tokenizer) as settings:
-        return list(generated_rows(settings))
+        run_generation(settings, rows.append)
+    return rows
 
 
 def export(source: str | PathLike[str], target: str | PathLike[str], **options: Any) -> Path:

@@ -112,7 +112,9 @@ def test_new_tokens_and_a_template_reach_the_run_and_lora_is_merged_into_a_plain
 def test_frozen_weights_stay_and_so_does_the_models_type(sft, llama, layout):
     model = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.bfloat16)
     embedding = model.get_input_embeddings().requires_grad_(False).weight.clone()
+    model.gradient_checkpointing_enable()
     outcome = burnish.train(sft, model=model, parallel=layout)
+    assert "\nrecompute: true" in Path("run/config.yaml").read_text()
     assert torch.equal(model.get_input_embeddings().weight, embedding)
     trained = AutoModelForCausalLM.from_pretrained(outcome.model, dtype=torch.bfloat16)
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), atol=0, rtol=0)
@@ -166,3 +168,13 @@ def test_experts_recurrent_layers_and_towers_come_back_and_run_unpatched_in_a_ca
     assert not torch.equal(logits(model), before)
     assert_same(model, auto.from_pretrained(outcome.model))
     torch.testing.assert_close(seen[0], logits(model), atol=1e-4, rtol=0)
+
+
+def test_generate_gives_a_loaded_models_own_greedy_replies(model, llama):
+    tokenizer, chat = AutoTokenizer.from_pretrained(llama), [{"role": "user", "content": "Hi"}]
+    model.lm_head.weight.data.neg_()
+    settings = {"group_size": 1, "temperature": 0, "max_new_tokens": 5}
+    [row] = burnish.generate(model=model, data=[{"prompt": "Hi", "id": 7}], reward=tiny.checksum, rollout=settings)
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    reply = model.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :].tolist()
+    assert (row["id"], row["completion"], [row["reward"]]) == (7, tokenizer.decode(reply), tiny.checksum([reply]))

@@ -50,7 +50,9 @@ def user_model(config: Config, model: Any, tokenizer: Any) -> UserModel:
 
 def implied_keys(config: Config, given: UserModel) -> dict[str, Any]:
     """What the model's own state asks for, where `config` does not say."""
-    keys: dict[str, Any] = {"recompute": True} if given.model.is_gradient_checkpointing else {}
+    switches = ("gradient_checkpointing", "activation_checkpointing")  # Transformers is renaming it
+    recomputes = any(vars(module).get(name) for module in given.model.modules() for name in switches)
+    keys: dict[str, Any] = {"recompute": True} if recomputes else {}
     keys |= {"lora.dropout": given.adapter.lora_dropout} if given.adapter else {}
     keys = {key: value for key, value in keys.items() if not config.was_given(key)}
     frozen = [name for name, weight in given.model.named_parameters() if not weight.requires_grad]
