@@ -170,6 +170,14 @@ def test_the_general_tier_keeps_no_more_activations_for_more_branches(family):
     assert kept_bytes(16)[0] < 1.2 * kept_bytes(1)[0]
 
 
+@needs_gcc
+def test_heads_that_the_kernel_cannot_take_go_to_the_next_tier_and_say_so(tmp_path, caplog):
+    with caplog.at_level("INFO", "burnish"):
+        model = tiny.load(make_hybrid(tmp_path / "model", "qwen3_5", linear_value_head_dim=12))
+    assert [kind.tier for kind in model.recurrence.kinds.values()] == ["segments"]
+    assert "linear_attn layers in the segments tier, which is slower" in caplog.text
+
+
 def unknown_mixer(monkeypatch, mix):
     """Gives LFM2 a mixer that no tier knows: its convolution, and then `mix` with a state in Transformers' cache."""
     own = Lfm2ShortConv.forward
@@ -210,4 +218,4 @@ def test_a_mixer_that_differs_takes_the_eager_fallback_and_says_so(family, monke
     with caplog.at_level("INFO", "burnish"):
         model = tiny.load(family("lfm2"))
     assert (model.backend, model.recurrence) == (None, None)
-    assert "eager fallback, which is slower, because its conv layers differ" in caplog.text
+    assert "eager fallback, which is slower, because on a tree its conv layers differ" in caplog.text

@@ -59,8 +59,6 @@ def _on_device(stock: Decoder, expected: Tensor) -> Decoder:
     # A graph cannot hold the hooks and streams with which ranks exchange the parts of divided weights.
     if getattr(model, "sharding", None) or mesh_of(model).tensor.size > 1:
         obstacle = "parallel splits the model"
-    elif model.recurrence and not model.recurrence.capturable:
-        obstacle = "the model's recurrent layers wait for the device"
     if obstacle:
         logger.info(f"Sampling without CUDA graphs, which is slower, because {obstacle}.")
     decoder = GraphDecoder(model, stock.cache, stock.states, None if obstacle else Recorder(model.hardware.device))

@@ -71,7 +71,9 @@ def _inputs(tensors: tuple[Tensor, ...], counts: tuple[int, int], *tables: int) 
     query, key, value, log_decay, beta = tensors
     (tokens, key_heads, key_dim), (_, heads, value_dim) = key.shape, value.shape
     assert query.shape == key.shape and log_decay.shape == beta.shape == value.shape[:2] == (tokens, heads)
-    assert not (heads % key_heads or key_dim % 2 or value_dim % 8) and all(t.dtype == torch.float32 for t in tensors)
+    assert all(tensor.dtype == torch.float32 for tensor in tensors)
+    if heads % key_heads or key_dim % 2 or value_dim % 8:
+        raise ValueError("the kernel takes keys of an even size and values of a multiple of 8")
     inputs = _Inputs(heads, key_heads, *counts, *tables, *(tensor.data_ptr() for tensor in tensors))
     return inputs, _delta_library(key_dim, value_dim)
 

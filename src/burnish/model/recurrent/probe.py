@@ -103,19 +103,22 @@ def _fastest(name: str, mixer: Mixer, call: Call, hardware: Hardware) -> MixerKi
         in_c = has_kernels(hardware) and set(scans) <= {"torch_chunk_gated_delta_rule"}
         tiers = ["kernels", "segments"] if in_c else ["segments"]
     candidates = [replace(mixer.kind, tier=tier) for tier in tiers]
-    failure, passing_failure = None, None
+    failures: list[str] = []
     for kind in [*candidates, mixer.kind, replace(mixer.kind, resumes=False)]:
         try:
             gap = _gap(replace(mixer, kind=kind), call, hardware.device)
-            failure = None if gap < _allowed(hardware) else f"differ from its own on a tree by {gap:.2g}"
         except Exception as error:  # model code and compilers raise anything
-            failure = f"raised {summarize(error)} on a tree"
-        if failure is None:
-            if kind.tier == "general" and passing_failure:
-                logger.info(f"Its {name} layers repeat shared prefixes, which is slower: they {passing_failure}.")
+            failures.append(f"raised {summarize(error)}")
+            continue
+        if gap < _allowed(hardware):
+            if tiers and failures:
+                logger.info(
+                    f"Running the {name} layers in the {kind.tier} tier, which is slower, "
+                    f"because in the {tiers[0]} tier they {failures[0]}."
+                )
             return kind
-        passing_failure = failure if kind.tier == "segments" else passing_failure
-    raise Unsupported(f"its {name} layers {failure}")
+        failures.append(f"differ from its own by {gap:.2g}")
+    raise Unsupported(f"on a tree its {name} layers {failures[-1]}")
 
 
 def _allowed(hardware: Hardware) -> float:

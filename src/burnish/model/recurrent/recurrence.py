@@ -22,8 +22,6 @@ def kind_name(name: str, module: nn.Module) -> tuple[type, str]:
 
 
 class Recurrence:
-    capturable = True  # a step waits for nothing, so it may be part of a CUDA graph
-
     def __init__(self, kinds: Kinds, network: nn.Module, device: torch.device) -> None:
         """Hooks the network's mixers. Outside `mixing_by` they stay as they were."""
         self.kinds, self.device = kinds, device
@@ -105,7 +103,7 @@ class StatePool:
         return mixing
 
     def step(self, slots: Tensor) -> Mixing:
-        """The row's tokens each advance the state in their slot."""
+        """The row's tokens each advance the state in their slot. It waits for nothing, so a CUDA graph can hold it."""
 
         def mixing(mixer: Mixer, call: Call) -> Any:
             if mixer.kind.tier == "kernels":
