@@ -76,7 +76,7 @@ class LabelReader:
                 f"no prompt and completion among the columns {fields}. Set columns.prompt and columns.answer"
             )
         conversation, first = dialogue.conversation, dialogue.first
-        if first == 1:  # a chat's label judges its last reply, and the earlier ones are context
+        if first == 1 and not fields.is_taken("completion"):  # a chat's label judges only its last reply
             first = 1 + max((at for at, turn in enumerate(conversation.messages) if turn["role"] == "user"), default=0)
         group = self.template.dialogue(conversation, first)
         if not group:
@@ -87,7 +87,7 @@ class LabelReader:
 
 
 def _compares_completions(fields: Fields) -> bool:
-    """A table of both kinds of row gives each all of the columns, so a filled label decides."""
+    """A table of both kinds of row gives each all of the columns, so those that are filled decide."""
     if any(fields.remaining(("label", "kto_tag"))) and not any(fields.remaining(("chosen", "chosen_input_ids"))):
         return False
     if any(fields.remaining(("chosen_input_ids", "chosen_ids"))):

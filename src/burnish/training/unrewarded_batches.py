@@ -74,6 +74,7 @@ class UnrewardedBatches(RolloutBatches):
             group = [e.sequence for e in next(remaining) if e.is_scored] if isinstance(record, Prompt) else record
             batch.groups += [[replace(sequence, source=data.source_of(index)) for sequence in group]] if group else []
         metrics = self._algorithm.evaluate([batch]) | (_without_reward(episode_metrics(episodes)) if episodes else {})
+        metrics |= {f"{name}/records": len(rows) for name, rows in self._job.datasets.evaluated_sets().items() if name}
         return Evaluation(metrics | {"records": len(ids)}, [_line_without_reward(e.record()) for e in episodes])
 
 
