@@ -33,11 +33,9 @@ def test_a_browser_shows_an_episode_with_what_was_sampled_marked_and_whole_axes(
     burnish.train(grpo | keys | {"rollout.group_size": 2, "rollout.max_new_tokens": 99, "optim.lr": 0.0000483})
     shown = rendered(tmp_path / "run/report.html").rpartition("</script>")[2]
     samples = shown.partition("<h2>Samples")[2].partition('class="group"')[2]
-    assert list(map(html.unescape, re.findall("<mark>(.*?)</mark>", samples, re.DOTALL))) == [*replies, *replies]
-    assert re.findall('"turn"><span class="faint">(.*?)<', samples) == [
-        "user",
-        *["assistant", "tool look", "assistant"] * 2,
-    ]
+    assert list(map(html.unescape, re.findall("<mark>(.*?)</mark>", samples, re.DOTALL))) == list(replies)
+    assert re.findall('"turn"><span class="faint">(.*?)<', samples) == ["user", "assistant", "tool look", "assistant"]
+    assert "sampled 2 times" in samples
     assert html.escape(MARKUP) in samples and "<img" not in shown and "<b>" not in shown
     assert ">tool look</text>" in re.search(r'aria-label="timeline".*?</svg>', shown)[0]
     [(right_edge, label)] = re.findall(r'aria-label="lr">.*?<text x="(\d+)"[^>]*>(.*?)<', shown)

@@ -24,15 +24,14 @@ def groups_of(samples: Iterable[Mapping[str, Any]], config: Config) -> list[dict
             for sample in members
         ]
         shared = _shared_opening([turns for turns in conversations if turns]) or opening
-        episodes = [
-            {
-                "reward": sample["reward"],
-                "turns": _shortened(turns[len(shared) :] if turns[: len(shared)] == shared else turns),
-                **_fate(sample, config),
-            }
-            for sample, turns in zip(members, conversations, strict=True)
-        ]
-        groups.append({"step": step, "prompt": _shortened(shared), "episodes": episodes})
+        episodes: dict[str, dict[str, Any]] = {}  # equal ones are shown once
+        for sample, turns in zip(members, conversations, strict=True):
+            own = turns[len(shared) :] if turns[: len(shared)] == shared else turns
+            episode = {"reward": sample["reward"], "turns": _shortened(own), **_fate(sample, config), "copies": 0}
+            episodes.setdefault(repr((episode, own)), episode)["copies"] += 1
+        groups.append(
+            {"step": step, "prompt": _shortened(shared), "size": len(members), "episodes": [*episodes.values()]}
+        )
     return groups
 
 

@@ -105,7 +105,7 @@ class Timeline:
         tools = self._share([call for calls in self.calls.values() for call in calls])
         if phase == "sample" and tools > 0.8 * self.shares(slowest)["sample"]:
             remedy = f"faster tools, since one is running for nearly all of that time, or {remedy}"
-        return f"The bottleneck is {phase} on the {slowest}. Try {remedy}."
+        return f"The bottleneck is {phase} on {slowest}. Try {remedy}."
 
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
