@@ -208,6 +208,8 @@ def test_a_time_out_and_a_reply_with_no_program_are_zeros():
 def test_a_server_runs_both_kinds_of_tests():
     with sandbox_server() as url, code_reward(url=url) as reward:
         assert totals(reward, TESTS, ADD, WRONG, "exit()") + totals(reward, CASES, SUM, "print(3)") == [1, 0, 0, 1, 0]
+        with code_reward(url=url, timeout=0.01) as hurried:
+            assert totals(hurried, TESTS, ADD) == [0]
 
 
 @pytest.mark.parametrize(

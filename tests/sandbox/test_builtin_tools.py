@@ -106,5 +106,7 @@ def test_a_servers_failure_is_no_result_and_shows_no_token(monkeypatch):
 def test_settings_that_a_server_would_ignore_are_refused_and_its_password_is_not_stored():
     keys = {"model": "m", "data": "d", "sandbox.url": "http://me:s3cret@127.0.0.1:1"}
     assert load_config(keys).as_dict()["sandbox"]["url"] == "http://***@127.0.0.1:1"
+    assert "sandbox is for" in load_config(keys).idle_settings()[0]
+    assert load_config(keys | {"tools": "python"}).idle_settings() == []
     with pytest.raises(InputError, match="the server at url decides on disk_mb"):
         load_config(keys | {"sandbox.disk_mb": 1})

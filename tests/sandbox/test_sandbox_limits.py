@@ -173,6 +173,11 @@ exit(99)
     assert run(program, disk_mb=2).exit_code == files
 
 
+@needs_bubblewrap
+def test_empty_files_are_limited():
+    assert "too many files" in run("import time\nfor n in range(11_000): open(str(n), 'w')\ntime.sleep(60)").stderr
+
+
 def test_concurrency_is_bounded():
     runner = LocalRunner(Sandbox(isolation="none", concurrency=2))
     program = "import time; print(time.time()); time.sleep(0.3); print(time.time())"

@@ -297,7 +297,11 @@ class Config(Section):
     def idle_settings(self) -> list[str]:
         """Why a setting that is accepted has no effect, whatever the hardware."""
         rl, rollout = self.rl, self.rollout
+        runs_programs = "python" in self.tools or "code" in [
+            part.source for part in (*(self.reward or ()), *self.costs)
+        ]
         idle = {
+            "sandbox is for the tool python and the reward code": self.is_set("sandbox") and not runs_programs,
             "rollout.cache_tokens is for the built-in sampler": rollout.cache_tokens and rollout.engine == "vllm",
             "rollout.temperature_epochs gives way to temperature_steps": (
                 rollout.temperature_epochs and rollout.temperature_steps

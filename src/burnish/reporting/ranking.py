@@ -17,8 +17,9 @@ def rank(configs: Sequence[Config], evaluations: Sequence[Lines], steps: Sequenc
     """`rows` has each run's index, figure and step, the best first. `basis` says what was compared."""
     is_held_out = all(evaluations) and len({lines[-1].get("fingerprint") for lines in evaluations}) == 1
     logs = evaluations if is_held_out else steps
-    chosen = {config.best_metric for config in configs}
-    candidates = [*(filter(None, chosen) if is_held_out and len(chosen) == 1 else ()), *_MAIN_METRICS]
+    candidates, chosen = list(_MAIN_METRICS), configs[0].best_metric
+    if chosen and is_held_out and all(config.best_metric == chosen for config in configs):
+        candidates.insert(0, chosen)
     shared = (each for each in candidates if all(any(line.get(each.name) is not None for line in log) for log in logs))
     if (metric := next(shared, None)) is None or (metric.name == "loss" and len(set(map(_loss_of, configs))) > 1):
         return {"basis": "The runs have no figure that means the same in all, so they are not ranked.", "rows": []}

@@ -11,7 +11,7 @@ from typing import IO, Any
 from burnish.config.loading import flatten
 from burnish.config.schema import Config
 from burnish.errors import InputError
-from burnish.observe.logs import is_private, latest_series, to_json
+from burnish.observe.logs import is_private, latest_series, to_json, to_line
 from burnish.reporting.conversations import groups_of
 from burnish.reporting.ranking import rank
 from burnish.reporting.timeline import PHASES, Timeline
@@ -66,7 +66,7 @@ def _describe(folder: Path, config: Config, name: str) -> dict[str, Any]:
         line["tokens_per_second"] = line.get("completion_tokens", line.get("tokens", 0)) / (line.get("seconds") or 1)
     return {
         "name": name,
-        "config": {key: to_json(value) for key, value in flatten(config.as_dict()).items()},
+        "config": {key: to_line(value).rstrip() for key, value in flatten(config.as_dict()).items()},
         "metrics": metrics,
         "evaluations": latest_series(list(_spread(folder / "eval.jsonl", _MOST_POINTS, 1))),
         "warnings": list(_spread(folder / "warnings.jsonl", _MOST_POINTS, 1)),

@@ -105,7 +105,8 @@ def _trials(runner: Runner, program: str, tests: Tests, cancelled: threading.Eve
         password = secrets.token_hex(16)
         job = json.dumps(asdict(assertions) | {"password": password})
         outcome = runner.run(f"{script('checker')}\ncheck({program!r})\n", job, cancelled)
-        if f"{password} begun" not in outcome.stdout:
+        may_have_lost_output = outcome.limit and not runner.is_local
+        if f"{password} begun" not in outcome.stdout and not may_have_lost_output:
             reason = f"they reached the limit on {outcome.limit}" if outcome.limit else outcome.last_error
             raise SandboxError(f"the tests did not start: {reason}")
         yield outcome, f"{password} passed" in outcome.stdout

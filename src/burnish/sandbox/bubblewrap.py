@@ -50,9 +50,8 @@ def command(settings: Sandbox, packages: list[str], filter_fd: int) -> list[str]
     words += ["--proc", "/proc", "--dev", "/dev"]
     for folder, size in (("/tmp", settings.disk_mb * 2**20), ("/dev/shm", _SHARED_MEMORY_BYTES)):
         words += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
-    libraries = [
-        Path(prefix, name) for prefix in (sys.base_prefix, Path(PYTHON).parents[1]) for name in ("lib", "lib64")
-    ]
+    prefixes = sys.base_prefix, str(Path(PYTHON).parents[1])
+    libraries = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", "lib64")]
     shown: list[Path] = []
     for path in filter(Path.exists, map(Path, [*_SYSTEM, *libraries, PYTHON, *packages])):
         if not any(map(path.is_relative_to, shown)):

@@ -45,6 +45,7 @@ def calculator(expression: str) -> str:
 
 
 def _value(node: ast.expr) -> Number:
+    value: Any
     match node:
         case ast.Constant(value=int(number) | float(number)) if not isinstance(number, bool):
             value = Fraction(str(number)) if number != math.inf else number  # 0.1 is a tenth

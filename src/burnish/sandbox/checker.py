@@ -33,7 +33,7 @@ _SCALARS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     range: (lambda span: [span.start, span.stop, span.step], lambda bounds: range(*bounds)),
     slice: (lambda span: [span.start, span.stop, span.step], lambda bounds: slice(*bounds)),
 }
-_TYPES = {kind.__name__: kind for kind in (*_CONTAINERS, *_MAPPINGS, *_SCALARS, bool, float, str)}
+_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_CONTAINERS, *_MAPPINGS, *_SCALARS, bool, float, str)}
 _TYPES |= {
     name: kind for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)
 }
@@ -41,7 +41,8 @@ _TYPES |= {
 
 def plain_value(value: Any) -> Any:
     """What an object amounts to as plain data, such as a named tuple's tuple. None if nothing."""
-    for base, kind in ((Mapping, dict), (Set, set), *((kind, kind) for kind in (list, tuple, int, float))):
+    kinds: dict[Any, Any] = {Mapping: dict, Set: set, list: list, tuple: tuple, int: int, float: float}
+    for base, kind in kinds.items():
         if isinstance(value, base):
             return kind(value)
     return str.__str__(value) if isinstance(value, str) else None

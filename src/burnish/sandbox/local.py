@@ -49,7 +49,7 @@ class LocalRunner(Runner):
 
     def _start(self, program: str, stack: ExitStack) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         """Closing `stack` ends the program and all that it started."""
-        link, inner_link = map(stack.enter_context, socket.socketpair())
+        link, inner_link = (stack.enter_context(end) for end in socket.socketpair())
         descriptors = [_file_with(marshal.dumps(self._job(program)), stack), inner_link.fileno()]
         command = [bubblewrap.PYTHON, "-SsPB", "-c", script("supervisor"), *map(str, descriptors)]
         if self._is_isolated:
@@ -89,7 +89,7 @@ class _Watch:
 
     def __init__(self, process: "subprocess.Popen[bytes]", link: socket.socket, settings: Sandbox) -> None:
         self._process, self._link, self._settings = process, link, settings
-        self._printed = {process.stdout: bytearray(), process.stderr: bytearray()}
+        self._printed: dict[Any, bytearray] = {process.stdout: bytearray(), process.stderr: bytearray()}
         self._started: float | None = None
 
     def outcome(self, stdin: bytes, cancelled: threading.Event) -> Outcome:
@@ -110,7 +110,7 @@ class _Watch:
         os.set_blocking(stdin.fileno(), False)
         with selectors.PollSelector() as selector:
             selector.register(stdin, selectors.EVENT_WRITE)
-            for stream in filter(None, (self._link, *self._printed)):
+            for stream in (self._link, *self._printed):
                 selector.register(stream, selectors.EVENT_READ)
             while selector.get_map():
                 has_ended = self._process.poll() is not None
@@ -143,7 +143,7 @@ class _Watch:
         """False at the stream's end."""
         data = os.read(key.fd, 2**16)
         if key.fileobj is not self._link:
-            self._printed[key.fileobj].extend(data)  # type: ignore[index]
+            self._printed[key.fileobj].extend(data)
         elif data:
             self._started = time.monotonic()
         return bool(data)

@@ -9,18 +9,26 @@ import ctypes
 import marshal
 import os
 import resource
+import select
 import site
 import sys
 from typing import Any, NoReturn
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _SIGKILL = 9
+_POLL_MILLISECONDS, _MOST_FILES = 100, 10_000
 
 
 def supervise(child: int, link: int) -> NoReturn:
+    closing = select.poll()
+    closing.register(link, select.POLLIN)
+
     def finish_when_closed() -> None:
         try:
-            os.read(link, 1)
+            while not closing.poll(_POLL_MILLISECONDS):
+                if os.getpid() == 1 and count_files() > _MOST_FILES:
+                    os.write(2, b"The program made too many files.\n")
+                    break
         finally:
             finish(child, 128 + _SIGKILL)
 
@@ -29,6 +37,11 @@ def supervise(child: int, link: int) -> NoReturn:
         pass
     code = os.waitstatus_to_exitcode(ended[1])
     finish(child, code if code >= 0 else 128 - code)
+
+
+def count_files() -> int:
+    """An empty file takes none of a folder's size, but does take the kernel's memory."""
+    return sum(usage.f_files - usage.f_ffree for usage in map(os.statvfs, ("/tmp", "/dev/shm")))
 
 
 def finish(child: int, code: int) -> NoReturn:
