@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
+import burnish
 from burnish import connection
+from burnish.cli.evaluate import evaluation_config
 from burnish.config.parts import Runtime
 from burnish.config.rewards import RewardPart
 from burnish.config.sandbox import Sandbox
@@ -287,3 +289,8 @@ def test_the_commands_take_the_sandboxs_keys_and_refuse_without_one(grpo, cli, t
     assert list(map(json.loads, scored.out.splitlines())) == [rows[0] | {"reward": 1}, rows[1] | {"reward": 0}]
     evaluated = cli("eval", keys, "sandbox.isolation=none")
     assert json.loads(evaluated.out).items() >= {"reward/code": 0, "pass@1": 0, "failed": 0}.items()
+
+
+def test_a_runs_limits_come_with_its_model_and_its_lack_of_isolation_does_not(grpo):
+    burnish.train(grpo, steps=1, sandbox={"timeout": 3, "isolation": "none"})
+    assert evaluation_config(None, ["model=run"]).sandbox == Sandbox(timeout=3)

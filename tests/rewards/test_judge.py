@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from burnish import connection
+from burnish.cli.evaluate import evaluation_config
 from burnish.errors import InputError
 from burnish.rewards.base import Completion
 
@@ -111,3 +112,5 @@ def test_the_key_reaches_the_judge_and_no_log(grpo, cli, monkeypatch):
     stored = b"".join(file.read_bytes() for file in Path().rglob("*") if file.is_file() and "run" in file.parts)
     assert b"reward/judge" in stored and b"key is ***" in stored and b"*** is over quota" in stored
     assert b"s3cret" not in stored + (done.out + done.err).encode()
+    moved = Path("run").rename("elsewhere")  # as a model, another's run must not send your key anywhere
+    assert evaluation_config(None, [f"model={moved}"]).reward is None

@@ -31,7 +31,8 @@ _MACHINE = (
     *(f"rollout.{key}" for key in ("engine", "workers", "tensor", "timeout", "python", "allow_long", "gpu_share")),
     *("rollout.concurrency", "sandbox"),
 )
-_RUNS_CODE_OR_CALLS_OUT = re.compile(r"https?://.*|.*\.py:\w+", re.IGNORECASE | re.DOTALL)
+_SANDBOX_LIMITS = tuple(f"sandbox.{key}" for key in ("timeout", "memory_mb", "processes", "output_kb", "disk_mb"))
+_RUNS_CODE_OR_CALLS_OUT = re.compile(r"(judge:)?https?://.*|.*\.py:\w+", re.IGNORECASE | re.DOTALL)
 
 
 def evaluation_config(first: str | None, overrides: list[str], objects: Mapping[str, Any] | None = None) -> Config:
@@ -84,6 +85,7 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
         logger.info("The run held out no rows, so it is evaluated on its data. Name others with data=FILE.")
     # As a config file, a run is trusted. As a model, it runs no code unless it was made in this very place.
     is_trusted = is_named_first or stored.get("output") == str(run)
+    wanted += _SANDBOX_LIMITS if is_trusted else ()  # they decide scores too
     for key in ("data", "eval_data", "reward", "safety", "objective", "tools", "env", "agent"):
         if key not in given and not _is_within(key, left_out) and (reason := _unusable(stored.get(key), is_trusted)):
             logger.info(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
@@ -113,7 +115,7 @@ def _unusable(value: Any, is_trusted: bool) -> str | None:
 
 def _by_key(stored: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in stored.items():
-        yield from flatten({key: value}).items() if key in ("eval", "rollout") else [(key, value)]
+        yield from flatten({key: value}).items() if key in ("eval", "rollout", "sandbox") else [(key, value)]
 
 
 def _is_within(key: str, sections: Collection[str]) -> bool:
