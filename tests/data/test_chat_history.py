@@ -1,6 +1,8 @@
 """A sampled conversation's ids, against the templates' own text."""
 
 import json
+import random
+import re
 
 import pytest
 
@@ -77,7 +79,7 @@ def test_a_prompt_that_is_templated_already_is_continued():
     [
         ("qwen2_5", "So a", "<|im_end|>\n<|im_start|>user\nOk"),
         ("qwen2_5", "<think>So a", "\n</think>\n\n<|im_end|>\n<|im_start|>user\nOk"),
-        ("glm4moe", "So a", "<|user|>\nOk"),
+        ("glm4moe", "\n<think></think>\nSo a", "<|user|>\nOk"),
         ("gptoss", "<|channel|>final<|message|>So a", "<|end|><|start|>user<|message|>Ok"),
         ("cohere2", "So a", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|><|USER_TOKEN|>Ok"),
     ],
@@ -178,6 +180,37 @@ def test_text_beside_a_call_leaves_the_next_turn_open(name):
     template = real(name)
     text = template.decode(ChatHistory(template, trusts_prompt=False).context(messages, TOOLS), special=True)
     assert "Let me see." in text and text.endswith(("<|start|>assistant", "<tool_response|>"))
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "glm5_3", "gptoss", "gemma4", "llama3_1", "smollm2", "mistral_large_4", "lfm2_2_5"]
+)
+def test_whatever_a_model_samples_the_episode_goes_on(name):
+    template, rng = real(name), random.Random(0)
+    good = [call("1"), turn("assistant", "So", reasoning_content="Hm")]
+    pieces = [written(template, [turn("user", "?"), message])[:-1] for message in good]
+    noise = [[token] for token in grammar_of(template).controls.by_id if token not in template.stop_ids]
+    noise += [spelled(template, text) for text in ("<think>", "</think>", " ", "\n", "\x01\\'\"", "é\ufdd03")]
+    for _ in range(5):
+        chat = Chat(template)
+        for number in range(4):
+            parts = [rng.choice(rng.choice([pieces, noise])) for _ in range(rng.randint(1, 3))]
+            ids = [token for part in parts for token in part]
+            place = rng.randrange(len(ids))
+            ids[place:place] = rng.choice([[], rng.choice(noise)])
+            reply = chat.say(ids, rng.choice([[], [rng.choice(sorted(template.stop_ids))]]))
+            answers = [result(reply, place=place) for place in range(len(reply.message.get("tool_calls", ())))]
+            answers += [turn("tool", error) for error in reply.errors]
+            answers += [turn("user", "Go on")] if not answers or (number % 2 and "mistral" not in name) else []
+            answers[-1]["content"] += f" number {number}"
+            assert chat.text(*answers).count(f" number {number}") == 1
+
+
+def test_results_get_the_names_that_a_template_needs():
+    chat = Chat(real("gemma4"))
+    [called] = chat.say("<|tool_call>call:add{}<tool_call|><|tool_call>{<tool_call|>").message["tool_calls"]
+    added = chat.added(turn("tool", "3", tool_call_id=called["id"]), turn("tool", "Malformed"))
+    assert re.findall(r"response:(\w+)", added) == ["add", "unknown"]
 
 
 def test_an_observation_that_the_template_drops_is_refused():

@@ -27,7 +27,9 @@ class ControlTokens:
         }
         longest_first = sorted(self.by_id.values(), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._first_characters = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
+        # Some tokenizers have thousands of them, which are tried only where one could start.
+        starts = re.escape("".join({token[0] for token in longest_first} | {"<"}))
+        self._first_characters = re.compile(f"(?=[{starts}])(?={self.pattern.pattern}).", re.DOTALL)
 
     def escaped(self, value: Any, *, as_text: bool) -> Any:
         """A message, or any JSON value, ready to be rendered for `encode`.

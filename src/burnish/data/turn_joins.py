@@ -5,6 +5,7 @@ the template or the search for the reply's end."""
 
 from collections.abc import Hashable
 from functools import cached_property, lru_cache
+from typing import Any
 
 from burnish.data import probes
 from burnish.data.control_tokens import ESCAPE
@@ -13,7 +14,7 @@ from burnish.data.reply_parser import Reply
 from burnish.data.template import Template
 
 _THOUGHT, _END = f"{ESCAPE}2", f"{ESCAPE}3"
-_NO_CALL_ID = "0" * 9
+_NO_CALL_ID, _NO_NAME = "0" * 9, "unknown"  # of a malformed call
 
 # A history in short: its opening, and the last exchange of each kind. A template that rewrites an exchange rewrites the
 # last one of that kind too, so the outline tells as much as the history, at a cost that does not grow.
@@ -59,7 +60,7 @@ class TurnJoins:
     def writable(self, messages: list[Message]) -> list[Message]:
         """A model can write turns that its template cannot. These are the nearest that it can."""
         written, has_called = [], False
-        for message in messages:
+        for message in _with_names(messages):
             if message["role"] == "tool" and not has_called and not self._takes_result_without_call:
                 message = {"role": "user", "content": message["content"]}
             elif message["role"] != "tool":
@@ -73,7 +74,7 @@ class TurnJoins:
     def _exchange(self, reply: Reply, new: list[Message]) -> list[Message]:
         called = [(call.get("id"), call["function"]["name"]) for call in reply.message.get("tool_calls", ())]
         if not called and new and new[0]["role"] == "tool":  # the answer to a malformed call
-            called = [(new[0].get("tool_call_id"), new[0].get("name") or "unknown")]
+            called = [(new[0].get("tool_call_id"), new[0].get("name") or _NO_NAME)]
         stand_in: Message = {"role": "assistant", "content": "" if called else _END}
         if called:
             stand_in["tool_calls"] = [
@@ -82,7 +83,7 @@ class TurnJoins:
             ]
         if reply.has_thought:
             stand_in["reasoning_content"] = _THOUGHT
-        return self._text.prepared(Conversation([stand_in, *new]))
+        return self._text.prepared(Conversation(_with_names([stand_in, *new])))
 
     @cached_property
     def _counts_turns(self) -> bool:
@@ -101,6 +102,21 @@ class TurnJoins:
         call = self._text.reasoning.placed(probes.CALL | {"content": probes.ANSWER, "reasoning_content": "."})
         text = self._probe([probes.USER, call, probes.TOOL], probes.TOOLS, ask=True)
         return bool(text) and probes.ANSWER not in text.partition(probes.RESULT)[2]
+
+
+def _with_names(messages: list[Message]) -> list[Message]:
+    """Some templates write a result under its tool's name. OpenAI's clients give none, nor does a malformed call."""
+    named, unanswered = [], list[dict[str, Any]]()
+    for message in messages:
+        if message["role"] == "tool":
+            fitting = [call for call in unanswered if message.get("tool_call_id") in (None, call.get("id"))]
+            if fitting:
+                unanswered.remove(fitting[0])
+            message = {"name": fitting[0]["function"]["name"] if fitting else _NO_NAME} | message
+        else:
+            unanswered = list(message.get("tool_calls", ()))
+        named.append(message)
+    return named
 
 
 joins_of = lru_cache(8)(TurnJoins)

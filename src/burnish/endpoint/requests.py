@@ -61,7 +61,7 @@ class _Message(_Object):
     content: Annotated[list[_TextPart], BeforeValidator(_as_parts)] = []
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] = []
+    tool_calls: list[_Call] = Field([], max_length=128)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -75,10 +75,8 @@ class _Message(_Object):
         return self
 
     def as_message(self) -> Message:
-        given = self.model_dump(exclude={"content"})
-        return {key: value for key, value in given.items() if value} | {
-            "content": "".join(part.text for part in self.content)
-        }
+        given = {key: value for key, value in self.model_dump().items() if value}
+        return given | {"content": "".join(part.text for part in self.content)}
 
 
 class _Function(_Object):
@@ -186,11 +184,6 @@ class ChatRequest(Sampling):
 
     def conversation(self) -> tuple[list[Message], Tools]:
         messages = [message.as_message() for message in self.messages]
-        names: dict[str, str] = {}
-        for message in messages:  # some templates write a result under its tool's name
-            names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-            if message.get("tool_call_id") in names:
-                message.setdefault("name", names[message["tool_call_id"]])
         tools = [tool.model_dump() for tool in self.tools if self.tool_choice != "none"]
         return messages, tools or None
 
