@@ -183,7 +183,8 @@ def test_text_beside_a_call_leaves_the_next_turn_open(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3_5_think", "glm5_3", "gptoss", "gemma4", "llama3_1", "smollm2", "mistral_large_4", "lfm2_2_5"]
+    "name",
+    ["qwen3", "qwen3_5_think", "glm5_3", "gptoss", "gemma4", "llama3_1", "smollm2", "mistral_large_4", "lfm2_2_5"],
 )
 def test_whatever_a_model_samples_the_episode_goes_on(name):
     template, rng = real(name), random.Random(0)

@@ -67,7 +67,9 @@ def test_casts(schema, given, cast):
         '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
         hermes(r'"\ud83d"'),
         hermes("[" * 5000),
+        hermes("[" * 500 + "]" * 500),
     ],
+    ids=range(7),
 )
 def test_a_malformed_call_is_reported_and_its_neighbours_are_kept(bad):
     reply = Chat(real("qwen3")).say(hermes('"a"'), bad, hermes('"b"'), "<|im_end|>")

@@ -8,6 +8,7 @@ from burnish.data.call_formats import python_value
 from burnish.data.conversation import Tools
 
 UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # the last is Python's parser's limit
+_DEEPEST = 32
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -17,8 +18,17 @@ def cast_arguments(name: str, arguments: Any, tools: Tools) -> dict[str, Any]:
         raise ValueError("the arguments must be an object, with a name for each")
     functions = (tool.get("function", tool) for tool in tools or ())
     schema = next((function.get("parameters") for function in functions if function.get("name") == name), None)
-    text = json.dumps(_cast(arguments, schema), ensure_ascii=False, allow_nan=False)
-    return json.loads(text.encode())  # which refuses what no log could hold, such as half of a surrogate pair
+    return checked_arguments(_cast(arguments, schema))
+
+
+def checked_arguments(arguments: Any) -> Any:
+    """Raises ValueError for what a template or a log could not write, such as half of a surrogate pair."""
+    level = [arguments]
+    for _ in range(_DEEPEST):
+        nested = (value for value in level if isinstance(value, dict | list | tuple))
+        if not (level := [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]):
+            return json.loads(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
+    raise ValueError(f"the arguments are nested over {_DEEPEST} deep")
 
 
 def _cast(value: Any, schema: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish.data.call_arguments import checked_arguments
 from burnish.data.conversation import Conversation, Message, Tools
 from burnish.data.errors import RowError
 from burnish.data.groups import Ids
@@ -157,10 +158,12 @@ def _usual(message: Message) -> Message:
 
 def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
+    if not isinstance(arguments, str):
+        return {**function, "arguments": arguments}
     try:
-        return {**function, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+        return {**function, "arguments": checked_arguments(json.loads(arguments))}
     except (ValueError, RecursionError) as error:
-        raise RowError(f"the arguments of a call to {function['name']} are not JSON") from error
+        raise RowError(f"the arguments of a call to {function['name']} cannot be read: {error}") from error
 
 
 def _key(message: Message) -> Hashable:

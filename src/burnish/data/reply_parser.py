@@ -48,8 +48,10 @@ class Grammar:
         if framing:
             content["close_pattern"] = "|".join(framing)
         opening, closing = map(self.marked, self.thinking)
-        fields = {"content": content, "reasoning_content": {"open": opening, "close": closing, "repeats": True}}
-        self.without_calls = self.with_calls = {"start_anchor": _START, "fields": fields}
+        thought = {"open": opening, "close": closing, "repeats": True}
+        fields: dict[str, Any] = {"content": content, "reasoning_content": thought}
+        self.without_calls: dict[str, Any] = {"start_anchor": _START, "fields": fields}
+        self.with_calls = self.without_calls
         if calls:
             call = {
                 "open_pattern": f"(?P<opening>{self.pattern(calls.opening)})",
@@ -104,10 +106,11 @@ class ReplyParser:
         self._errors: list[str] = []
         self._has_thought = self._ends_in_thought = False
 
+        # The prompt may have opened a thought, or begun the reply.
         tail = grammar.template.decode(context[-_HEADER_TOKENS - len(prefill.encode()) :], special=True)
         _, opening, thought = tail.rpartition(grammar.thinking[0])
         is_thinking = opening and thought.strip() in prefill and grammar.thinking[1] not in thought
-        self._take(self._parser.feed(_START + grammar.marked(opening + thought if is_thinking else prefill)), True)
+        self._take(self._parser.feed(_START + grammar.marked(opening + thought if is_thinking else prefill)))
 
     def add(self, ids: Sequence[int], *, final: bool = False) -> dict[str, str]:
         """Returns what these tokens add to `reasoning_content` and `content`."""
@@ -123,9 +126,9 @@ class ReplyParser:
                 self._text += control
                 self._stream = TextStream(self._grammar.template, [token])
         self._text += self._stream.add([], final=True) if final else ""
-        self._take(self._parser.feed(self._marked(self._up_to_stop.add(self._text[known:], final=final))), True)
+        self._take(self._parser.feed(self._marked(self._up_to_stop.add(self._text[known:], final=final))))
         if final:
-            self._take(self._parser.finalize()[1], False)
+            self._take(self._parser.finalize()[1], is_closed=False)
             self._read_calls()
         return {name: part[before[name] :] for name, part in self._parts.items() if len(part) > before[name]}
 
@@ -146,7 +149,8 @@ class ReplyParser:
         pieces = (text[begin:end] for begin, end in zip([0, *places], [*places, len(text)], strict=True))
         return _SAMPLED.join(piece.translate(_UNMARKED) for piece in pieces)
 
-    def _take(self, events: list[dict[str, Any]], is_closed: bool) -> None:
+    def _take(self, events: list[dict[str, Any]], *, is_closed: bool = True) -> None:
+        """`is_closed` is false for the regions that only the reply's end closes."""
         for event in events:
             kind, field = event["type"], event["field"]
             if field == "reasoning_content":

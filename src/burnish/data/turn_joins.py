@@ -34,7 +34,9 @@ class TurnJoins:
     def extended(self, outline: Outline, reply: Reply, new: list[Message]) -> Outline:
         exchange = self._exchange(reply, new)
         roles = tuple(dict.fromkeys(message["role"] for message in new))
-        kind = len(outline) if self._counts_turns else (reply.has_thought, "tool_calls" in exchange[0], roles)
+        kind: Hashable = reply.has_thought, "tool_calls" in exchange[0], roles
+        if self._counts_turns:
+            kind = len(outline)
         return {key: messages for key, messages in outline.items() if key != kind} | {kind: exchange}
 
     def after(self, outline: Outline, reply: Reply, is_cut: bool, new: list[Message], tools: Tools) -> str | None:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -88,7 +89,8 @@ class ChatChoice:
             spelled = {"token": spelling.text_of(token), "bytes": list(spelling.bytes_of(token))}
             return spelled | {"logprob": max(logprob, _LEAST_LOGPROB)}
 
-        return {"content": [entry(*own) | {"top_logprobs": [entry(*other) for other in top]} for *own, top in tokens]}
+        entries = [entry(token, own) | {"top_logprobs": list(starmap(entry, top))} for token, own, top in tokens]
+        return {"content": entries}
 
 
 def _as_openai(message: Message) -> Json:
@@ -132,6 +134,7 @@ class TextChoice:
             "tokens": [text_of(token) for token, _, _ in tokens],
             "token_logprobs": [logprob for _, logprob, _ in tokens],
             "top_logprobs": [
-                {text_of(token): max(logprob, _LEAST_LOGPROB) for token, logprob in [*top, own]} for *own, top in tokens
+                {text_of(other): max(logprob, _LEAST_LOGPROB) for other, logprob in [*top, (token, own)]}
+                for token, own, top in tokens
             ],
         }

@@ -44,11 +44,9 @@ class ModelService:
         context = self._fitting(history.context(messages, tools), "messages")
 
         async def choose(index: int) -> tuple[Sample, Json]:
-            choice, on_token = ChatChoice(index, self._spelling if request.logprobs else None, send), None
-            if send:
-                on_token = partial(
-                    choice.on_token, ReplyParser(grammar_of(self._template), context, tools, params.stop)
-                )
+            choice = ChatChoice(index, self._spelling if request.logprobs else None, send)
+            parser = ReplyParser(grammar_of(self._template), context, tools, params.stop) if send else None
+            on_token = partial(choice.on_token, parser) if parser else None
             sample = await self.sampler.generate(context, params, _seed(request, index), on_token)
             return sample, choice.finish(sample, history.record(messages, tools, context, sample.ids, params.stop))
 
