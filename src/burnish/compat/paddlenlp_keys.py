@@ -171,7 +171,7 @@ LORA = [
     refused(
         "lora_path", None, "Paddle's adapters are not read. Merge it with merge_lora_params.py, and name the result"
     ),
-    refused("weight_quantize_algo", None, "weights are not quantised. Remove it; under lora they stay in 16 bits"),
+    refused("weight_quantize_algo", None, "its formats are Paddle's own. Remove it; quantize=nf4 gives QLoRA"),
     *_switches("a kernel switch", "use_quick_lora"),
 ]
 SFT = [
