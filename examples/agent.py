@@ -51,19 +51,19 @@ def main(seed=0, model="HuggingFaceTB/SmolLM2-135M-Instruct", sft_steps=16, rl_s
     warm = burnish.train(
         method="sft", model=model, data=chats, shuffle=False, optim={"lr": 1e-4}, output=f"runs/agent-{seed}/sft"
     )
-    rollout = {"max_new_tokens": 48, "max_turns": 2}
-    task = {"reward": "number", "rollout": rollout, "max_length": 1024, "seed": seed}
+    task = {"reward": "number", "rollout": {"max_new_tokens": 48}, "max_length": 1024, "seed": seed}
     agent = burnish.train(
         task,
         model=warm.model,
         tools=[multiply],
+        rollout={"max_turns": 2},
         data=rows[held_out:],
         eval_data=rows[:held_out],
         batch_size=4,
         optim={"lr": 1e-5},
         output=f"runs/agent-{seed}/rl",
     )
-    alone = burnish.evaluate(task, model=agent.model, data=rows[:held_out], tools=[])
+    alone = burnish.evaluate(task, model=agent.model, data=rows[:held_out], tools=[], rollout={"max_turns": None})
     before, after = agent.evaluations[0]["reward"], agent.evaluations[-1]["reward"]
     print(f"Held-out success: {before:.2f} after SFT, {after:.2f} after RL, {alone['reward']:.2f} without the tool.")
     print(f"It took {(time.monotonic() - start) / 60:.1f} minutes.")

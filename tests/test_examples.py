@@ -45,6 +45,15 @@ def test_a_custom_layout_reward_and_objective(llama):
     assert load_function("examples/extending.py:closeness", "")(["it is 7", "9", "no"], [7] * 3) == [1, 1 / 3, 0]
 
 
+def test_the_agent_example_trains_with_its_tool_and_evaluates_without(tmp_path, capsys):
+    model = tiny.make_model(tmp_path / "long", max_position_embeddings=1024)
+    load_function(f"{EXAMPLES}/agent.py:main", "")(model=model, sft_steps=1, rl_steps=1, held_out=2)
+    assert "0.00 without the tool" in capsys.readouterr().out
+    assert all("messages" in sample for sample in tiny.read_jsonl(Path("runs/agent-0/rl/samples.jsonl")))
+    [alone] = Path("runs/agent-0/rl").glob("eval_samples-*.jsonl")
+    assert not any("messages" in sample for sample in tiny.read_jsonl(alone))
+
+
 def _said(role, text, *replies, **more):
     return {"role": role, "text": text, "replies": list(replies), **more}
 
