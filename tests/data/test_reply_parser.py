@@ -67,7 +67,7 @@ def test_casts(schema, given, cast):
         '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
         hermes(r'"\ud83d"'),
         hermes("[" * 5000),
-        hermes("[" * 500 + "]" * 500),
+        hermes('"a", "y": ' + "[" * 500 + "]" * 500),
     ],
     ids=range(7),
 )
