@@ -118,8 +118,8 @@ def test_turns_on_the_device_are_exact_and_prefill_what_they_do_on_the_host(
 
 def test_a_recurrent_state_that_ran_past_a_stop_string_is_not_kept(tmp_path, recorder):
     path = make_family(tmp_path / "model", "qwen3_5")
-    params = SamplingParams(8, stop=tuple("abcdefghijklmnopqrstuvwxyz0123456789"))
-    samples = episodes(sampler_of(tiny.load(path)), params, prompts=PROMPTS[:4], turns=2)
+    params = SamplingParams(8, stop=tuple("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"))
+    samples = episodes(sampler_of(tiny.load(path)), params, prompts=PROMPTS[:3] * 2, turns=2)
     assert any(1 < len(sample.ids) < 5 for sample in samples[::2])
     assert_logprobs_of(stock_network(path), samples)
 

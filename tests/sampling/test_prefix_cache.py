@@ -24,7 +24,8 @@ def _patient(monkeypatch):
     """So that a busy machine does not split the batches. No episode here is slow unless it says so."""
     monkeypatch.setattr(event_loop, "_PATIENCE", 10)
     monkeypatch.setattr(event_loop, "_LONGEST_SETTLING", 10)
-    monkeypatch.setattr(compiled, "_PREFILL_ROWS", 24)
+    monkeypatch.setattr(compiled, "_PREFILL_ROWS", 12)
+    monkeypatch.setattr(compiled, "_prefills_faster", lambda: True)
 
 
 @pytest.fixture

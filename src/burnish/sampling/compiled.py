@@ -24,7 +24,7 @@ from burnish.sampling.kv_cache import Rows
 from burnish.sampling.prefill import Prefill
 
 LANES = 16
-_PREFILL_ROWS = 128  # that go through all layers together, so that their activations stay in the processor's cache
+_PREFILL_ROWS = 32  # for each thread, go through all layers together, so that their activations stay in its cache
 
 # As in decode.c and products.h.
 Linear = structure(("weight bias", c_void_p), ("outputs inputs", c_int64))
@@ -58,6 +58,11 @@ def can_compile(model: Model) -> bool:
 
 def has_plain_linears(backbone: Any) -> bool:
     return all(_is_linear(module) for name, module in backbone.named_modules() if "_proj" in name.rpartition(".")[2])
+
+
+def _prefills_faster() -> bool:
+    """Than PyTorch's libraries. The kernel's vectors are AVX2's, and theirs may be twice as wide."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_linear(module: Any) -> bool:
@@ -114,10 +119,12 @@ class CompiledDecoder(Decoder):
 
     def prefill(self, batch: Prefill) -> Tensor:
         """Only the rows that are read go through the rest of the last layer."""
-        rows, read = batch.rows, batch.read
+        if not _prefills_faster():
+            return super().prefill(batch)
+        rows, read, size = batch.rows, batch.read, _PREFILL_ROWS * max(2, torch.get_num_threads())
         inputs = torch.empty(len(read), self._layers[0].gate.inputs)
-        for start in range(0, len(rows), _PREFILL_ROWS):
-            some = np.arange(start, min(start + _PREFILL_ROWS, len(rows)))
+        for start in range(0, len(rows), size):
+            some = np.arange(start, min(start + size, len(rows)))
             states = self._run(rows, some, self._embedded(rows.ids[some]), finish=False)
             wanted = np.flatnonzero((start <= read) & (read <= some[-1]))
             inputs[wanted] = states[read[wanted] - start]

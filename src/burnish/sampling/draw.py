@@ -79,7 +79,12 @@ def _choose_alike(
         drawn = _from_blocks(layer, temperature, raw, _noise(streams, raw), sent(early, raw.device, torch.bool), ends)
         return Drawn(drawn[0][:, None], drawn[1][:, None])
     logits = layer.finish(raw) if layer else raw
-    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    tempered = logits if temperature == 1 else logits / temperature
+    if plain and not top and not any(early):  # one softmax then serves the draw and the log-probs
+        weights = tempered.softmax(-1)
+        tokens = gumbel_max(weights, streams).clamp(max=logits.shape[1] - 1)[:, None]
+        return Drawn(tokens, weights.gather(1, tokens).log())
+    logprobs = tempered.log_softmax(-1)
     logits = _penalize(logits, requests, unread)
     if any(early) and ends:
         rows, columns = (sent(values, logits.device) for values in (np.flatnonzero(early), ends))

@@ -11,12 +11,6 @@
 #define QUERIES ((SHARED + GROUP - 1) / GROUP * GROUP)
 #define SPAN (DIM % 32 == 0 ? 4 : DIM % 16 == 0 ? 2 : 1) /* vectors of a value that are summed at a time */
 
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
-#endif
-
 /* A running softmax for each of a row's queries, which are already scaled. */
 typedef struct { Vector query[QUERIES][DIM / 8], mixed[QUERIES][DIM / 8]; float top[QUERIES], total[QUERIES]; } Softmax;
 

@@ -12,6 +12,8 @@ typedef struct { const float *weight, *bias; int64_t outputs, inputs; } Linear;
 typedef struct { const float *gain; double epsilon; } Norm;
 typedef enum { TO_ROWS, ADD, SILU, MULTIPLY } Ending;
 
+/* The sums need nearly every register. Unless this is unrolled early and compiled apart from its caller, gcc keeps
+ * some in memory, which costs a quarter of the speed. */
 INLINE void multiply_block(const Linear *linear, int64_t first, const Vector *tile, int halves, Vector *result) {
     const float *weights[BLOCK], *next = linear->weight + (first + BLOCK) * linear->inputs;
     Vector sums[BLOCK][2] = {0};
@@ -20,11 +22,24 @@ INLINE void multiply_block(const Linear *linear, int64_t first, const Vector *ti
 #pragma GCC unroll 2
     for (int64_t k = 0; k < linear->inputs; k++) {
         __builtin_prefetch(next + k * BLOCK, 0, 2);
-        for (int n = 0; n < BLOCK; n++)
-            for (int half = 0; half < halves; half++) sums[n][half] += weights[n][k] * tile[2 * k + half];
+        Vector low = tile[2 * k], high = tile[2 * k + 1];
+#pragma GCC unroll 16
+        for (int n = 0; n < BLOCK; n++) {
+            sums[n][0] += weights[n][k] * low;
+            if (halves == 2) sums[n][1] += weights[n][k] * high;
+        }
     }
-    for (int n = 0; n < BLOCK; n++)
-        for (int half = 0; half < 2; half++) result[2 * n + half] = sums[n][half];
+#pragma GCC unroll 16
+    for (int n = 0; n < BLOCK; n++) result[2 * n] = sums[n][0], result[2 * n + 1] = sums[n][1];
+}
+
+#define APART static __attribute__((noinline))
+APART void multiply_whole(const Linear *linear, int64_t first, const Vector *tile, Vector *result) {
+    multiply_block(linear, first, tile, 2, result);
+}
+
+APART void multiply_half(const Linear *linear, int64_t first, const Vector *tile, Vector *result) {
+    multiply_block(linear, first, tile, 1, result);
 }
 
 static void product(const Linear *linear, const float *input, float *output, int64_t rows, Ending ending) {
@@ -33,19 +48,20 @@ static void product(const Linear *linear, const float *input, float *output, int
         for (int64_t row = 0; row < rows; row += LANES) {
             Vector result[2 * BLOCK];
             const Vector *tile = (const Vector *)(input + row * linear->inputs);
-            if (rows - row > LANES / 2) multiply_block(linear, first, tile, 2, result);
-            else multiply_block(linear, first, tile, 1, result);
-            for (int64_t n = first; n < first + BLOCK && n < linear->outputs; n++) {
-                const float *sums = (const float *)result + (n - first) * LANES;
-                float bias = linear->bias ? linear->bias[n] : 0, *target = output + row * linear->outputs + n * LANES;
-                if (ending == TO_ROWS) {
-                    for (int64_t i = 0; i < LANES && row + i < rows; i++)
-                        output[(row + i) * linear->outputs + n] = sums[i] + bias;
-                    continue;
-                }
+            (rows - row > LANES / 2 ? multiply_whole : multiply_half)(linear, first, tile, result);
+            int64_t count = linear->outputs - first < BLOCK ? linear->outputs - first : BLOCK;
+            for (int n = 0; linear->bias && n < count; n++)
+                for (int half = 0; half < 2; half++) result[2 * n + half] += linear->bias[first + n];
+            /* Row by row, because rows may lie so far apart that they push each other out of the cache. */
+            for (int64_t i = 0; ending == TO_ROWS && i < LANES && row + i < rows; i++)
+                for (int n = 0; n < BLOCK; n++)
+                    if (n < count) output[(row + i) * linear->outputs + first + n] = ((float *)result)[n * LANES + i];
+            for (int n = 0; ending != TO_ROWS && n < count; n++) {
+                const float *sums = (const float *)result + n * LANES;
+                float *target = output + row * linear->outputs + (first + n) * LANES;
 #pragma omp simd
                 for (int i = 0; i < LANES; i++) {
-                    float x = sums[i] + bias;
+                    float x = sums[i];
                     target[i] = ending == ADD ? target[i] + x : ending == SILU ? x / (1 + exponential(-x)) : target[i] * x;
                 }
             }

@@ -50,7 +50,7 @@ void delta_rule_step(int64_t threads, const Inputs *in, float *pool, float *outp
 }
 
 INLINE float total(Vector sums) {
-    sums += __builtin_shuffle(sums, (int32_t __attribute__((vector_size(32)))){4, 5, 6, 7, 0, 1, 2, 3});
+    sums += SHUFFLE(sums, sums, 4, 5, 6, 7, 0, 1, 2, 3);
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import platform
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -16,7 +18,8 @@ from burnish.model.hardware import Hardware
 from burnish.observe.terminal import logger
 
 _HERE = Path(__file__).parent
-_FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
+_NATIVE = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
+_FLAGS = ("-O3", _NATIVE, "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
 
 
 def build(*arguments: Path | str) -> Any:
@@ -24,15 +27,8 @@ def build(*arguments: Path | str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "kernels.so")
         try:
-            command = [
-                os.environ.get("CC", "cc"),
-                *_FLAGS,
-                f"-I{_HERE}",
-                *map(str, arguments),
-                "-o",
-                str(target),
-                "-lm",
-            ]
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            command = [*compiler, *_FLAGS, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))
         except (OSError, subprocess.CalledProcessError):

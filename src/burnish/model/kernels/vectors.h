@@ -12,6 +12,13 @@
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
+/* Picks eight numbers from two vectors of eight. */
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(32)))){__VA_ARGS__})
+#endif
+
 /* To within a rounding, from -87 to 88. Unlike libm's, it vectorises. */
 INLINE float exponential_in_range(float x) {
     /* Adding 1.5 x 2^23 rounds to a whole number, and leaves it in the lowest bits. */
