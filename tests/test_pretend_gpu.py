@@ -15,9 +15,11 @@ import torch
 import burnish
 from burnish.engine.model_engine import ModelEngine
 from burnish.sampling import graphs, paged
+from burnish.sampling.samples import SamplingParams
 
 from support import tiny
-from support.completions import PROMPTS, write_singly
+from support.completions import PROMPTS, assert_logprobs_of, episodes, sampler_of, write_singly
+from support.families import stock_network
 from support.hybrids import make_hybrid
 from support.pretend_cuda import Graph, waits
 
@@ -79,8 +81,33 @@ def test_sampling_replays_one_graph_and_waits_once_in_sixteen_tokens(llama, sett
         Graph.captures = Graph.replays = 0
         write_singly(model, **FEW, **settings, min_new_tokens=tokens, max_new_tokens=tokens)
         counts.append((waits.total(), Graph.replays))
-        assert Graph.captures == 2  # the probe's and the rollout's
+        assert Graph.captures == 1  # the probe's, which the rollout uses too
     assert (counts[1][0] - counts[0][0], counts[1][1] - counts[0][1]) == (1, 16), waits
+
+
+def test_turns_are_prefilled_by_the_kernel_and_wait_once_for_the_prefill_and_once_for_the_rest(llama, monkeypatch):
+    monkeypatch.setattr("burnish.sampling.event_loop._PATIENCE", 10)
+    sampler = sampler_of(tiny.load(llama, "cuda"))
+    waits.clear()
+    samples = episodes(sampler, SamplingParams(16, 16, top_p=0.9), prompts=PROMPTS[-1:] * 2, turns=2)
+    assert waits.total() == 2 * 2, waits
+    assert [sample.prefilled for sample in samples] == [len(PROMPTS[-1]), 4, 0, 5]
+    assert_logprobs_of(stock_network(llama), samples)
+
+
+def test_a_run_captures_no_graph_after_its_first_step(grpo, monkeypatch):
+    real, counts = ModelEngine.forward_backward, []
+
+    def forward_backward(*arguments, **keywords):
+        counts.append((Graph.captures, Graph.replays))
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(ModelEngine, "forward_backward", forward_backward)
+    Graph.captures = Graph.replays = 0
+    keys = grpo | SHORT | {"device": "cuda", "precision": "bf16", "batch_size": 2, "optim.lr": 0.02}
+    metrics = burnish.train(keys, steps=3, save=False).metrics
+    assert [captures for captures, _ in counts] == [2] * 3 and counts[0][1] < counts[1][1] < counts[2][1]
+    assert all(line["logprob_gap"] < 0.05 for line in metrics)  # so the graphs read each step's weights
 
 
 RANK = """
@@ -92,9 +119,10 @@ from burnish.sampling import graphs, paged
 paged._MOST_SPLITS, graphs._FEWEST_ROWS, rank, keys = 1, 2, int(sys.argv[1]), json.loads(sys.argv[2])
 with process_group("cuda", rank, 120, store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2):
     for shard in ("none", "full"):
-        pretend_cuda.Graph.replays = 0
-        line = burnish.train(keys, output=shard, parallel={"data": 2, "shard": shard}).metrics[0]
-        print(json.dumps(line | {"replays": pretend_cuda.Graph.replays}))
+        pretend_cuda.Graph.replays = pretend_cuda.Graph.captures = 0
+        steps = 2 if shard == "none" else 1
+        line = burnish.train(keys, output=shard, steps=steps, parallel={"data": 2, "shard": shard}).metrics[0]
+        print(json.dumps(line | {"replays": pretend_cuda.Graph.replays, "captures": pretend_cuda.Graph.captures}))
 """
 
 
@@ -108,7 +136,7 @@ def test_two_ranks_have_the_kernel_and_graphs_unless_they_shard_the_weights(grpo
         assert rank.returncode == 0 and errors.count("CUDA graphs") == said == (rank is ranks[0]), errors
         assert errors.count("without fused layers") == said
         whole, sharded = map(json.loads, output.splitlines())
-        assert whole["replays"] and not sharded["replays"]
+        assert whole["captures"] == 1 and whole["replays"] == 3 + 2 and not sharded["replays"]  # 3 are the probe's
         assert sharded["logprob_gap"] < 0.05 and sharded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.05)
 
 

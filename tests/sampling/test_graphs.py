@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from burnish.objectives.terms import Outputs
 from burnish.sampling import decoders, draw, graphs, weights
 from burnish.sampling.kv_cache import Rows
-from burnish.sampling.samples import SamplingParams
+from burnish.sampling.samples import Request, SamplingParams
 
 from support import tiny
 from support.completions import (
@@ -116,12 +116,22 @@ def test_turns_on_the_device_are_exact_and_prefill_what_they_do_on_the_host(
     assert sum(sample.prefilled for sample in samples) == sum(sample.prefilled for sample in expected)
 
 
-def test_a_recurrent_state_that_ran_past_a_stop_string_is_not_kept(tmp_path, recorder):
+def test_a_recurrent_state_that_ran_past_a_stop_string_is_not_kept(tmp_path, recorder, monkeypatch):
+    monkeypatch.setattr(Request, "_reached_stop", lambda _, ids: len(ids) == 3)
     path = make_family(tmp_path / "model", "qwen3_5")
-    params = SamplingParams(8, stop=tuple("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"))
-    samples = episodes(sampler_of(tiny.load(path)), params, prompts=PROMPTS[:3] * 2, turns=2)
-    assert any(1 < len(sample.ids) < 5 for sample in samples[::2])
+    samples = episodes(sampler_of(tiny.load(path)), prompts=PROMPTS[:1], turns=2)
+    assert samples[1].prefilled == 3 + 3  # the whole reply, and the observation
     assert_logprobs_of(stock_network(path), samples)
+
+
+def test_the_devices_draw_equals_the_hosts(llama):
+    layer, raw = tiny.load(llama).output_layer, torch.randn(50, 700, generator=torch.Generator().manual_seed(0))
+    streams, early = lambda: list(map(np.random.default_rng, range(50))), torch.arange(50) % 2 == 0
+    raw[:, 5] = 6
+    tokens, logprobs = draw._from_blocks(layer, 0.7, raw, draw._noise(streams(), raw), early, (5,))
+    allowed = raw.index_put((early, torch.tensor(5)), torch.tensor(-torch.inf))
+    assert torch.equal(tokens, draw.gumbel_max((allowed / 0.7).softmax(-1), streams())) and 5 in tokens
+    torch.testing.assert_close(logprobs, (raw / 0.7).log_softmax(-1)[range(50), tokens])
 
 
 def test_graphs_outlast_an_update_and_are_captured_again_only_if_the_weights_move(model_of, recorder, monkeypatch):

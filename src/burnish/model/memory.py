@@ -142,6 +142,8 @@ def _state_bytes(
     stored = 4 * exact + size * (counts.total - exact)
     if level < 2:
         weights, gradients, gathered = stored + size * exact * (size < 4), 4 * counts.trained, 0  # with 16-bit casts
+        if samples and size < 4 and hardware.device.type == "cuda" and layout.ranks == layout.data:
+            weights += size * exact  # the sampler's own casts, which stay in place for its CUDA graphs
     else:
         weights, gradients = (0 if "parameters" in offload else n // layout.data for n in (stored, 4 * counts.trained))
         in_use = counts.total - counts.ends if level == 2 or samples else 2 * counts.layer
