@@ -16,7 +16,7 @@ from support.jobs import batch_of, loaded, sequences_of
 from support.multimodal import MULTIMODAL, Seeing, make_multimodal
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.matrix)], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_the_export_keeps_the_architecture_and_all_that_was_not_trained(offline, cli, name, lora):
     keys = offline | {"model": make_multimodal("base", name), "method": "sft", "lora": lora, "steps": 1}
@@ -47,3 +47,10 @@ def test_the_export_keeps_the_architecture_and_all_that_was_not_trained(offline,
 def test_a_model_without_a_class_for_text_samples(grpo, name):
     outcome = burnish.train(grpo, model=make_multimodal("base", name), steps=1)
     assert outcome.metrics[0]["logprob_gap"] == approx(0, abs=1e-3)
+
+
+def test_a_reward_model_without_a_class_for_scores_keeps_its_language_head(offline):
+    keys = offline | {"model": make_multimodal("base", "mistral3"), "method": "reward", "steps": 1}
+    with pytest.raises(burnish.InputError, match="Give a reward model lm_coef"):
+        burnish.train(keys)
+    assert "score.weight" in tiny.weights(burnish.train(keys, lm_coef=0.1).model)

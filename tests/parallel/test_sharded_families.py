@@ -12,7 +12,7 @@ from burnish.model.partition import layers_of
 from burnish.parallel.launcher import launch
 
 from support import tiny
-from support.families import FAMILIES, make_family
+from support.families import FAMILIES, HYBRIDS, make_family
 from support.hybrids import make_hybrid
 from support.layouts import LAYOUTS, PRELOAD, assert_same_curve
 from support.multimodal import make_multimodal
@@ -92,8 +92,28 @@ def test_tensor_and_pipeline_parallelism_agree_with_one_process_or_are_refused()
     cases = {name: {"model": make_family(Path(name).absolute(), name)} for name in FAMILIES}
     cases["tower"] = {"model": make_multimodal(Path("tower").absolute(), "qwen3_vl")}
     wanted = [(name, layout) for name in cases for layout in ("tensor2", "tensor2-sequence", "pipeline2")]
-    refusals = {("gemma4", "pipeline2"): "need more than the hidden states"}
+    refusals = {(name, "tensor2-sequence"): "need every token" for name in HYBRIDS}
+    for layout in ("tensor2", "tensor2-sequence"):
+        refusals |= {("gpt_oss", layout): "has no plan", ("gemma4", layout): "has 1 key heads"}
+    refusals["deepseek_v3", "tensor2-sequence"] = "leaves attention whole"
+    refusals["gemma4", "pipeline2"] = "need more than the hidden states"
     compare(cases, wanted, refusals)
+
+
+@pytest.mark.matrix
+def test_adapters_balancing_and_shared_keys_under_layouts():
+    experts, hybrid = (make_family(Path(name).absolute(), name) for name in ("mixtral", "nemotron_h"))
+    on_experts = {"model": experts, "lora": {"rank": 2, "targets": ["q_proj", "experts"]}}
+    cases = {
+        "experts": on_experts,
+        "merged": {"model": burnish.train(KEYS | on_experts, output="adapter").model},
+        "balanced": {"model": experts, "router_aux_loss_coef": 0.1},
+        "eager": {"model": experts, "router_aux_loss_coef": 0.1, "forward": "plain", "method": "dpo"},
+        "qlora": {"model": hybrid, **QLORA},
+        "keys": {"model": make_family(Path("gemma4").absolute(), "gemma4", num_global_key_value_heads=2)},
+    }
+    wanted = [(name, "shard-full") for name in cases if name != "keys"]
+    compare(cases, [*wanted, ("balanced", "tensor2-sequence"), ("keys", "tensor2-sequence")], {})
 
 
 @pytest.mark.matrix

@@ -30,6 +30,13 @@ _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 
 
 def _auto_class(info: ModelInfo) -> Any:
+    only_sees = auto_class(info.config, scores=False) is transformers.AutoModelForImageTextToText
+    has_classifier = type(info.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if info.spec.heads == "score" and only_sees and not has_classifier:
+        raise InputError(
+            f"{info.spec.key}: Transformers has no class with a score head for {info.config.model_type}. "
+            "Give a reward model lm_coef, which keeps the language head, and a critic critic.model=head."
+        )
     return auto_class(info.config, scores=info.spec.heads == "score")
 
 
