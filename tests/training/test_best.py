@@ -163,3 +163,6 @@ def test_a_named_set_chooses_the_best_checkpoint_of_rl_and_eval_saves_its_sample
         sample["completion"] for sample in samples if sample["step"] == best["step"]
     ]
     assert tiny.read_jsonl(Path("run/eval_samples.jsonl")) == samples
+    burnish.evaluate("run", eval={"against": grpo["model"]})
+    burnish.evaluate(model=grpo["model"], data=rows[:2], reward=grpo["reward"], rollout={"max_new_tokens": 2})
+    assert [len(list(Path(folder).glob("eval_samples-*"))) for folder in ("run", "runs/eval")] == [2, 1]

@@ -18,7 +18,8 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
         return normal_interval(values)
     mean, count = statistics.fmean(values), len(values)
     centre, spread = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
-    return (centre - spread) / (1 + _Z**2 / count), (centre + spread) / (1 + _Z**2 / count)
+    scale = 1 + _Z**2 / count
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)  # whatever the rounding
 
 
 def normal_interval(values: Sequence[float]) -> tuple[float, float] | None:

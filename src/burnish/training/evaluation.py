@@ -87,7 +87,7 @@ def _evaluate(config: Config) -> Evaluation:
 def _save_samples(result: Evaluation, config: Config) -> None:
     """Named by its content, so that no evaluation replaces another's samples."""
     text = "".join(map(to_line, result.samples))
-    has_folder = config.was_given("output") or run_of(config.model)
+    has_folder = "output" in config.model_fields_set  # by the command, its config or the run that it names
     folder = Path(config.output if has_folder else "runs/eval").absolute()
     file = folder / f"eval_samples-{hashlib.sha256(text.encode()).hexdigest()[:8]}.jsonl"
     try:
