@@ -113,7 +113,8 @@ def test_adapters_balancing_and_shared_keys_under_layouts():
         "keys": {"model": make_family(Path("gemma4").absolute(), "gemma4", num_global_key_value_heads=2)},
     }
     wanted = [(name, "shard-full") for name in cases if name != "keys"]
-    compare(cases, [*wanted, ("balanced", "tensor2-sequence"), ("keys", "tensor2-sequence")], {})
+    wanted += [("balanced", "tensor2-sequence"), ("keys", "tensor2"), ("keys", "tensor2-sequence")]
+    compare(cases, wanted, {("keys", "tensor2-sequence"): "cannot be split so"})
 
 
 @pytest.mark.matrix
