@@ -103,6 +103,8 @@ def save_random(folder, config, *, seed=0, tokenizer=None):
         if weight.dim() == 1 or name.endswith("bias") or not weight.any():  # zeros and ones would hide a mistake
             weight.data += (1.0 if name.endswith("sinks") else 0.1) * torch.randn_like(weight)
     network.save_pretrained(folder)
+    if type(network.config) is not type(config):  # the text part of a multimodal model, which is released whole
+        config.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)
 

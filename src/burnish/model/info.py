@@ -254,7 +254,7 @@ def _eos_ids(paths: set[str], text_config: Any, tokenizer: Any, extra: tuple[int
 
 
 def _max_length(text_config: Any, wanted: int | None) -> int:
-    limit = getattr(text_config, "max_position_embeddings", None) or _NO_LIMIT
+    limit = max(0, getattr(text_config, "max_position_embeddings", None) or 0) or _NO_LIMIT  # XLNet's is -1
     if wanted is None or wanted <= limit:
         return wanted or limit
     if getattr(text_config, "rope_parameters", None):

@@ -26,7 +26,7 @@ from burnish.model.partition import layers_of
 from burnish.model.patches.elementwise import patch_elementwise_ops
 from burnish.model.patches.fused_layers import fuse_layers
 from burnish.model.patches.gradient_checkpointing import checkpoint_adapted_experts, checkpoint_layers
-from burnish.model.patches.probe import find_backend, reason_in_config
+from burnish.model.patches.probe import check_eager_fallback, find_backend, reason_in_config
 from burnish.model.quantization import packed_weights, quantizable, quantize, round_to_nf4
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger
@@ -44,6 +44,7 @@ def load_model(
     settle_weights(model, narrow=narrow)
     if not info.spec.eager:
         if reason := reason_in_config(model, longest) or find_backend(model, longest):
+            check_eager_fallback(model, longest)
             logger.info(f"This model takes the eager fallback, which is slower, because {reason}.")
         fuse_layers(model)
     save_activation_memory(model)

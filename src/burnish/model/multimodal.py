@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -36,7 +37,14 @@ def save_untrained(network: Any, config: Any, folder: Path) -> None:
     """Adds to a saved model what the network left in its starting files, and the `config` that has a place for it."""
     index = _index_of(folder)
     left_out = getattr(network, "untrained_tensors", {})
-    if not (tensors := {name: tensor.contiguous() for name, tensor in left_out.items() if name not in index}):
+    tensors = {name: tensor.contiguous() for name, tensor in left_out.items() if name not in index}
+    loads_alone = not tensors and type(network.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) is not type(network.config) and not loads_alone:  # Transformers loaded the text model alone
+        whole = copy.deepcopy(config)
+        whole.text_config, whole.dtype = copy.deepcopy(network.config), network.config.dtype
+        whole.text_config.architectures, whole.tie_word_embeddings = None, network.config.tie_word_embeddings
+        whole.save_pretrained(folder)
+    if not tensors:
         return
     if (single := folder / "model.safetensors").exists():  # Transformers would read it alone
         index = dict.fromkeys(index, single.rename(folder / "model-trained.safetensors").name)
@@ -44,11 +52,6 @@ def save_untrained(network: Any, config: Any, folder: Path) -> None:
     index |= dict.fromkeys(tensors, "model-untrained.safetensors")
     size = sum(tensor.nbytes for file in set(index.values()) for tensor in load_file(folder / file).values())
     write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": index})
-    if type(config) is not type(network.config):  # Transformers loaded the text model alone
-        whole = copy.deepcopy(config)
-        whole.text_config, whole.dtype = copy.deepcopy(network.config), network.config.dtype
-        whole.text_config.architectures, whole.tie_word_embeddings = None, network.config.tie_word_embeddings
-        whole.save_pretrained(folder)
 
 
 def _index_of(folder: Path) -> dict[str, str]:

@@ -64,7 +64,8 @@ def _shrink(info: ModelInfo) -> ModelInfo:
     for name, most in _SMALL.items():
         if isinstance(size := vars(text).get(name), int):
             setattr(text, name, min(size, most))
-    text.pad_token_id = None
+    if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+        text.pad_token_id = 0
     return replace(info, config=config)
 
 

@@ -1,5 +1,7 @@
 """Decides at load whether the tree forward gives this model's own results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
-from burnish.errors import summarize
+from burnish.errors import InputError, summarize
 from burnish.model.attention import IMPLEMENTATION, Attention, Scoring, Unsupported
 from burnish.model.flex_attention import FlexAttention
 from burnish.model.forward import Backend, Model
@@ -36,7 +38,7 @@ def find_backend(model: Model, longest: int) -> str | None:
     except Unsupported as error:
         return str(error)
     model.longest, sequences = longest, _sequences(model.info.vocabulary, longest)
-    with torch.no_grad():
+    with torch.no_grad(), _own_forward(model):
         expected = _outputs(model, sequences)
     model.recurrence = recurrence
     original = model.network.config._attn_implementation
@@ -51,6 +53,27 @@ def find_backend(model: Model, longest: int) -> str | None:
         failures.append(reason)
     model.network.config._attn_implementation, model.recurrence = original, None
     return failures[-1]
+
+
+def check_eager_fallback(model: Model, longest: int) -> None:
+    """Refuses a model that cannot run even there, as one that needs more than token ids."""
+    with _own_forward(model), torch.enable_grad():
+        total = _outputs(model, _sequences(model.info.vocabulary, longest)[:1]).sum()
+        if total.requires_grad:  # the first weight is behind all the layers
+            torch.autograd.grad(total, next(iter(model.trainable().values())), allow_unused=True)
+
+
+@contextmanager
+def _own_forward(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # model code raises anything
+        raise InputError(
+            f"The model '{model.info.path}' does not run on token ids alone with dropout off, as Burnish needs: "
+            f"its own code raised {summarize(error)}"
+        ) from error
 
 
 def install(model: Model, backend: Backend, mixers: Kinds) -> None:
