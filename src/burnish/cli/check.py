@@ -55,11 +55,13 @@ def _only(values: Any, kept: Any) -> Any:
 
 def _memory(job: Job) -> str:
     table, capacity = job.plan.memory_table(), job.plan.memory.capacity
-    sizes = {**table, "total": sum(table.values())}
+    sizes = {**table, "total": job.plan.peak_memory}
     lines = [f"{name}: {size / 2**30:.2f} GiB" for name, size in sizes.items() if size]
     verdict = f"It fits in {capacity / 2**30:.1f} GiB."
     if sizes["total"] > capacity:
         verdict = f"It does not fit in {capacity / 2**30:.1f} GiB. {memory_advice(job.config, table)}"
+    if job.plan.memory.is_gpu:
+        verdict = job.plan.refusal or job.plan.summary()
     return "\n".join([*lines, verdict])
 
 

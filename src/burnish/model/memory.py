@@ -11,7 +11,7 @@ from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.loading import skeleton_of
-from burnish.model.output_layer import KEPT_LOGITS
+from burnish.model.output_layer import KEPT_LOGITS, TILES
 from burnish.model.partition import (
     WAVE_PER_STAGE,
     Counts,
@@ -25,9 +25,14 @@ from burnish.model.recurrent.probe import attention_layers, is_recurrent
 from burnish.model.routing import balancing_weight, routed_width
 from burnish.model.spec import ModelSpec
 
+Skeletons = dict[str, Any]  # kept between the estimates of one plan, since each takes seconds to build
+
 _CPU_ACTIVATIONS = 2**29  # larger micro-batches are no faster on a CPU
 _CPU_CACHE = 2**29
 _RUNTIME = 2**29  # Python and its libraries, or a CUDA context
+_GPU_SHARE = 0.94  # the rest is lost to fragmentation
+_MARGIN = 0.85  # of a GPU's room, since activations are estimated to within 15%
+_SAMPLED_ROWS, _LOGIT_COPIES, _PREFILL_TOKENS = 1024, 7, 32768  # the most that the sampler holds at once
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,23 @@ class MemoryEstimate:
     ranks: int = 1
     teacher: int = 0  # with its kept logits
     recurrent: bool = False
+    # The rest is for a GPU, where training and sampling take turns at the same memory.
+    freed_in_sampling: int = 0  # gradients and autocast's casts, less the layers that sharding gathers for it
+    sampler_weights: int = 0  # the whole model, as vLLM holds it
+    sampler_buffers: int = 0  # logits, and one layer's activations in a prefill
 
     @classmethod
     def of(
-        cls, info: ModelInfo, hardware: Hardware, layout: Parallel, *, reference: bool = False, samples: bool = False
+        cls,
+        info: ModelInfo,
+        hardware: Hardware,
+        layout: Parallel,
+        *,
+        reference: bool = False,
+        samples: bool = False,
+        skeletons: Skeletons | None = None,
     ) -> Self:
-        spec, skeleton = info.spec, skeleton_of(info, hardware.dtype)
+        spec, skeleton = info.spec, _skeleton(info, hardware, skeletons)
         check_layout(skeleton, info.path, layout)
         if spec.key == "model":
             balancing_weight(skeleton, info)  # refuses what cannot be trained, before the weights load
@@ -86,10 +102,24 @@ class MemoryEstimate:
         counts = count_share(skeleton, layout)
         weights, optimizer, copy, gathered = _state_bytes(counts, spec, hardware, layout, samples)
         if reference and spec.quantize and not spec.lora:
-            copy = frozen_bytes(replace(info, spec=spec.frozen()), hardware, layout)
+            copy = frozen_bytes(replace(info, spec=spec.frozen()), hardware, layout, skeletons)
         working = gathered + _RUNTIME + 4 * KEPT_LOGITS * (info.spec.heads != "score")
-        return cls(
-            weights, optimizer, copy * reference, activations, cache, hardware, 0, working, layout.ranks, recurrent
+        shared = weights, optimizer, copy * reference, activations, cache, hardware
+        estimate = cls(*shared, working=working, ranks=layout.ranks, recurrent=recurrent)
+        if hardware.device.type != "cuda":
+            return estimate
+        gathered_in_training = _state_bytes(counts, spec, hardware, layout, samples=False)[3]
+        is_whole = layout.shard in ("none", "optimizer") or not layout.needs_group
+        casts = size * counts.total * (is_whole and size < 4 and not (spec.lora or spec.is_quantized))
+        gradients = 4 * counts.trained // (1 if is_whole else layout.data) * ("parameters" not in layout.offload)
+        rows, columns = TILES["cuda"]
+        tile = 3 * size * rows * min(columns, info.vocabulary) * (spec.heads != "score")
+        return replace(
+            estimate,
+            working=working - gathered + gathered_in_training + tile,
+            freed_in_sampling=gradients + casts + gathered_in_training - gathered,
+            sampler_weights=size * sum(weight.numel() for weight in skeleton.parameters()),
+            sampler_buffers=_SAMPLED_ROWS * _LOGIT_COPIES * 4 * info.vocabulary + _PREFILL_TOKENS * per_layer,
         )
 
     @property
@@ -98,19 +128,47 @@ class MemoryEstimate:
         return self.hardware.memory // (self.ranks if self.hardware.device.type == "cpu" else 1)
 
     @property
+    def is_gpu(self) -> bool:
+        return self.hardware.device.type == "cuda"
+
+    @property
+    def resident(self) -> int:
+        """All but the activations and the KV cache."""
+        return sum(self.table(0, 0).values())
+
+    @property
     def _free(self) -> float:
-        return 0.85 * self.capacity - sum(self.table(0, 0).values())
+        return (_GPU_SHARE if self.is_gpu else 0.85) * self.capacity - self.resident
+
+    @property
+    def most_tokens(self) -> int:
+        """Whose activations fit. It is negative where not even the rest does."""
+        return int(self._free / self.activations_per_token)
+
+    @property
+    def sampling_room(self) -> float:
+        return self._free + self.freed_in_sampling
 
     def micro_tokens(self, longest: int) -> int:
         """Room for a shared prompt and its completions, if that fits."""
         efficient = _CPU_ACTIVATIONS / self.activations_per_token if self.hardware.device.type == "cpu" else 16384
         wanted = max(min(efficient, 16384), 2 * longest)
-        return max(128, int(min(wanted, 0.6 * self._free / self.activations_per_token)))
+        room = (_MARGIN if self.is_gpu else 0.6) * self._free
+        return max(128, int(min(wanted, room / self.activations_per_token)))
 
     def cache_tokens(self) -> int:
+        if self.is_gpu:  # a small KV cache has few rows and short prefills, and so small buffers
+            room = _MARGIN * max(self.sampling_room - self.sampler_buffers, self.sampling_room / 2)
+            return min(2**22, max(128, int(room / self.cache_per_token)))
         most = _CPU_CACHE * (4 if self.recurrent else 1)  # one state is as large as hundreds of tokens' keys
         room = min(most, 0.5 * self._free) if self.hardware.device.type == "cpu" else 0.5 * self._free
         return min(2**22, max(4096, int(room / self.cache_per_token)))
+
+    def peak(self, micro_tokens: int, cache_tokens: int) -> int:
+        activations, cache = micro_tokens * self.activations_per_token, cache_tokens * self.cache_per_token
+        if self.is_gpu:
+            return self.resident + max(activations, cache - self.freed_in_sampling)
+        return self.resident + activations + cache
 
     def table(self, micro_tokens: int, cache_tokens: int) -> dict[str, int]:
         return {
@@ -123,6 +181,13 @@ class MemoryEstimate:
             "activations": micro_tokens * self.activations_per_token,
             "KV cache": cache_tokens * self.cache_per_token,
         }
+
+
+def _skeleton(info: ModelInfo, hardware: Hardware, skeletons: Skeletons | None) -> Any:
+    skeletons, key = {} if skeletons is None else skeletons, repr(replace(info.spec, gradient_checkpointing=False))
+    if key not in skeletons:
+        skeletons[key] = skeleton_of(info, hardware.dtype)
+    return skeletons[key]
 
 
 def _mixer_width(network: Any) -> int:
@@ -156,9 +221,9 @@ def _state_bytes(
     return weights, gradients + moments, 4 * counts.trained if spec.lora else frozen, gathered
 
 
-def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel) -> int:
+def frozen_bytes(info: ModelInfo, hardware: Hardware, layout: Parallel, skeletons: Skeletons | None = None) -> int:
     """On one rank. A model that cannot take the parallel layout is whole there."""
-    skeleton = skeleton_of(info, hardware.dtype)
+    skeleton = _skeleton(info, hardware, skeletons)
     try:
         check_layout(skeleton, info.path, layout)
     except InputError:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from burnish.algorithms import algorithm_of
@@ -22,7 +23,7 @@ from burnish.errors import InputError
 from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.hub import at_commit, split_revision
 from burnish.model.info import ModelInfo, read_model_info
-from burnish.model.memory import MemoryEstimate, frozen_bytes
+from burnish.model.memory import MemoryEstimate, Skeletons, frozen_bytes
 from burnish.model.output_layer import KEPT_LOGITS
 from burnish.model.score_card import choose_pad_token
 from burnish.model.spec import ModelSpec
@@ -33,6 +34,7 @@ from burnish.rewards.models import ModelScorer
 from burnish.rollout.player import Player
 from burnish.rollout.remote import check_samplers
 from burnish.training.datasets import Datasets
+from burnish.training.memory_plan import Lengths, MemoryPlanner
 from burnish.training.plan import note_rl_surprises, plan
 from burnish.training.quantizing import check_quantized
 
@@ -79,10 +81,14 @@ class Job(ExitStack):
         check_quantized(info.spec, specs.values(), self.reward)
         self.has_reference = any(spec.is_reference for spec in specs.values())
         self.others = {name: self._read_other(spec, longest) for name, spec in specs.items() if not spec.is_reference}
-        self.plan = plan(config, self.data, self._memory(config, hardware), longest, samples=bool(self.reward))
+        lengths = Lengths.of(config, longest, _longest_in(self.data, self.held_out))
+        planner = MemoryPlanner(partial(self._memory, hardware, {}), lengths, samples=bool(self.reward))
+        self.plan = plan(config, self.data, hardware, planner, training=training)
         found = {"lora": info.spec.lora, "template_date": self.template.date}
         rewards = {"reward": (self.reward and self.reward.parts) or None}
         self.config = config = config.updated(self.plan.settings() | found | rewards)
+        self.policy = _as_set_in(config, self.policy)
+        self.others = {name: _as_set_in(config, other) for name, other in self.others.items()}
 
         self.order = Order(
             self.data, config.batch_size, seed=config.seed, shuffle=config.shuffle, drop_last=config.drop_last
@@ -135,15 +141,11 @@ class Job(ExitStack):
 
     def _longest(self, config: Config) -> int:
         """Of the sequences that the data may give."""
-
-        def longest_in(*datasets: Dataset[Any] | None) -> int:
-            return max((int(data.column("longest").max()) for data in datasets if data), default=0)
-
         sampled = self.policy.max_length if self.player else config.rollout.max_new_tokens if self.reward else 0
-        longest = min(self.policy.max_length, longest_in(self.data, self.held_out) + sampled)
+        longest = min(self.policy.max_length, _longest_in(self.data, self.held_out) + sampled)
         if config.method == "kto" and config.kto.baseline:
             longest = min(self.policy.max_length, max(map(longest_mismatch, (self.data, self.held_out or ()))))
-        return max(longest, longest_in(self.datasets.ptx))
+        return max(longest, _longest_in(self.datasets.ptx))
 
     def _read_other(self, spec: ModelSpec, longest: int) -> ModelInfo:
         info = read_model_info(spec)
@@ -158,19 +160,23 @@ class Job(ExitStack):
         scorers = self.reward.trained_on() if self.reward and not spec.trainable else ()
         return next((each for each in scorers if isinstance(each, ModelScorer) and each.path == spec.path), None)
 
-    def _memory(self, config: Config, hardware: Hardware) -> MemoryEstimate:
-        layout, scores_here, samples = config.parallel, not config.rollout.workers, bool(self.reward)
+    def _memory(self, hardware: Hardware, skeletons: Skeletons, config: Config) -> MemoryEstimate:
+        layout, scores_here = config.parallel, not config.rollout.workers
+        samples = bool(self.reward) and not (hardware.device.type == "cuda" and config.rollout.has_own_model)
         others = self.reward.memory() if self.reward and scores_here else 0
         teacher = 0
         for name, info in self.others.items():
             if name == "teacher":
-                teacher = frozen_bytes(info, hardware, layout) + 4 * KEPT_LOGITS
+                teacher = frozen_bytes(info, hardware, layout, skeletons) + 4 * KEPT_LOGITS
             elif info.spec.trainable:
-                estimate = MemoryEstimate.of(info, hardware, layout)
+                estimate = MemoryEstimate.of(_as_set_in(config, info), hardware, layout, skeletons=skeletons)
                 others += estimate.weights + estimate.optimizer
             elif not (scores_here and self.scorer_of(info.spec)):
-                others += frozen_bytes(info, hardware, layout)
-        policy = MemoryEstimate.of(self.policy, hardware, layout, reference=self.has_reference, samples=samples)
+                others += frozen_bytes(info, hardware, layout, skeletons)
+        info = _as_set_in(config, self.policy)
+        policy = MemoryEstimate.of(
+            info, hardware, layout, reference=self.has_reference, samples=samples, skeletons=skeletons
+        )
         return replace(policy, others=others, teacher=teacher)
 
     def _check_rl(self, reward: Reward) -> None:
@@ -184,3 +190,17 @@ class Job(ExitStack):
         tight = int((lengths > self.policy.max_length - config.rollout.max_new_tokens).sum())
         note_rl_surprises(config, tight, self.total_steps, training=self.training)
         check_samplers(config.rollout, self.policy, plan.hardware, plan.longest, config.parallel, config.cluster)
+
+
+def _longest_in(*datasets: Dataset[Any] | None) -> int:
+    return max((int(data.column("longest").max()) for data in datasets if data), default=0)
+
+
+def _as_set_in(config: Config, info: ModelInfo) -> ModelInfo:
+    """A trained model, under the settings that a memory plan chooses or considers."""
+    spec, of_critic = info.spec, config.critic.recompute
+    if not spec.trainable:
+        return info
+    checkpointing = config.recompute if spec.key == "model" or of_critic is None else of_critic
+    spec = replace(spec, lora=spec.lora or config.lora, quantize=spec.quantize or config.quantize)
+    return replace(info, spec=replace(spec, gradient_checkpointing=checkpointing))

@@ -13,41 +13,77 @@ from burnish.model.hardware import Hardware
 from burnish.model.memory import MemoryEstimate
 from burnish.observe.terminal import logger
 from burnish.parallel.mesh import current_mesh
+from burnish.training.memory_plan import Changes, Lengths, MemoryPlanner
 
 
 @dataclass(frozen=True)
 class Plan:
     hardware: Hardware
     memory: MemoryEstimate
-    longest: int  # tokens in a sequence
+    lengths: Lengths
     batch_size: int
     micro_tokens: int
     cache_tokens: int | None  # of the KV cache. None where the trainer does not sample
     trusts_samples: bool  # the dummy backend's are random, so no group is skipped or sampled again
+    choices: Changes  # what makes the run fit on a GPU
+    refusal: str | None  # if nothing does
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence may have."""
+        return self.lengths.longest
 
     def settings(self) -> dict[str, Any]:
         """As the keys that would have asked for them."""
-        sizes = {"batch_size": self.batch_size, "micro_tokens": self.micro_tokens}
+        return {"precision": self.hardware.precision, "batch_size": self.batch_size, **self._memory_settings()}
+
+    def _memory_settings(self) -> Changes:
         kv_cache = {"rollout.cache_tokens": self.cache_tokens} if self.cache_tokens else {}
-        return {"precision": self.hardware.precision, **sizes, **kv_cache}
+        return {"micro_tokens": self.micro_tokens, **self.choices, **kv_cache}
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        return max(self.micro_tokens, min(self.lengths.planned, self._most_tokens)), self.cache_tokens or 0
+
+    @property
+    def _most_tokens(self) -> int:
+        """Of a sequence that the run can train on."""
+        return max(self.lengths.required, self.memory.most_tokens)
 
     def memory_table(self) -> dict[str, int]:
-        return self.memory.table(max(self.micro_tokens, self.longest), self.cache_tokens or 0)
+        return self.memory.table(*self._sizes)
+
+    @property
+    def peak_memory(self) -> int:
+        return self.memory.peak(*self._sizes)
+
+    def summary(self) -> str:
+        settings = " ".join(f"{key}={value}".lower() for key, value in self._memory_settings().items())
+        limit = f" Sequences of up to {self._most_tokens:,} tokens fit." * (self._most_tokens < self.longest)
+        size = f"{self.peak_memory / 2**30:.1f} of {self.memory.capacity / 2**30:.1f} GiB"
+        return f"Memory plan: {settings}, for up to {size} on a rank.{limit}"
 
 
-def plan(config: Config, data: Dataset[Any], memory: MemoryEstimate, longest: int, *, samples: bool) -> Plan:
-    """Every rank gets the first one's budgets."""
-    budgets = current_mesh().world.once(lambda: (memory.micro_tokens(longest), memory.cache_tokens()))
-    samples_here = samples and not config.rollout.has_own_model  # a worker sizes its KV cache
-    _note_idle_settings(config, memory.hardware)
+def plan(config: Config, data: Dataset[Any], hardware: Hardware, planner: MemoryPlanner, *, training: bool) -> Plan:
+    """Every rank gets the first one's choices."""
+    world, lengths, is_gpu = current_mesh().world, planner.lengths, hardware.device.type == "cuda"
+    choices, refusal = world.once(lambda: planner.choose(config)) if is_gpu and training else ({}, None)
+    memory = planner.estimate(config := config.updated(choices))
+    budgets = world.once(
+        lambda: (memory.micro_tokens(lengths.planned if is_gpu else lengths.longest), memory.cache_tokens())
+    )
+    samples_here = planner.samples and not config.rollout.has_own_model  # a worker sizes its KV cache
+    _note_idle_settings(config, hardware)
     return Plan(
-        memory.hardware,
+        hardware,
         memory,
-        longest,
+        lengths,
         batch_size=_records_in(config.batch_tokens, data) if config.batch_tokens else config.batch_size,
         micro_tokens=config.micro_tokens or budgets[0],
         cache_tokens=config.rollout.cache_tokens or (budgets[1] if samples_here else None),
         trusts_samples=config.rollout.engine != "dummy",
+        choices=choices,
+        refusal=refusal,
     )
 
 

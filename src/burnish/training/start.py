@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from burnish.config.schema import Config
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, InputError
 from burnish.model.networks import pretrained_network
 from burnish.model.saving import save_network
 from burnish.observe.terminal import logger, muted
@@ -68,6 +68,8 @@ def _prepare_training(folder: RunFolder, saved: Config | None, config: Config) -
         job = on_failure.enter_context(Job(with_earlier_choices(config, saved) if saved else config))
         if saved:
             refuse_changes(saved, folder.origin.inputs.as_given(job.config))
+        if job.plan.refusal:
+            raise InputError(job.plan.refusal)
         on_failure.pop_all()
     return job
 
@@ -81,6 +83,8 @@ def _train(folder: RunFolder, callbacks: Sequence[Any], job: Job) -> Outcome:
         where = f"{hardware.precision} on {hardware.device}"
         ranks = f" x {config.parallel.ranks}" if config.parallel.ranks > 1 else ""
         logger.info(f"{config.method}: {len(job.data)} records, {job.total_steps} steps, {where}{ranks}")
+        if job.plan.memory.is_gpu:
+            logger.info(job.plan.summary())
         try:
             outcome = train(job, folder, callbacks)
             if config.lora and config.lora.save_base:
