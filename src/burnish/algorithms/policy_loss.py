@@ -52,8 +52,12 @@ class PolicyLoss:
         needs_entropy = is_custom or config.rl.entropy > 0
         outputs = Outputs(entropy=needs_entropy, temperature=batch.temperature, values=bool(value_terms))
         share = 0.5 if config.ptx and config.ptx.halve else 1.0
-        metrics = self.policy.forward_backward(batch.groups, Loss(objective, outputs, is_custom, skipped), share)
-        return summed(metrics, ptx.backward(self.policy, config.start_step + step, share)) if ptx else metrics
+
+        def passes() -> Metrics:
+            metrics = self.policy.forward_backward(batch.groups, Loss(objective, outputs, is_custom, skipped), share)
+            return summed(metrics, ptx.backward(self.policy, config.start_step + step, share)) if ptx else metrics
+
+        return self.policy.together(passes)
 
     def kl_rewards(self, sequence: TokenSequence) -> Tensor:
         return -self._run.config.kl * _log_ratio(sequence) if self.kl_in_reward else torch.zeros(sequence.num_trained)

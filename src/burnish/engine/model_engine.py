@@ -1,10 +1,14 @@
 """One model behind a few calls. Every rank makes the same calls with the same groups, and gets the same results."""
 
+import copy
+import gc
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 
@@ -17,9 +21,13 @@ from burnish.engine.passes import Loss, MetricAccumulator, Metrics, run_pass
 from burnish.model.forward import Model
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
+from burnish.model.out_of_memory import MicroBatchTooLarge
 from burnish.objectives.terms import Outputs, TokenResults
+from burnish.observe.terminal import logger
 from burnish.observe.trace import Trace
 from burnish.parallel.saving import save_model
+
+T = TypeVar("T")
 
 _LOGPROBS = Outputs()
 
@@ -34,10 +42,12 @@ class ModelEngine:
     trace: Trace = field(default_factory=Trace)
     model: Model = field(init=False)
     scaler: LossScaler | None = field(default=None, init=False)  # under fp16, for all of the model's optimizers
+    _optimizers: list[Optimizer] = field(default_factory=list, init=False)
+    _most_tokens: int = field(default=sys.maxsize, init=False)  # of a micro-batch, once memory has run out
 
     def load(self, folder: Path | None = None) -> Self:
         """The starting weights, or those that `save` wrote to `folder`."""
-        self._random_start = torch.get_rng_state()
+        self._random_start, self._optimizers = torch.get_rng_state(), []
         self.model = load_model(self.info, self.hardware, self.longest, self.layout, folder)
         return self
 
@@ -57,22 +67,56 @@ class ModelEngine:
     def forward(self, groups: Sequence[Group], outputs: Outputs = _LOGPROBS) -> list[TokenResults]:
         """Without gradients, for each sequence in turn."""
         with self.trace.span("infer"):
-            return self.model.infer_groups([group for group in groups if group], outputs, self.micro_tokens)
+            groups = [group for group in groups if group]
+            return self._fitted(lambda: self.model.infer_groups(groups, outputs, self._budget))
 
     def forward_backward(self, groups: Sequence[Group], loss: Loss, weight: float = 1.0) -> Metrics:
         """Accumulates gradients. One call takes the whole step, because it counts the divisors."""
-        with self.trace.span("train"):
+
+        def run() -> MetricAccumulator:
+            for optimizer in self._optimizers:
+                optimizer.before_pass()
             scale = self.scaler.value if self.scaler else 1.0
-            totals = run_pass(self.model, groups, loss, self.micro_tokens, scale=scale * weight)
+            return run_pass(self.model, groups, loss, self._budget, scale=scale * weight)
+
+        with self.trace.span("train"):
+            totals = self.together(run)
         metrics = totals.metrics()
         return metrics | {"loss": weight * metrics["loss"], "computed_tokens": totals.computed_tokens}
+
+    def together(self, passes: Callable[[], T]) -> T:
+        """Runs all of a step's backward passes. If memory runs out they start again, from zero gradients."""
+        if any(optimizer.has_gradients for optimizer in self._optimizers):  # of a pass that only the caller can repeat
+            return passes()
+        return self._fitted(passes, self._optimizers)
+
+    @property
+    def _budget(self) -> int:
+        return min(self.micro_tokens, self._most_tokens)
+
+    def _fitted(self, compute: Callable[[], T], cleared: Sequence[Optimizer] = ()) -> T:
+        while True:
+            try:
+                return compute()
+            except MicroBatchTooLarge as error:
+                if error.sequences == 1 or self._budget == 1:
+                    raise
+                self._most_tokens = max(1, min(self._budget, error.tokens) // 2)
+            logger.info(f"Memory ran out, so {self.info.spec.key} goes on with micro_tokens={self._budget}.")
+            gc.collect()  # the failed pass's activations may be in cycles with its traceback
+            for optimizer in cleared:
+                optimizer.clear()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Sequence[Group]], loss: Loss) -> Metrics:
         """The loss and its metrics over all the batches together, and over each source's. A batch has one source."""
         by_source = defaultdict[str, MetricAccumulator](MetricAccumulator)
+
+        def add(groups: Sequence[Group], source: str) -> None:
+            by_source[source] = run_pass(self.model, groups, loss, self._budget, copy.deepcopy(by_source[source]))
+
         for groups in filter(None, batches):
-            run_pass(self.model, groups, loss, self.micro_tokens, by_source[groups[0][0].source])
+            self._fitted(partial(add, groups, groups[0][0].source))
         totals, named = MetricAccumulator(), {}
         for source, part in by_source.items():
             totals.counts.update(part.counts)
@@ -87,7 +131,8 @@ class ModelEngine:
         if self.hardware.dtype == torch.float16 and not self.scaler:
             self.scaler = LossScaler(settings.loss_scale, settings.loss_scale.initial)
         weights = dict(parameters.named_parameters()) if parameters else self.model.trainable()
-        return Optimizer(self.model, settings, weights, self.layout, prefix, self.scaler)
+        self._optimizers.append(Optimizer(self.model, settings, weights, self.layout, prefix, self.scaler))
+        return self._optimizers[-1]
 
     def add_value_head(self, width: int) -> torch.nn.Module:
         """Outside the network, so that the saved model stays a plain one. It starts at zero."""

@@ -42,6 +42,7 @@ class Optimizer:
         self.settings, self.prefix, self.scaler = settings, prefix, scaler
         self._shard = OptimizerShard(model, weights, layout)
         self._parts, self._steps = self._shard.parts, 0
+        self.has_gradients = False  # whether a pass has run since the last update
         embedding = model.network.get_input_embeddings()
         plain = isinstance(embedding, torch.nn.Embedding) and type(embedding.weight) is torch.nn.Parameter
         if model.backend and model.hardware.device.type == "cpu" and plain:
@@ -80,7 +81,12 @@ class Optimizer:
         self._shard.publish()
         self._steps += 1
 
+    def before_pass(self) -> None:
+        self.has_gradients = True
+        self._shard.gradients.before_pass()
+
     def clear(self) -> None:
+        self.has_gradients = False
         self._shard.clear()
 
     def state(self, folder: Path) -> dict[str, Any]:

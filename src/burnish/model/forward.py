@@ -18,6 +18,7 @@ from burnish.model.adapters import swapped
 from burnish.model.attention import Attention
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
+from burnish.model.out_of_memory import MicroBatchTooLarge
 from burnish.model.output_layer import OutputLayer
 from burnish.model.recurrent.mixer import Mixing, mixing_by
 from burnish.model.recurrent.recurrence import Recurrence
@@ -254,11 +255,18 @@ class Model:
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         """Runs each micro-batch, and accumulates its loss's gradient unless gradients are off."""
         for micro_batch in micro_batches:
-            with self.dropout_of(micro_batch):
-                results = self.run(micro_batch.sequences, outputs)
-            if (loss := micro_batch.finish(results)) is not None and loss.requires_grad:
-                loss.backward()
-            del results, loss  # the spent graph's nodes lie all over the heap, and would split the room for the next
+            try:
+                self._execute_one(micro_batch, outputs)
+            except torch.OutOfMemoryError as error:
+                sequences = micro_batch.sequences
+                raise MicroBatchTooLarge(self.cost(sequences, outputs), len(sequences)) from error
+
+    def _execute_one(self, micro_batch: MicroBatch, outputs: Outputs) -> None:
+        """The graph dies here. Its nodes lie all over the heap, and would split the room for the next."""
+        with self.dropout_of(micro_batch):
+            results = self.run(micro_batch.sequences, outputs)
+        if (loss := micro_batch.finish(results)) is not None and loss.requires_grad:
+            loss.backward()
 
     @torch.no_grad()
     def results_of(
@@ -274,7 +282,12 @@ class Model:
 
     def on_device(self) -> AbstractContextManager[None]:
         resting = self.network.parameters() if self.rests_on_host else ()
-        return swapped({weight: weight.data.to(self.hardware.device) for weight in resting})
+        is_cuda, copies = self.hardware.device.type == "cuda", {}
+        for weight in resting:
+            if is_cuda and weight.is_cpu and not weight.is_pinned():  # so that no copy waits for the device
+                weight.data = weight.data.pin_memory()
+            copies[weight] = weight.data.to(self.hardware.device, non_blocking=is_cuda)
+        return swapped(copies)
 
     def gathered(self, compute: Callable[[], T]) -> T:
         """Calls `compute` with the weights at hand, for many small forward passes."""

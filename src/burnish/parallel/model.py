@@ -14,11 +14,13 @@ from burnish.data.groups import TokenSequence
 from burnish.data.tree import pack_evenly
 from burnish.model.attention import Attention
 from burnish.model.forward import MicroBatch, Model, outputs_of, tokens_read
+from burnish.model.out_of_memory import MicroBatchTooLarge
 from burnish.model.output_layer import OutputLayer
 from burnish.model.recurrent.mixer import Mixing
 from burnish.model.token_rows import unwrapped
 from burnish.objectives.terms import Outputs, TokenResults
 from burnish.objectives.transfer import moved
+from burnish.parallel.gradients import Gradients
 from burnish.parallel.mesh import Mesh
 from burnish.parallel.pipeline import Stage, train_in_turns
 from burnish.parallel.placements import Placement, local
@@ -34,6 +36,7 @@ class MeshModel(Model):
     places: dict[str, Placement] = field(default_factory=dict)  # by parameter name; empty if every rank has it all
     stage: Stage | None = None
     sharding: Any = None
+    gradients: Gradients | None = None  # of the network's weights, once they have an optimizer
     token_multiple: int = 1  # sequence parallelism splits rows evenly
 
     @property
@@ -55,20 +58,47 @@ class MeshModel(Model):
 
     def execute(self, micro_batches: Sequence[MicroBatch], outputs: Outputs) -> None:
         share, mesh = self._own_share(micro_batches, outputs), self.mesh
+        if self.has_all_layers and not self.sharding:
+            return self._execute_apart(share, outputs)
         if self.backend is None:
-            return self._execute_eagerly(share, outputs) if self.sharding else super().execute(share, outputs)
+            return self._execute_eagerly(share, outputs)
         if self.stage and torch.is_grad_enabled() and share:
             share += [_FILLER] * (mesh.pipeline.size - len(share))
             lengths = [self._length(micro_batch, outputs) for micro_batch in share]
             like = self._state_like()
             train_in_turns(mesh.pipeline, lengths, like, lambda i, states: self._forward(share[i], outputs, states))
         else:
-            for micro_batch in share:
-                output = self._relay(partial(self._forward, micro_batch, outputs), self._length(micro_batch, outputs))
-                if output.requires_grad:
-                    output.backward()
+            with self._summing_gradients() as before_last:
+                for index, micro_batch in enumerate(share, 1):
+                    forward = partial(self._forward, micro_batch, outputs)
+                    output = self._relay(forward, self._length(micro_batch, outputs))
+                    if index == len(share):
+                        before_last()
+                    if output.requires_grad:
+                        output.backward()
         if self.sharding:
             self.sharding.release()
+
+    def _execute_apart(self, share: list[MicroBatch], outputs: Outputs) -> None:
+        """No rank waits for another's layers, so one that runs out of memory can still meet the rest and tell them."""
+        failure = None
+        with self._summing_gradients() as before_last:
+            try:
+                super().execute(share[:-1], outputs)
+                before_last()
+                super().execute(share[-1:], outputs)
+            except MicroBatchTooLarge as error:
+                failure = error.sequences > 1, error.tokens, error.sequences
+        if failures := [found for found in self.mesh.data.gather(failure) if found]:
+            raise MicroBatchTooLarge(*min(failures)[1:])
+
+    @contextmanager
+    def _summing_gradients(self) -> Iterator[Callable[[], None]]:
+        """Yields what to call before the last backward pass, during which the sums then begin."""
+        gradients = self.gradients if torch.is_grad_enabled() and not self.stage else None
+        yield gradients.sum_as_they_finish if gradients else lambda: None
+        if gradients:
+            gradients.sum()
 
     def _execute_eagerly(self, share: list[MicroBatch], outputs: Outputs) -> None:
         """Each branch of each sequence is a pass that gathers the layers, so the ranks fill up to the same number."""

@@ -12,7 +12,9 @@ from torch.nn import Parameter
 
 from burnish.config.layout import Parallel
 from burnish.model.forward import Model
-from burnish.parallel.model import mesh_of, placement_of
+from burnish.model.partition import layers_of
+from burnish.parallel.gradients import Gradients
+from burnish.parallel.model import MeshModel, mesh_of, placement_of
 from burnish.parallel.placements import local
 
 _FILE_BYTES = 2**25
@@ -24,11 +26,21 @@ class OptimizerShard:
         self._stored = {name: placement_of(model, name, weight) for name, weight in weights.items()}
         # Under `shard: optimizer` a rank stores all rows, and updates its own.
         self.places = {n: replace(p, sharded=p.sharded or settings.shard != "none") for n, p in self._stored.items()}
-        self._device = torch.device("cpu") if "optimizer" in settings.offload else None
-        # Gradients live for the whole run: they do not fragment the heap, and a skipped pass equals one of zeros.
-        for weight in weights.values():
-            weight.grad = torch.zeros_like(weight)
-        self.parts = {name: Parameter(self._own(name, weight).to(self._device)) for name, weight in weights.items()}
+        self._offloads = "optimizer" in settings.offload and not all(
+            local(weight).is_cpu for weight in weights.values()
+        )
+        self.parts = {name: Parameter(self._own(name, weight)) for name, weight in weights.items()}
+        for part in self.parts.values() if self._offloads else ():  # pinned, so that no copy waits for the device
+            values, gradient = (torch.empty_like(part, device="cpu", pin_memory=part.is_cuda) for _ in range(2))
+            part.data = values.copy_(part.data, non_blocking=part.is_cuda)
+            part.grad = gradient
+        # A backward pass goes through the layers from the last, and a tied embedding is finished only at the end.
+        inner = {weight for layer in layers_of(model.network) for weight in layer.parameters()}
+        order = sorted(weights.values(), key=lambda weight: weight in inner)[::-1]
+        replicated = {weight for name, weight in weights.items() if not self._stored[name].sharded}
+        self.gradients = Gradients(order, replicated, self.mesh.data)
+        if isinstance(model, MeshModel) and not replicated.isdisjoint(model.network.parameters()):
+            model.gradients = self.gradients
 
     def _own(self, name: str, tensor: Tensor) -> Tensor:
         tensor = local(tensor)
@@ -37,11 +49,11 @@ class OptimizerShard:
     def collect_gradients(self, factor: float) -> float:
         """Adds up what other ranks found, scales it, and returns the norm of the whole gradient."""
         mesh, norms = self.mesh, []
+        self.gradients.sum()
         for name, weight in self.weights.items():
             assert weight.grad is not None
             place = self._stored[name]
-            axes = [mesh.tensor] * place.partial + [mesh.data] * (not place.sharded)
-            for axis in axes + [mesh.ends] * (place.stages is not None and len(place.stages) > 1):
+            for axis in [mesh.tensor] * place.partial + [mesh.ends] * (len(place.stages or ()) > 1):
                 axis.sum(local(weight.grad))
             if factor != 1:
                 local(weight.grad).mul_(factor)
@@ -49,10 +61,15 @@ class OptimizerShard:
             assert weight.grad is not None
             if self._stored[name].stages is None:
                 mesh.pipeline.sum(local(weight.grad))
-            part = self.parts[name]
-            part.data = part.data if self._device else self._own(name, weight)  # FSDP may have moved its shard
-            part.grad = self._own(name, weight.grad).to(self._device)
-            norms += [torch.linalg.vector_norm(part.grad)] if self.places[name].is_first_copy(mesh) else []
+            part, gradient = self.parts[name], self._own(name, weight.grad)
+            if self._offloads and part.grad is not None:
+                part.grad.copy_(gradient, non_blocking=gradient.is_cuda)
+            else:
+                part.data = self._own(name, weight)  # FSDP may have moved its shard
+                part.grad = gradient
+            norms += [torch.linalg.vector_norm(gradient)] if self.places[name].is_first_copy(mesh) else []
+        if self._offloads and any(weight.is_cuda for weight in self.weights.values()):
+            torch.cuda.synchronize()  # for the copies to the host
         square = torch.stack(norms).cpu().double().square().sum() if norms else torch.zeros((), dtype=torch.float64)
         return float(mesh.world.sum(square).sqrt())
 
@@ -61,14 +78,15 @@ class OptimizerShard:
         for name, weight in self.weights.items():
             stored, part = local(weight), self.parts[name].data
             if self.places[name] != self._stored[name]:
-                stored.copy_(self.mesh.data.join(part.to(stored.device), 0, len(stored)))
+                part = part.to(stored.device, non_blocking=stored.is_cuda)
+                stored.copy_(self.mesh.data.join(part, 0, len(stored)))
             elif part.data_ptr() != stored.data_ptr():
-                stored.copy_(part)
+                stored.copy_(part, non_blocking=stored.is_cuda)
 
     def clear(self) -> None:
-        for weight in self.weights.values():
-            assert weight.grad is not None
-            local(weight.grad).zero_()
+        for part in () if self._offloads else self.parts.values():
+            part.grad = None
+        self.gradients.clear()
 
     def save(self, values: dict[tuple[str, str], Tensor], folder: Path) -> None:
         """`values` are shaped like the parts, by weight and kind. Each rank writes its own, as safetensors."""
