@@ -166,3 +166,16 @@ def test_a_named_set_chooses_the_best_checkpoint_of_rl_and_eval_saves_its_sample
     burnish.evaluate("run", eval={"against": grpo["model"]})
     burnish.evaluate(model=grpo["model"], data=rows[:2], reward=grpo["reward"], rollout={"max_new_tokens": 2})
     assert [len(list(Path(folder).glob("eval_samples-*"))) for folder in ("run", "runs/eval")] == [2, 1]
+
+
+@pytest.mark.parametrize("method", ["kto", "distill"])
+def test_methods_with_an_evaluation_of_their_own_report_each_set(llama, model_of, method):
+    rows = [{"prompt": f"Is {n} big?", "completion": "yes" + "!" * n, "label": n % 3 > 0} for n in range(6)]
+    keys = {"eval.against": model_of("qwen3")}
+    if method == "distill":
+        rows = [{"prompt": row["prompt"]} for row in rows]
+        keys = {"teacher": model_of("qwen3"), "rollout.max_new_tokens": 3, "eval.temperature": 0}
+    together = burnish.evaluate(keys, method=method, model=llama, eval_data={"a": rows[:2], "b": rows[2:]})
+    alone = burnish.evaluate(keys, method=method, model=llama, data=rows[2:])
+    for name in ("loss", "records", "margin" if method == "kto" else "divergence"):
+        assert together[f"b/{name}"] == approx(alone[name], rel=1e-4)

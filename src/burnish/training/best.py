@@ -32,7 +32,8 @@ def best_among(metric: BestMetric, evaluations: list[dict[str, Any]], steps: Col
     known = {index: value for index, value in values if value is not None and math.isfinite(value)}
     if not known:
         return None
-    index = (max if metric.higher_is_better else min)(known, key=known.__getitem__)
+    sign = 1 if metric.higher_is_better else -1
+    index = max(known, key=lambda place: sign * known[place])
     return Best(evaluations[index]["step"], known[index], len(evaluations) - 1 - index)
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -56,7 +57,7 @@ def train(job: Job, folder: RunFolder, callbacks: Sequence[Any] = ()) -> Outcome
         trainer = Trainer(job, folder, last, callbacks)
         last, end = trainer.fit(), trainer.step
     if last and last.step == end:
-        result = once(lambda: result_of(folder, config, last))
+        result = once(partial(result_of, folder, config, last))
         once(lambda: folder.write_result(result, config.save_precision, end))
         once(lambda: prune(folder.checkpoints, end, config.checkpoint.keep, result.step))
     elif last:
