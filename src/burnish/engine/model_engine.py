@@ -117,7 +117,7 @@ class ModelEngine:
 
         for groups in filter(None, batches):
             self._fitted(partial(add, groups, groups[0][0].source))
-        totals, named = MetricAccumulator(), {}
+        totals, named = MetricAccumulator(), Metrics()
         for source, part in by_source.items():
             totals.counts.update(part.counts)
             totals.computed_counts.update(part.computed_counts)
