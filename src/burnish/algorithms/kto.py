@@ -64,11 +64,7 @@ class Kto:
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         baseline = _Baseline()
         prepared = (self._prepared(batch.groups, baseline) for batch in batches)
-        metrics = self.policy.evaluate(prepared, self.loss)
-        for prefix in [name.removesuffix("kto_loss") for name in metrics if name.endswith("kto_loss")]:  # each set's
-            own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-            metrics |= {prefix + name: value for name, value in self._by_label(own).items()}
-        return metrics
+        return self._by_label(self.policy.evaluate(prepared, self.loss))
 
     def _prepared(self, groups: list[Group], baseline: _Baseline) -> list[Group]:
         """The baseline covers the whole batch, so it is found before the first micro-batch trains."""
