@@ -61,7 +61,7 @@ class Lora(Section):
     dropout: Beta = 0.0
     """On the adapter's input, in the training pass only."""
     targets: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
-    """Names of layers, such as `[q_proj, v_proj]`. Unset: the starting adapter's, else `all-linear`."""
+    """Names of layers, such as `[q_proj, v_proj]`, or `experts`. Unset: the starting adapter's, else `all-linear`."""
     save_base: bool = False
     """Also writes the base model, to `base/`."""
 

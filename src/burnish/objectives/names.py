@@ -19,7 +19,7 @@ _POLICY_TERMS = frozenset(
 
 def is_rl_metric(name: str) -> bool:
     """Whether an RL run logs it whatever the objective."""
-    families = ("reward/", "cost/", "pass@", "against/")
+    families = ("reward/", "cost/", "pass@", "against/", "expert_load")
     return name in LOOP_METRICS or name in _SAMPLING_METRICS or name.startswith(families)
 
 
