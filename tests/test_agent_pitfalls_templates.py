@@ -14,7 +14,7 @@ GEMMA_CALL = '<|tool_call>call:add{x:<|"|>1+2<|"|>}<tool_call|>'
 
 
 @pytest.mark.parametrize("name", ["qwen3", "smollm2"])
-def test_1_sampled_ids_are_never_tokenised_again(name):
+def test_pitfall_1_sampled_ids_are_never_tokenised_again(name):
     chat = Chat(real(name))
     odd = [*spelled(chat.template, " abab "), chat.template.encode("é")[0]]  # unmerged, and half of a character
     assert chat.template.encode(chat.template.decode(odd)).tolist() != odd
@@ -41,7 +41,7 @@ def test_1_sampled_ids_are_never_tokenised_again(name):
         ),
     ],
 )
-def test_2_a_result_joins_a_call_with_no_token_missing_or_doubled(name, sampled, join):
+def test_pitfall_2_a_result_joins_a_call_with_no_token_missing_or_doubled(name, sampled, join):
     chat = Chat(real(name))
     assert chat.added(result(chat.say(sampled))) == join
     assert chat.sampled[-1] in chat.template.stop_ids
@@ -54,14 +54,14 @@ def test_2_a_result_joins_a_call_with_no_token_missing_or_doubled(name, sampled,
         ("llama3_1", '<|python_tag|>{"name": "add", "parameters": {"x": "1"}}<|eom_id|>', "<|eot_id|><|start_header"),
     ],
 )
-def test_2_the_templates_stop_token_takes_the_place_of_another(name, sampled, instead):
+def test_pitfall_2_the_templates_stop_token_takes_the_place_of_another(name, sampled, instead):
     chat = Chat(real(name))
     ids, kept = chat.context(result(chat.say(sampled))).tolist(), len(chat.sampled) - 1
     assert chat.sampled[-1] in chat.template.stop_ids and ids[:kept] == chat.sampled[:kept]
     assert chat.template.decode(ids[kept:], special=True).startswith(instead)
 
 
-def test_3_thinking_is_kept_and_stripped_where_the_template_does_so():
+def test_pitfall_3_thinking_is_kept_and_stripped_where_the_template_does_so():
     chat = Chat(real("qwen3"))
     assert chat.added(result(chat.say(f"<think>\nFirst\n</think>\n\n{CALL}<|im_end|>")))
     chat.say("It is 3.<|im_end|>")  # with no thought of its own, yet the earlier one goes
@@ -71,7 +71,7 @@ def test_3_thinking_is_kept_and_stripped_where_the_template_does_so():
 
 
 @pytest.mark.parametrize(("name", "sampled"), [("qwen3_5_think", f"{XML_CALL}<|im_end|>"), ("glm4_7", GLM_CALL)])
-def test_4_a_thought_that_the_prompt_opened_stays_out_of_the_content(name, sampled):
+def test_pitfall_4_a_thought_that_the_prompt_opened_stays_out_of_the_content(name, sampled):
     chat = Chat(real(name))
     reply = chat.say("Hidden\n</think>\n\nShown\n\n", sampled)
     assert (reply.message["reasoning_content"], reply.message["content"]) == ("Hidden", "Shown")
@@ -94,11 +94,11 @@ def test_4_a_thought_that_the_prompt_opened_stays_out_of_the_content(name, sampl
         ("gptoss", '<|channel|>analysis<|message|><|channel|>commentary to=functions.add<|message|>{"x":"1+2"}<|end|>'),
     ],
 )
-def test_5_a_call_drafted_in_a_thought_is_not_made(name, sampled):
+def test_pitfall_5_a_call_drafted_in_a_thought_is_not_made(name, sampled):
     reply = Chat(real(name)).say(sampled)
     assert "tool_calls" not in reply.message and not reply.errors and "1+2" in str(reply.message)
 
 
-def test_5_a_thought_is_not_closed_by_a_tag_that_it_spells():
+def test_pitfall_5_a_thought_is_not_closed_by_a_tag_that_it_spells():
     chat = Chat(real("qwen3"))
     assert "tool_calls" not in chat.say("<think>", spelled(chat.template, "</think>"), CALL).message

@@ -60,6 +60,23 @@ def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 
 @contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Where SIGTERM would end the process on the spot, it raises, so that what is open gets closed."""
+
+    def handle(*_: object) -> None:
+        raise Interrupted("Stopped by SIGTERM.")
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """The first signal sets the event. A second Ctrl-C stops at once; the last checkpoint stays whole."""
 

@@ -119,6 +119,14 @@ def test_a_tool_is_called_and_its_result_is_read(client, sampler, monkeypatch, s
     assert "<tool_response>\n3</s>\n" in sampler.template.decode(samples[1].prompt)  # which drops true special tokens
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
+def test_without_parallel_calls_only_the_first_is_returned(client, sampler, monkeypatch, stream, parallel, count):
+    dictate(monkeypatch, sampler, f"{CALL}{CALL}</s>")
+    create = (lambda **keys: streamed(client, **keys)) if stream else client.chat.completions.create
+    assert len(create(**CHAT, tools=TOOLS, parallel_tool_calls=parallel).choices[0].message.tool_calls) == count
+
+
 def test_with_tool_choice_none_no_tool_is_offered(client, sampler, monkeypatch):
     samples = dictate(monkeypatch, sampler, f"{CALL}</s>")
     assert client.chat.completions.create(**CHAT, tools=TOOLS, tool_choice="none").choices[0].message.content == CALL
@@ -153,8 +161,6 @@ def test_a_client_that_leaves_cancels_its_request(client, sampler, monkeypatch, 
     [
         ({"logit_bias": {"5": 1}}, "logit_bias"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools"),
-        ({"parallel_tool_calls": False}, "parallel_tool_calls"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 3, "max_completion_tokens": 4}, "max_tokens"),
@@ -165,7 +171,7 @@ def test_a_client_that_leaves_cancels_its_request(client, sampler, monkeypatch, 
         ({"stop": [""]}, "stop.0"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages.0"),
-        ({"messages": [HELLO[0] | {"name": "Ada"}]}, "messages.0"),
+        ({"messages": [HELLO[0] | {"tool_call_id": "1"}]}, "messages.0"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
         ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "messages"),
     ],

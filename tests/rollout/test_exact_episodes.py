@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from burnish.data.tree import tree_size
 from burnish.rollout.episodes import Episode, flat
 from burnish.rollout.local import Request
 
-from support import agents, jobs, tiny
+from support import agents, jobs, layouts, tiny
 
 TEMPLATES = pytest.mark.parametrize("template", [tiny.TEMPLATE, agents.FORGETFUL], ids=["kept", "rewritten"])
 
@@ -38,7 +39,7 @@ def test_gradients_are_those_of_a_plain_loop_over_each_call(agentic, llama, temp
     metrics = jobs.backward(run, micro_tokens, run.algorithm.prepare(groups, 1.0, 1))
 
     stock, loss = tiny.load(llama, forward="plain").network, 0
-    for group in groups:  # pitfall 6: however many turns each has, a group's episodes are compared as wholes
+    for group in groups:
         baseline = np.mean([episode.score.total for episode in group])
         for episode in group:
             tokens = sum(e.sampled_tokens for e in episodes), episode.sampled_tokens * len(episodes)
@@ -66,6 +67,42 @@ def test_no_token_is_prefilled_twice_and_an_episode_survives_its_state(agentic, 
         torch.testing.assert_close(again.sequence.state(), episode.sequence.state(), rtol=0, atol=0)
         assert again.record() == episode.record()
     run.job.close()
+
+
+def test_pitfall_6_episodes_are_compared_within_their_group_however_many_turns_each_has(agentic):
+    run = jobs.loaded(agentic, chat_template=agents.FORGETFUL, **{"rl.scale": False})
+    groups = episodes_of(run)
+    assert any(len({len(episode.samples) for episode in group}) > 1 for group in groups)
+    for group, prepared in zip(groups, run.algorithm.prepare(groups, 1.0, 1).groups, strict=True):
+        totals = np.array([episode.score.total for episode in group])
+        for episode, sequence, advantage in zip(group, prepared, totals - totals.mean(), strict=True):
+            expected = [advantage] * episode.sampled_tokens
+            assert sequence.attached["advantages"].tolist() == pytest.approx(expected, abs=1e-6)
+    run.job.close()
+
+
+def uneven(row, base_url, api_key):
+    """One prompt takes five turns and the others one."""
+    messages = [{"role": "user", "content": row["prompt"]}]
+    for _ in range(5 if row["answer"] == 0 else 1):
+        headers = {"Authorization": f"Bearer {api_key}"}
+        request = urllib.request.Request(f"{base_url}/chat/completions", to_bytes({"messages": messages}), headers)
+        with urllib.request.urlopen(request) as response:
+            messages += [json.load(response)["choices"][0]["message"], {"role": "user", "content": "More."}]
+    return sum(to_bytes(messages)) % 97 / 97
+
+
+def to_bytes(value):
+    return json.dumps(value).encode()
+
+
+def test_pitfall_7_ranks_with_uneven_numbers_of_turns_train_as_one_process_does(agentic):
+    keys = agentic | {"env": None, "agent": f"{__file__}:uneven", "shuffle": False, "steps": 1, "batch_size": 2}
+    keys |= {"optim.eps": 1e-5, "rollout.group_size": 2}
+    alone = burnish.train(keys, output="alone")
+    assert alone.metrics[0]["turns"] == 3 and alone.metrics[0]["grad_norm"] > 0
+    sharded = keys | {"parallel": {"data": 2, "shard": "full"}}
+    layouts.assert_same_curve(layouts.train_together({"uneven": sharded}, 2)["uneven"], alone)
 
 
 class Slow(agents.Echo):

@@ -13,7 +13,7 @@ from burnish.data.reply_parser import Reply
 from burnish.data.template import Template
 from burnish.endpoint.choices import ChatChoice, Json, Spelling
 from burnish.endpoint.requests import ChatRequest, CompletionRequest, Refusal
-from burnish.endpoint.server import Server
+from burnish.endpoint.server import Notify, Server
 from burnish.endpoint.services import Choose, Send
 from burnish.errors import InputError, summarize
 from burnish.sampling.samples import Sample, SamplingParams
@@ -39,7 +39,7 @@ class _EpisodeService:
 
         async def choose(index: int) -> tuple[Sample, Json]:
             sample, reply = await self._call(messages, tools, params, request.seed_of(index))
-            return sample, ChatChoice(index, self._spelling if request.logprobs else None, send).finish(sample, reply)
+            return sample, ChatChoice(index, request, self._spelling, send).finish(sample, reply)
 
         return [partial(choose, index) for index in range(request.n)]
 
@@ -74,8 +74,8 @@ class _EpisodeService:
 class AgentEndpoint:
     """One server on loopback, which runs while any episode is connected. `defaults` fill what a request leaves out."""
 
-    def __init__(self, template: Template, defaults: SamplingParams) -> None:
-        self._defaults, self._spelling = defaults, Spelling(template)
+    def __init__(self, template: Template, defaults: SamplingParams, notify: Notify | None = None) -> None:
+        self._defaults, self._spelling, self._notify = defaults, Spelling(template), notify
         self._episodes: dict[str, _EpisodeService] = {}
         self._server: Server | None = None
         self._url = ""
@@ -86,7 +86,8 @@ class AgentEndpoint:
         and is raised here at the end, whatever the agent made of it."""
         if self._server is None:
             listener = listen("127.0.0.1", 0)
-            self._server, self._url = Server(listener, "policy", self._service_of), f"{url_of(listener)}/v1"
+            self._server = Server(listener, "policy", self._service_of, self._notify)
+            self._url = f"{url_of(listener)}/v1"
         key = secrets.token_urlsafe(24)
         episode = self._episodes[key] = _EpisodeService(handler, self._defaults, self._spelling)
         try:

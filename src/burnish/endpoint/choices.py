@@ -14,6 +14,7 @@ from burnish.data.groups import Ids
 from burnish.data.reply_parser import Reply, ReplyParser, grammar_of
 from burnish.data.template import Template
 from burnish.data.text_stream import TextStream, UpToStop
+from burnish.endpoint.requests import ChatRequest
 from burnish.sampling.samples import Sample, TopLogprobs
 
 Json = dict[str, Any]
@@ -50,8 +51,11 @@ def _tokens_of(sample: Sample) -> list[Token]:
 class ChatChoice:
     """`send` takes its chunks, if it is streamed. Calls are sent when the reply is complete."""
 
-    def __init__(self, index: int, spelling: Spelling | None, send: Callable[[Json], None] | None) -> None:
-        self._index, self._spelling, self._send = index, spelling, send
+    def __init__(
+        self, index: int, request: ChatRequest, spelling: Spelling, send: Callable[[Json], None] | None
+    ) -> None:
+        self._index, self._spelling, self._send = index, spelling if request.logprobs else None, send
+        self._most_calls = None if request.parallel_tool_calls else 1
         self._sent = {"reasoning_content": 0, "content": 0}
         self._tokens_sent = 0
         self._opening: Json = {"role": "assistant", "content": ""}
@@ -62,7 +66,7 @@ class ChatChoice:
             self._send_delta(delta, [token])
 
     def finish(self, sample: Sample, reply: Reply) -> Json:
-        message = _as_openai(reply.message)
+        message = _as_openai(reply.message, self._most_calls)
         reason = "length" if sample.truncated else "tool_calls" if "tool_calls" in message else "stop"
         if not self._send:
             logprobs = self._logprobs(_tokens_of(sample))
@@ -93,11 +97,11 @@ class ChatChoice:
         return {"content": entries}
 
 
-def _as_openai(message: Message) -> Json:
+def _as_openai(message: Message, most_calls: int | None) -> Json:
     if "tool_calls" not in message:
         return message
     calls = []
-    for call in message["tool_calls"]:
+    for call in message["tool_calls"][:most_calls]:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"content": message["content"] or None, "tool_calls": calls}

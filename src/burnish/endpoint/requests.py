@@ -1,5 +1,6 @@
-"""The requests of OpenAI's API. Each field works or is refused."""
+"""The requests of OpenAI's API. Each field works, is refused, or gets a notice."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -70,8 +71,8 @@ class _Message(_Object):
             raise ValueError("only an assistant's message has tool_calls or reasoning_content")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("content is missing")
-        if self.role != "tool" and (self.name or self.tool_call_id):
-            raise ValueError("chat templates write name and tool_call_id only for a tool's message")
+        if self.role != "tool" and self.tool_call_id:
+            raise ValueError("only a tool's message has a tool_call_id")
         return self
 
     def as_message(self) -> Message:
@@ -169,15 +170,19 @@ class ChatRequest(Sampling):
 
     def _problems(self) -> dict[str, Any]:
         limits = {self.max_tokens, self.max_completion_tokens} - {None}
-        is_strict = any(tool.function.strict for tool in self.tools)
         return super()._problems() | {
             "max_tokens": len(limits) > 1 and "it differs from max_completion_tokens. Give one of them",
             "top_logprobs": self.top_logprobs and not self.logprobs and "it needs logprobs=true",
             "tool_choice": self.tool_choice not in ("auto", "none") and f"{_NOT_CONSTRAINED}. Give auto or none",
-            "parallel_tool_calls": not self.parallel_tool_calls and f"{_NOT_CONSTRAINED}. Leave it true",
             "response_format": self.response_format != {"type": "text"} and f"{_NOT_CONSTRAINED}. Leave it out",
-            "tools": is_strict and f"{_NOT_CONSTRAINED}. Give each function strict=false",
         }
+
+    def notices(self) -> Iterator[str]:
+        """About what agent frameworks send unasked, so that a refusal would lock them out."""
+        if any(message.name and message.role != "tool" for message in self.messages):
+            yield "A message's name is used only if the chat template writes it."
+        if any(tool.function.strict for tool in self.tools):
+            yield f"A tool is strict, but {_NOT_CONSTRAINED}, so a call may not fit its schema."
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         return self._params(defaults, self.max_completion_tokens or self.max_tokens, self.top_logprobs)

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from functools import cache
 from typing import Any
 
 import uvicorn
@@ -19,6 +20,7 @@ from burnish.endpoint.choices import Json
 from burnish.endpoint.requests import ChatRequest, CompletionRequest, Refusal, Sampling
 from burnish.endpoint.services import Choose, Service
 from burnish.errors import InputError
+from burnish.observe.terminal import logger
 from burnish.sampling.samples import Sample
 from burnish.web import ServedConnection, read_body
 
@@ -26,12 +28,17 @@ MOST_BYTES = 4_000_000
 _MOST_RUNNING = 4096  # choices; further requests are told to come back
 _CHAT, _COMPLETIONS, _MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 
+Notify = Callable[[str], None]  # says each notice once
+
 
 class Server:
     """Serves on the running event loop until `stop`. `service_of` takes an API key, and may raise a Refusal."""
 
-    def __init__(self, listener: socket.socket, model: str, service_of: Callable[[str], Service]) -> None:
+    def __init__(
+        self, listener: socket.socket, model: str, service_of: Callable[[str], Service], notify: Notify | None = None
+    ) -> None:
         self._model, self._service_of, self._running = model, service_of, 0
+        self._notify = notify or cache(logger.info)
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "burnish"}
         # Clients drop an idle connection after 5 s. If the server did too, a request could meet it closing.
         options: dict[str, Any] = {"http": ServedConnection, "ws": "none", "lifespan": "off", "timeout_keep_alive": 30}
@@ -69,6 +76,8 @@ class Server:
             raise Refusal(413, f"The request has over {MOST_BYTES:,} bytes.")
 
         request = ChatRequest.read(content) if path == _CHAT else CompletionRequest.read(content)
+        for notice in request.notices() if isinstance(request, ChatRequest) else ():
+            self._notify(notice)
         chunks = asyncio.Queue[Json | None]()
         send = chunks.put_nowait if request.stream else None
         choices = service.chat(request, send) if isinstance(request, ChatRequest) else service.complete(request, send)

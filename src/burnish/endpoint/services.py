@@ -44,7 +44,7 @@ class ModelService:
         context = self._fitting(history.context(messages, tools), "messages")
 
         async def choose(index: int) -> tuple[Sample, Json]:
-            choice = ChatChoice(index, self._spelling if request.logprobs else None, send)
+            choice = ChatChoice(index, request, self._spelling, send)
             parser = ReplyParser(grammar_of(self._template), context, tools, params.stop) if send else None
             on_token = partial(choice.on_token, parser) if parser else None
             sample = await self.sampler.generate(context, params, _seed(request, index), on_token)

@@ -8,8 +8,9 @@ import math
 import statistics
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from burnish.config.functions import UserFunction
@@ -26,6 +27,8 @@ from burnish.signals import Deadline, Stopping, stop_is_requested
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "system_prompt", "trainer_state", "log_metric", "log_extra")
 # After so many time-outs in a row, the rest of a prompt's completions, or of the batch, fail untried.
 _MOST_HUNG_COMPLETIONS, _MOST_HUNG_PROMPTS = 2, 3
+
+RunCoroutine = Callable[[Callable[[], Awaitable[Any]]], Any]
 
 
 class _Logs:
@@ -55,6 +58,7 @@ class FunctionScorer(Scorer):
         self.columns: set[str] = set()  # of the whole dataset, so that every batch has the same arguments
         self.trainer_state = TrainerState()
         self.system_prompt: str | None = None  # the run's, for rows without one of their own
+        self.run_coroutine: RunCoroutine | None = None  # on another's event loop
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def expect_columns(self, names: Iterable[str]) -> None:
@@ -152,6 +156,13 @@ class FunctionScorer(Scorer):
 
     def _await(self, pending: Awaitable[Any]) -> Any:
         """One loop for the whole run, as async clients expect. It needs a thread where one runs, as in a notebook."""
+
+        async def in_own_modes() -> Any:
+            with self._function.own_modes():
+                return await pending
+
+        if self.run_coroutine:
+            return call_within(self._timeout, partial(self.run_coroutine, in_own_modes))
         loop, call = self._loop or asyncio.new_event_loop(), call_within
         self._loop = loop
         with suppress(RuntimeError):

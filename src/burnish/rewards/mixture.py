@@ -14,7 +14,7 @@ from burnish.objectives.names import logged_name
 from burnish.observe.terminal import logger
 from burnish.rewards.base import DOES_NOT_APPLY, Completion, Score, Scorer, Verdict
 from burnish.rewards.extraction import last_box, tagged_answer
-from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer
+from burnish.rewards.functions import ALWAYS_GIVEN, FunctionScorer, RunCoroutine
 from burnish.rewards.rules import MathRule, NumberRule
 from burnish.rewards.trainer_state import TrainerState
 from burnish.urls import public_url
@@ -82,6 +82,12 @@ class Reward:
         for scorer in self._scorers():
             if isinstance(scorer, FunctionScorer):
                 scorer.trainer_state, scorer.system_prompt = state, system_prompt
+
+    def await_with(self, run: RunCoroutine) -> None:
+        """Async functions then share the event loop of tools and environments, to which their clients are bound."""
+        for scorer in self._scorers():
+            if isinstance(scorer, FunctionScorer):
+                scorer.run_coroutine = run
 
     def stop_at_timeouts(self) -> None:
         for scorer in self._scorers():

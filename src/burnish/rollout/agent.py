@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from burnish.config.functions import load_function
@@ -20,20 +20,23 @@ from burnish.rollout.user_code import Caller, CodeFailed
 from burnish.sampling.samples import Sample, SamplingParams
 
 # Training needs the run's own distribution, which evaluation and a schedule of temperatures also change.
-_OF_THE_RUN = ("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_OF_THE_RUN = (
+    *("temperature", "top_p", "top_k", "min_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 class Agent:
     def __init__(self, spec: str | Callable[..., Any]) -> None:
         loaded = load_function(spec, "agent")
-        self._solve, self._overridden = loaded.__wrapped__, set[str]()
+        self._solve, self._overridden, self._notify = loaded.__wrapped__, set[str](), cache(logger.info)
         try:
             inspect.signature(self._solve).bind({}, "base_url", "api_key")
         except TypeError:
             raise InputError(f"agent: {loaded.__name__} must take (row, base_url, api_key).") from None
 
     def for_batch(self, template: Template, params: SamplingParams) -> Callable[..., Awaitable[None]]:
-        return partial(self._play, AgentEndpoint(template, params))
+        return partial(self._play, AgentEndpoint(template, params, self._notify))
 
     async def _play(self, endpoint: AgentEndpoint, row: Mapping[str, Any], turns: Turns, caller: Caller) -> None:
         played, refusals, turns.is_served = turns.played, list[OutOfRoom](), True
@@ -41,6 +44,8 @@ class Agent:
         async def answer(
             messages: list[Message], tools: Tools, params: SamplingParams, seed: tuple[int, ...]
         ) -> tuple[Sample, Reply]:
+            if seed[1:]:
+                self._notify("The agent asks for a seed, and gets its episode's, since a group's episodes must differ.")
             try:
                 with caller.paused():
                     return await turns.take(messages, tools, self._allowed(params, turns.params))
@@ -51,11 +56,14 @@ class Agent:
         async with endpoint.connected(answer) as (base_url, api_key):
             try:
                 reward = await caller(partial(self._solve, copy.deepcopy(dict(row)), base_url, api_key))
-            except CodeFailed as failure:
-                # Our own refusal is no crash. Unscored, an episode that never ends would never be discouraged.
-                if not (refusals and played.samples and getattr(failure.cause, "status_code", None) == 400):
+            except CodeFailed:
+                # Our own refusal is no crash, in whatever form a client passes it on. Unscored, an episode that never
+                # ends would never be discouraged.
+                if not refusals:
                     raise
                 reward = 0.0
+        if refusals and not played.samples:
+            raise CodeFailed(f"the first prompt's {refusals[0]}")
         if not played.samples:
             raise CodeFailed("it never called the model. Give base_url and api_key to its client")
         if reward is not None:

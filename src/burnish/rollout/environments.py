@@ -19,9 +19,10 @@ from burnish.env import Env, Step
 from burnish.errors import InputError
 from burnish.observe.terminal import logger
 from burnish.rollout.tools import Toolbox
-from burnish.rollout.user_code import Caller, CodeFailed
+from burnish.rollout.user_code import Caller, CodeFailed, are_text_blocks, as_text
 
 _ROLES = ("system", "user", "tool")
+_VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
 
 class Environments:
@@ -51,10 +52,11 @@ class Environments:
             raise InputError(f"env: {self.name} has no method step(reply). Add one that returns a burnish.Step.")
         self.has_final_reward = callable(getattr(instance, "get_reward", None))
         self._parameters = inspect.signature(instance.reset).parameters
+        self.named = [name for name, parameter in self._parameters.items() if parameter.kind not in _VARIADIC]
         self.required = [name for name in _required(instance.reset) if name not in ("prompt", "seed")]
         self._is_async = inspect.iscoroutinefunction(instance.reset)
         reserved = ("reset", "get_reward", *(["close"] if self._closes else []))
-        methods = [] if self.reads_replies else inspect.getmembers_static(type(instance), inspect.isfunction)
+        methods = [] if self.reads_replies else inspect.getmembers(type(instance), inspect.isfunction)
         self._tools = [name for name, _ in methods if not name.startswith("_") and name not in reserved]
         if self._closes and not self.reads_replies:
             logger.info(f"{self.name}.close is called after each episode, and is not one of the model's tools.")
@@ -76,9 +78,9 @@ class Environments:
                 np.random.seed(seed)
                 instance = await caller(self._factory)
                 opening = await caller(instance.reset, **self._arguments(row, seed))
-            if opening is not None and not isinstance(opening, str):
+            if opening is not None and not isinstance(opening, str) and not are_text_blocks(opening):
                 raise CodeFailed(f"reset returned {type(opening).__name__}, not text or None")
-            yield instance, opening or ""
+            yield instance, as_text(opening or "")
         finally:
             if instance is not None:
                 await self._close(instance, caller)
@@ -89,9 +91,14 @@ class Environments:
         return {name: copy.deepcopy(value) for name, value in offered.items() if takes_all or name in self._parameters}
 
     async def _close(self, instance: Any, caller: Caller, *, is_unused: bool = False) -> None:
+        if not self._closes:
+            return
+        closing = asyncio.ensure_future(caller(instance.close))
         try:
-            if self._closes:
-                await caller(instance.close)
+            await asyncio.shield(closing)
+        except asyncio.CancelledError:  # the run is ending, which is no reason to leave it half closed
+            await asyncio.gather(closing, return_exceptions=True)
+            raise
         except CodeFailed as failure:
             if not is_unused:  # one that was never reset may have nothing to close
                 logger.warning(f"{self.name}.close failed with {failure.located()}")
@@ -102,11 +109,11 @@ async def take_step(instance: Env, reply: str, caller: Caller) -> tuple[Step, li
     step = await caller(partial(instance.step, reply))
     if not isinstance(step, Step):
         raise CodeFailed(f"step returned {type(step).__name__}, not a burnish.Step")
-    if isinstance(step.observation, str):
-        return step, [{"role": "user", "content": step.observation}]
-    if step.observation is not None and not (isinstance(step.observation, list) and _are_turns(step.observation)):
+    given = [] if step.observation is None else step.observation
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not (isinstance(messages, list) and _are_turns(messages)):
         raise CodeFailed(f"an observation is text, or messages with text whose role is one of {', '.join(_ROLES)}")
-    return step, copy.deepcopy(step.observation or [])
+    return step, [message | {"content": as_text(message["content"])} for message in copy.deepcopy(messages)]
 
 
 def as_reward(value: Any, source: str) -> float:
@@ -125,4 +132,4 @@ def _are_turns(messages: Iterable[Any]) -> bool:
 
 def _required(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]

@@ -151,4 +151,6 @@ def failure_report(episodes: list[Episode], *, advise: bool = False) -> str:
         "\nA reward should return a low score, such as 0, for a completion that it cannot read or that is wrong, "
         "and None only for a row that it does not apply to."
     )
+    if failed[0].dialogue and str(failed[0].score.error).startswith(("env: ", "agent: ")):
+        advice = "\nAn env or an agent must cope with any reply, and give a low reward for one that it cannot read."
     return f"scoring failed for {len(failed)} of {len(episodes)} samples. {first}{advice if advise else ''}"

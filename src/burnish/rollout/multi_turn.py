@@ -17,6 +17,7 @@ from burnish.rollout.turns import Played, Turns
 from burnish.sampling.sampler import Sampler
 from burnish.sampling.samples import SamplingParams
 from burnish.seeds import kept_generators
+from burnish.signals import unwinding_on_sigterm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class MultiTurnRollouts(LocalRollouts):
 
     def _episodes(self, request: Request) -> list[Episode]:
         environments: dict[int, Any] = {}  # of the episodes that this rank plays
-        with self.trace.span("sample"), kept_generators():
+        with self.trace.span("sample"), kept_generators(), unwinding_on_sigterm():
             played = self._play(request, environments)
         prompts = [prompt for prompt in request.prompts for _ in range(request.settings.group_size)]
         completions = [
@@ -92,5 +93,7 @@ class MultiTurnRollouts(LocalRollouts):
 def rollouts_of(
     sampler: Sampler, reward: Reward, trace: Trace, state: TrainerState, player: Player | None
 ) -> LocalRollouts:
-    parts = sampler, reward, trace, state
-    return MultiTurnRollouts(*parts, player=player) if player else LocalRollouts(*parts)
+    if not player:
+        return LocalRollouts(sampler, reward, trace, state)
+    reward.await_with(player.loop.run)
+    return MultiTurnRollouts(sampler, reward, trace, state, player=player)

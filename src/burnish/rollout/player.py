@@ -34,14 +34,16 @@ class Player:
         self._environments = Environments(interaction.env) if interaction.env else None
         self._agent = None
         if interaction.agent:
-            from burnish.rollout.agent import Agent  # its server is an extra
-
+            try:
+                from burnish.rollout.agent import Agent
+            except ImportError as error:
+                raise InputError(f"agent needs {error.name}. Install it with: pip install fastapi uvicorn") from error
             self._agent = Agent(interaction.agent)
-        self._loop = UserLoop()
+        self.loop = UserLoop()
         try:
             if environments := self._environments:
                 with closing(self._caller()) as caller:
-                    self._toolbox = self._loop.run(partial(environments.describe, caller, self._toolbox))
+                    self._toolbox = self.loop.run(partial(environments.describe, caller, self._toolbox))
         except BaseException:
             self.close()
             raise
@@ -58,17 +60,17 @@ class Player:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """The columns that every row needs."""
-        return tuple(self._environments.required) if self._environments else ()
+        """The columns that the environment takes by name."""
+        return tuple(self._environments.named) if self._environments else ()
 
     def check(self, prompt: Prompt) -> None:
-        for name in self.arguments:
+        for name in self._environments.required if self._environments else ():
             if name not in prompt.columns:
                 known = suggest(name, prompt.columns) if prompt.columns else ""
                 raise InputError(f"{prompt.where}: env's reset needs '{name}', which is no column. {known}")
 
     def _caller(self) -> Caller:
-        return Caller(self._loop, self._settings.tool_timeout)
+        return Caller(self.loop, self._settings.tool_timeout)
 
     def for_batch(self, template: Template, params: SamplingParams, trace: Trace) -> Play:
         """For the sampler's event loop, which lasts one rollout batch."""
@@ -100,8 +102,8 @@ class Player:
             turns.played.opening = opening
             reader = instance if self._environments.reads_replies else None
             await converse(self._environments.bound(self._toolbox, instance), reader)
-            if self._environments.has_final_reward:
-                turns.played.add_reward(as_reward(await caller(instance.get_reward), "get_reward"))
+            if self._environments.has_final_reward and (reward := await caller(instance.get_reward)) is not None:
+                turns.played.add_reward(as_reward(reward, "get_reward"))
         return instance
 
     async def _converse(
@@ -151,7 +153,7 @@ class Player:
         return answers + [{"role": "tool", "content": error_text(e)} for e in reply.errors], False
 
     def close(self) -> None:
-        self._loop.close()
+        self.loop.close()
 
 
 def _row(prompt: Prompt) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from burnish.config.parts import Interaction
 from burnish.data.conversation import Message
 from burnish.env import Step
 from burnish.errors import BurnishError, InputError, suggest
-from burnish.rollout.user_code import Caller, CodeFailed
+from burnish.rollout.user_code import Caller, CodeFailed, as_text
 from burnish.sandbox.tools import BUILTIN_TOOLS, builtin_tool
 
 
@@ -52,12 +52,12 @@ class Toolbox:
                 raise CodeFailed(f"There is no tool '{name}'. {suggest(name, self.functions)}")
             with caller.paused() if name in self.limit_themselves else nullcontext():
                 value = await caller(self.functions[name], **copy.deepcopy(arguments))
+            step = value if isinstance(value, Step) else None
+            text = as_text(value if not step else "" if step.observation is None else step.observation)
         except CodeFailed as failure:
             if isinstance(failure.cause, BurnishError):  # such as a broken sandbox, which is not the model's doing
                 raise
             return ToolResult(header | {"content": _shortened(error_text(failure), most_characters)}, failed=True)
-        step = value if isinstance(value, Step) else None
-        text = str((step.observation or "") if step else value)
         return ToolResult(header | {"content": _shortened(text, most_characters)}, step=step)
 
 
@@ -68,7 +68,6 @@ def error_text(error: object) -> str:
 
 def _shortened(text: str, most: int) -> str:
     """Keeps both ends: a traceback's cause is at the last."""
-    text = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
     if len(text) <= most:
         return text
     return f"{text[: most - most // 2]}\n[{len(text) - most} characters left out]\n{text[len(text) - most // 2 :]}"

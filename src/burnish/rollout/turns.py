@@ -66,7 +66,7 @@ class Turns:
         sample = await self._sampler.generate(context, fitting, (*self.seed, key, self._asked[key]))
         reply = self._history.record(messages, tools, context, sample.ids, params.stop if self.is_served else ())
         self.played.samples.append(sample)
-        dialogue.truncated |= sample.truncated and room < params.max_new_tokens
+        dialogue.truncated |= sample.truncated and room <= params.max_new_tokens
         dialogue.prefill_tokens += sample.prefilled
         dialogue.tool_calls += len(reply.message.get("tool_calls") or ()) + len(reply.errors)
         dialogue.tool_errors += len(reply.errors)
@@ -77,6 +77,12 @@ class Turns:
         """A call that does not go on from the last one, as an agent's may not, is logged whole."""
         known = len(self._last)
         continues = 0 < known <= len(messages) and messages[: known - 1] == self._last[:-1]
-        continues = continues and messages[known - 1]["role"] == "assistant"
+        continues = continues and _gist(messages[known - 1]) == _gist(self._last[-1])
         self.played.dialogue.messages += [*messages[known * continues :], reply.message | {"sampled": reply.text}]
         self._last = [*messages, reply.message]
+
+
+def _gist(message: Message) -> tuple[str, str, list[str]]:
+    """What every client sends back of a reply."""
+    called = [call["function"]["name"] for call in message.get("tool_calls") or ()]
+    return message["role"], message["content"].strip(), called[:1]

@@ -3,10 +3,11 @@
 import asyncio
 import ctypes
 import inspect
+import sysconfig
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from burnish.rewards.time_limit import OutOfTime
 from burnish.signals import Deadline, Stopping, stop_is_requested
 
 _POLL_SECONDS, _CLEAN_UP_SECONDS = 0.25, 5.0
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 class CodeFailed(Exception):
@@ -27,9 +29,25 @@ class CodeFailed(Exception):
         self.cause = cause
 
     def located(self) -> str:
-        """With the line that raised, which is for the user and not for the model."""
-        frames = traceback.extract_tb(self.cause.__traceback__) if self.cause else []
+        """With the user's line that raised, or else a library's. That is not for the model to read."""
+        frames = traceback.extract_tb(self.cause.__traceback__)[1:] if self.cause else []
+        frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
         return f"{self} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(self)
+
+
+def as_text(value: object) -> str:
+    """What the user's code gave, for the model to read. TRL's classes may give a list of content blocks."""
+    if isinstance(value, list) and are_text_blocks(value):
+        value = "".join(str(block["text"]) for block in value)
+    try:
+        return str(value).encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+    except Exception as error:  # as for an integer of over 4,300 digits
+        raise CodeFailed(f"The result cannot be written as text. {summarize(error)}") from None
+
+
+def are_text_blocks(value: object) -> bool:
+    blocks = value if isinstance(value, list) and value else [None]
+    return all(isinstance(b, dict) and b.keys() == {"type", "text"} and b["type"] == "text" for b in blocks)
 
 
 class UserLoop:
@@ -45,13 +63,23 @@ class UserLoop:
             try:
                 return await pending()
             except BaseException as error:  # SystemExit would end the loop
+                if (task := asyncio.current_task()) and task.cancelling():  # nobody is left to take an error
+                    raise asyncio.CancelledError from None
                 raise CodeFailed(summarize(error), error) from None
 
         return asyncio.run_coroutine_threadsafe(guarded(), self._loop)
 
-    def run(self, pending: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        """Waits for a coroutine of our own."""
-        return asyncio.run_coroutine_threadsafe(pending(), self._loop).result()
+    def run(self, pending: Callable[[], Awaitable[Any]]) -> Any:
+        """Waits for its result, or raises its own error. An interruption cancels it."""
+        running = self.submit(pending)
+        try:
+            while not wait([running], _POLL_SECONDS).done:  # only the main thread can be interrupted while it blocks
+                pass
+            return running.result()
+        except CodeFailed as failure:
+            raise failure.cause or failure from None
+        finally:
+            running.cancel()
 
     def close(self) -> None:
         async def finish() -> None:
@@ -131,12 +159,18 @@ class Caller:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While an agent waits for the model. Its time then starts again."""
-        self._pauses += 1
+        """While an agent waits for the model. Its time then starts again, unless the call was refused: an agent that
+        retries would never end."""
+        self._pauses, is_refused = self._pauses + 1, False
         try:
             yield
+        except Exception:
+            is_refused = True
+            raise
         finally:
-            self._pauses, self._deadline = self._pauses - 1, Deadline(self._timeout)
+            self._pauses -= 1
+            if not is_refused:
+                self._deadline = Deadline(self._timeout)
 
     def close(self) -> None:
         if self._thread:
