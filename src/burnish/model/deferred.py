@@ -33,12 +33,9 @@ class Deferred:
     _loaders: dict[Tensor, Step] = field(default_factory=dict)
     _changes: dict[Tensor, list[Step]] = field(default_factory=lambda: defaultdict(list))
 
-    def is_pending(self, weight: Tensor) -> bool:
-        return weight in self._loaders
-
     def then(self, weight: Tensor, change: Step) -> None:
         """Changes a weight as soon as it has its values."""
-        if self.is_pending(weight):
+        if weight in self._loaders:
             self._changes[weight].append(change)
         else:
             change()
@@ -157,7 +154,9 @@ class _Draws(TorchDispatchMode):
             self.histories[places[0]] = _History(args[0], [])
         touched = [self.histories[place] for place in set(places) if place in self.histories]
         for history in touched:
-            history.allocate() if operator.is_view else history.replay()
+            history.allocate()
+            if not operator.is_view:  # which needs no values
+                history.replay()
         if len(touched) > 1:  # one could no longer be drawn again without the other, so they stay
             self.histories = {place: history for place, history in self.histories.items() if place not in places}
             return call()

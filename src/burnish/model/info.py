@@ -125,7 +125,7 @@ def read_model_info(spec: ModelSpec) -> ModelInfo:
     model_tokenizer = named if not adapter or find_file(named, "tokenizer_config.json") else path
     tokenizer_path = model_folder(spec.tokenizer) if spec.tokenizer else model_tokenizer
     tokenizer, stored = read_tokenizer(tokenizer_path, trust), text_config.vocab_size
-    tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in _lacking(tokenizer, spec)])
+    _add_tokens(tokenizer, spec.add_tokens)
     from_scratch, new_tokens = _starts_from_scratch(spec, path), range(0)
     if from_scratch:
         _fit_to_tokenizer(text_config, tokenizer)
@@ -150,9 +150,11 @@ def _base_of(adapter: Adapter) -> str:
     return at_commit(f"{base}@{revision}") if revision and not Path(base).exists() else base
 
 
-def _lacking(tokenizer: Any, spec: ModelSpec) -> list[str]:
-    known = tokenizer.get_added_vocab() if spec.add_tokens else {}
-    return [token for token in spec.add_tokens if token not in known]
+def _add_tokens(tokenizer: Any, tokens: tuple[str, ...]) -> None:
+    """One that it has already stays as it is, special or not."""
+    known = tokenizer.get_added_vocab() if tokens else {}
+    if lacking := [token for token in tokens if token not in known]:
+        tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in lacking])
 
 
 def _with_quantization(spec: ModelSpec, adapter: Adapter | None) -> ModelSpec:

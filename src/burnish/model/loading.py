@@ -171,7 +171,7 @@ def assemble(
         if not lora and stays_apart:
             wrapper, changes = None, {}
         elif not lora:
-            network, wrapper, changes = merge_adapter(wrapper, deferred and when_loaded), None, {}
+            network, wrapper, changes = merge_adapter(wrapper, when_loaded if deferred else None), None, {}
             resize_vocabulary(network, info.vocabulary)
         elif new_tokens.stop > info.stored_vocabulary and new_tokens:
             changes |= grown_weights(wrapper)
