@@ -198,6 +198,21 @@ def test_two_agents_and_several_choices_in_one_episode_are_trained_and_logged_as
         assert contents[-12:-7] == contents[-6:-1] and contents[-6:-1] in [[m["content"] for m in c] for c in asked]
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "Who?", "context": "long " * 2000, "system": "Be brief.", "tools": ["search"]}, "Who?"),
+        ({"question": "long " * 2000 + "?"}, "long " * 2000 + "?"),
+        ({"input": {"ticket": 7}}, [{"role": "user", "content": ""}]),
+    ],
+    ids=["context", "long", "structure"],
+)
+def test_an_agent_gets_its_row_as_it_is(play, row, prompt):
+    given = []
+    play(agent=lambda row, *_: given.append(row), data=[row])
+    assert given == [row | {"prompt": prompt}] * 2
+
+
 def test_a_crash_in_a_library_names_the_users_line_and_the_advice_fits(agentic):
     class Strict(burnish.Env):
         def step(self, reply):

@@ -8,8 +8,8 @@ import numpy as np
 
 from burnish.data.cells import Cell, CommaCell, parse_cell
 from burnish.data.conversation import Conversation, Message, Tools
-from burnish.data.errors import Unusable
-from burnish.data.fields import UNUSED, WEIGHT_COLUMNS, Fields
+from burnish.data.errors import RowError, Unusable
+from burnish.data.fields import TEXT_COLUMNS, UNUSED, WEIGHT_COLUMNS, Fields
 from burnish.data.groups import Group, Ids, TokenSequence
 from burnish.data.layouts import (
     GOLD_COLUMNS,
@@ -28,6 +28,7 @@ from burnish.data.token_ids import labelled_ids
 
 TO_REWARDS = "goes to the rewards"
 _RESERVED = ("prompt", "prompts", "completions", "completion_ids")
+_BLANK = Conversation([{"role": "user", "content": ""}])
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class PromptReader:
             user_texts, gold = [ids.tobytes().hex()], gold_answer(fields)
         else:
             question = self._question(fields)
-            ids, value = self.template.prompt_ids(question.conversation), question.value
+            ids, value = self._ids_of(question), question.value
             reply = question.reply["content"] if question.reply else None
             user_texts, gold = question.conversation.user_texts, gold_answer(fields, reply)
         fields.close(trains_replies=False, for_rewards=self._passed_on(fields))
@@ -92,6 +93,9 @@ class PromptReader:
     def _question(self, fields: Fields) -> Question:
         return read_question(fields, transcripts=self.transcripts)
 
+    def _ids_of(self, question: Question) -> Ids:
+        return self.template.prompt_ids(question.conversation)
+
     def _passed_on(self, fields: Fields) -> tuple[str, ...]:
         """The columns that the user's code is known to read."""
         return self.reward_arguments
@@ -102,11 +106,10 @@ class PromptReader:
 
 @dataclass(frozen=True)
 class EpisodeReader(PromptReader):
-    """For multi-turn episodes, which go on from messages. An environment or an agent may write the whole prompt."""
+    """For multi-turn episodes, which go on from messages. An environment may write the whole prompt."""
 
     tools: Tools = None  # the run's
     needs_prompt: bool = True
-    reads_every_column: bool = False
 
     def _reads_ids(self, fields: Fields) -> bool:
         return False
@@ -122,13 +125,33 @@ class EpisodeReader(PromptReader):
         tools = self.tools or question.conversation.tools
         return replace(question, conversation=replace(question.conversation, tools=tools))
 
-    def _passed_on(self, fields: Fields) -> tuple[str, ...]:
-        return tuple(fields.row) if self.reads_every_column else self.reward_arguments
-
     def _record(self, prompt: Prompt, question: Question | None, user_texts: list[str]) -> Record:
         assert question
         texts = user_texts if any(user_texts) else [repr(prompt.columns)]  # by which rows are held out
         return super()._record(replace(prompt, conversation=question.conversation), question, texts)
+
+
+@dataclass(frozen=True)
+class AgentReader(EpisodeReader):
+    """An agent writes its own prompts. So no other column joins the row's, and the template never sees it."""
+
+    needs_prompt: bool = False
+
+    def _question(self, fields: Fields) -> Question:
+        for name in fields.remaining(name for name in TEXT_COLUMNS if not fields.is_named(name)):
+            fields.take(name, "goes to the agent")
+        try:
+            return super()._question(fields)
+        except RowError:  # its input or messages may be of any shape
+            if "prompt" in fields:
+                raise
+            return Question(_BLANK, _BLANK.messages)
+
+    def _ids_of(self, question: Question) -> Ids:
+        return self.template.prompt_ids(_BLANK)
+
+    def _passed_on(self, fields: Fields) -> tuple[str, ...]:
+        return tuple(fields.row)
 
 
 def sequences_of(record: Prompt | Group) -> Group:

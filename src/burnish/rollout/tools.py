@@ -1,6 +1,7 @@
 """Functions that the model calls. Whatever goes wrong in a call becomes a message that the model sees."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -82,11 +83,13 @@ def _function(spec: str | Callable[..., Any], settings: Interaction) -> Callable
 
 
 def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
+    if not inspect.isroutine(function):
+        raise InputError(f"{key}: the tool {function_name(function)} is no function. Write one that calls it.")
     try:
         return dict(get_json_schema(function))
     except Exception as error:  # Transformers has classes of its own for these
         private = " Start a method's name with _ if it is no tool." if key == "env" else ""
         raise InputError(
-            f"{key}: the tool {function_name(function)} cannot be described to the model: {error}. "
+            f"{key}: the tool {function_name(function)} cannot be described to the model: {str(error).rstrip('.')}. "
             f"Give it type hints, and a docstring with a line for each argument under 'Args:'.{private}"
         ) from error

@@ -16,7 +16,7 @@ from burnish.data.dialogues import DialogueReader
 from burnish.data.distillation import DialogueOrPromptReader
 from burnish.data.labels import check_labels, longest_mismatch
 from burnish.data.order import Order
-from burnish.data.prompts import EpisodeReader, Prompt, PromptReader
+from burnish.data.prompts import AgentReader, EpisodeReader, Prompt, PromptReader
 from burnish.data.records import Limits, Reader
 from burnish.data.template import Template
 from burnish.errors import InputError
@@ -110,9 +110,11 @@ class Job(ExitStack):
             sizes = limits.max_length, config.rollout.max_prompt_tokens, limits.vocabulary
             settings = self.template, *sizes, config.chat_template != "none"
             reader = prompts = PromptReader(*settings, self.reward.arguments())
-            if player := self.player:
-                arguments, needs_prompt = self.reward.arguments() + player.arguments, not (config.env or config.agent)
-                reader = EpisodeReader(*settings, arguments, player.tools, needs_prompt, bool(config.agent))
+            if config.agent:
+                reader = AgentReader(*settings, self.reward.arguments())
+            elif player := self.player:
+                arguments = self.reward.arguments() + player.arguments
+                reader = EpisodeReader(*settings, arguments, player.tools, needs_prompt=not config.env)
             elif config.method == "distill" and not (config.distill.on_policy or config.reward):
                 reader = DialogueOrPromptReader(DialogueReader(self.template, limits, prompts.transcripts), prompts)
         else:
