@@ -166,7 +166,7 @@ def test_concurrency_is_bounded(play, monkeypatch):
         ({"tools": "calculater"}, "Did you mean 'calculator'"),
         ({"tools": [lambda x: x]}, "type hints, and a docstring"),
         ({"tools": [partial(add, b=1)]}, "the tool add is no function"),
-        ({"env": {"sums": dict}}, "a function or a class, not a dict"),
+        ({"env": {"sums": dict}}, "a function or a class, not dict"),
         ({"tools": [add, add]}, "two tools are called add"),
         ({"tools": [add], "agent": add}, "tools and env would do nothing"),
         ({"tools": [add], "method": "sft"}, "is for method"),

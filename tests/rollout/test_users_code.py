@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 
 import burnish
+from burnish.config.loading import load_config
 from burnish.errors import Interrupted
 
 from support import tiny
@@ -211,6 +212,24 @@ def test_an_agent_gets_its_row_as_it_is(play, row, prompt):
     given = []
     play(agent=lambda row, *_: given.append(row), data=[row])
     assert given == [row | {"prompt": prompt}] * 2
+
+
+def test_a_limit_on_prompts_is_said_to_be_idle_under_an_agent(agentic):
+    config = load_config(agentic | {"env": None, "agent": wraps, "rollout.max_prompt_tokens": 90})
+    assert any("an agent writes its own" in reason for reason in config.idle_settings())
+
+
+def test_an_ignored_context_reaches_only_the_environment(play, monkeypatch):
+    class Library(burnish.Env):
+        def reset(self, context):
+            return f" It has {len(context)} letters."
+
+        def step(self, reply):
+            return burnish.Step(done=True)
+
+    say(monkeypatch, "Hm")
+    episode, _ = play(env=Library, data=[{"prompt": "Find it.", "context": "secret"}], columns={"ignore": ["context"]})
+    assert episode.dialogue.messages[0]["content"] == "Find it. It has 6 letters."
 
 
 def test_a_crash_in_a_library_names_the_users_line_and_the_advice_fits(agentic):

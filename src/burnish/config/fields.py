@@ -46,7 +46,7 @@ def _function(value: Any) -> Any:
     if callable(value):
         return value
     if not isinstance(value, str):
-        raise ValueError(f"expected a name, file.py:function, or a function or a class, not a {type(value).__name__}")
+        raise ValueError(f"expected a name, file.py:function, a function or a class, not {type(value).__name__}")
     head, colon, tail = value.rpartition(":")
     if value.startswith("model:"):
         return "model:" + _anchor(value.removeprefix("model:"))

@@ -316,6 +316,9 @@ class Config(Section):
             "rollout.max_result_chars is for tools that Burnish runs": (
                 self.agent and self.is_set("rollout.max_result_chars")
             ),
+            "rollout.max_prompt_tokens is for rows' prompts, and an agent writes its own": (
+                self.agent and self.rollout.max_prompt_tokens
+            ),
             "rl.kl_clip needs kl above 0": rl.kl_clip and not self.kl,
             "rl.scale_eps needs rl.scale and a baseline": (
                 self.is_set("rl.scale_eps") and (not rl.scale or rl.baseline in ("none", "best"))
