@@ -75,13 +75,11 @@ def test_trls_static_tools_content_blocks_and_reward_of_none(play, monkeypatch):
 def test_an_async_reward_shares_the_loop_of_the_environments(play, monkeypatch):
     class Connected(burnish.Env):
         async def step(self, reply):
-            self.answer = asyncio.get_running_loop().create_future()  # bound to its loop, as a client's sockets are
+            self.loop = asyncio.get_running_loop()  # to which a client's sockets would be bound
             return burnish.Step(done=True)
 
     async def asks(environments, **_):
-        for env in environments:
-            asyncio.get_running_loop().call_soon(env.answer.set_result, 2.0)
-        return [await env.answer for env in environments]
+        return [env.loop is asyncio.get_running_loop() for env in environments]
 
     async def hangs(completions, **_):
         await asyncio.sleep(60)
@@ -90,7 +88,7 @@ def test_an_async_reward_shares_the_loop_of_the_environments(play, monkeypatch):
         sys.exit(3)
 
     say(monkeypatch, "Hm")
-    assert [episode.score.total for episode in play(env=Connected, reward=asks)] == [2, 2]
+    assert [episode.score.total for episode in play(env=Connected, reward=asks)] == [1, 1]
     assert play(env=Connected, reward={"source": hangs, "timeout": 0.05})[0].score.timed_out
     assert f"SystemExit: 3 ({__file__}" in play(env=Connected, reward=exits)[0].score.error
 
