@@ -24,7 +24,7 @@ class Grpo:
         config, self.rl = run.config, run.config.rl
         self.policy, self.reference = run.engines["policy"], run.engines.get("reference")
         self.loss, self.shaper = PolicyLoss(run), RewardShaper(run)
-        self._least_scored = 2 if config.compares_within_groups else 1
+        self._least_scored = config.least_scored
         has_other_terms = config.kl or self.rl.entropy or run.custom_objective or self.policy.model.has_balancing_loss
         self._may_skip = run.trusts_samples and not has_other_terms
 

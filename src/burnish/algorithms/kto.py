@@ -47,7 +47,7 @@ class _Baseline:
 class Kto:
     @staticmethod
     def reader(config: Config, template: Template, limits: Limits) -> Reader:
-        return LabelReader(template, limits, transcripts=config.chat_template != "none")
+        return LabelReader(template, limits, transcripts=config.reads_transcripts)
 
     @staticmethod
     def models(setup: Setup) -> dict[str, ModelSpec]:

@@ -47,6 +47,8 @@ class Reward:
             run.after_update.append(lambda: normalizer.update(self._scores.collect()))
 
     def backward(self, batch: Batch, step: int) -> Metrics:
+        if self.normalizer.kind == "none":
+            return self.policy.forward_backward(batch.groups, self.loss)
         self._scores = LastScores(batch.groups, self.loss)
         return self.policy.forward_backward(batch.groups, self._scores.loss)
 

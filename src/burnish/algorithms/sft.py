@@ -17,7 +17,7 @@ class Sft:
     def reader(config: Config, template: Template, limits: Limits) -> Reader | None:
         if config.method == "pretrain":
             return None
-        return DialogueReader(template, limits, transcripts=config.chat_template != "none")
+        return DialogueReader(template, limits, transcripts=config.reads_transcripts)
 
     @staticmethod
     def models(setup: Setup) -> dict[str, ModelSpec]:

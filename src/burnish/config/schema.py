@@ -350,6 +350,16 @@ class Config(Section):
         return self.method == "grpo" and self.rl.baseline in ("group", "leave_one_out")
 
     @property
+    def least_scored(self) -> int:
+        """How many of a group's episodes need a score, for the group to be trained on."""
+        return 2 if self.compares_within_groups else 1
+
+    @property
+    def reads_transcripts(self) -> bool:
+        """Whether a text with speakers' labels is split into turns. With no chat template it stays as it is."""
+        return self.chat_template != "none"
+
+    @property
     def costs(self) -> list[RewardPart]:
         return self.safety.cost if self.safety else []
 

@@ -88,7 +88,7 @@ class Datasets:
             part = load_corpus(source, columns, template, "train", length, limits.vocabulary)
         else:
             cutting = Limits(limits.max_length, "cut", limits.vocabulary)
-            reader = DialogueReader(template, cutting, transcripts=config.chat_template != "none")
+            reader = DialogueReader(template, cutting, transcripts=config.reads_transcripts)
             part = load_part(source, columns, reader, template, "train")
         return part.in_proportion(config.seed)
 

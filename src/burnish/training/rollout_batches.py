@@ -26,7 +26,7 @@ class RolloutBatches:
             *(rollouts, job.data, job.order, config.rollout, config.seed, job.total_steps),
             ends_with_data=bool(config.epochs),
             extra_batches=config.rl.refill if job.plan.trusts_samples else 0,
-            least_scored=2 if config.compares_within_groups else 1,
+            least_scored=config.least_scored,
             drawn=config.start_step // config.rollout.passes,
         )
         self._batches: list[Batch] = []  # one for each step of the rollout batch in hand

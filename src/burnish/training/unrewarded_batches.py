@@ -75,14 +75,13 @@ class UnrewardedBatches(RolloutBatches):
             batch.groups += [[replace(sequence, source=data.source_of(index)) for sequence in group]] if group else []
         metrics = self._algorithm.evaluate([batch]) | (_without_reward(episode_metrics(episodes)) if episodes else {})
         metrics |= {f"{name}/records": len(rows) for name, rows in self._job.datasets.evaluated_sets().items() if name}
-        counts = {f"{name}/records": len(own) for name, own in self._job.datasets.evaluated_sets().items() if name}
         sources = [data.source_of(index) for index in ids if isinstance(data[index], Prompt)]
         lines = [
             _line_without_reward(episode.record()) | ({"set": name} if name else {})
             for group, name in zip(sampled, sources, strict=True)
             for episode in group
         ]
-        return Evaluation(metrics | counts | {"records": len(ids)}, lines)
+        return Evaluation(metrics | {"records": len(ids)}, lines)
 
 
 def _without_reward(metrics: Metrics) -> Metrics:
