@@ -93,6 +93,18 @@ def test_a_run_resumes_exactly_and_evaluates_as_it_did_in_training(offline, cli)
     assert json.loads(cli("eval", "run").out)["loss"] == approx(outcome.evaluations[-1]["loss"], abs=1e-5)
 
 
+@pytest.mark.parametrize("method", ["distill", "dpo"])
+def test_a_model_that_was_trained_whole_is_evaluated_and_sampled_whole(offline, llama, method):
+    keys = offline | {"method": method, "quantize": "nf4", "eval_data": offline["data"], "steps": 1}
+    keys |= {"teacher": llama} if method == "distill" else {}
+    before, after = (approx(line["loss"], rel=1e-4) for line in burnish.train(keys).evaluations)
+    assert burnish.evaluate("run")["loss"] == burnish.evaluate(keys, model="run")["loss"] == after
+    if method == "distill":
+        assert burnish.evaluate("run", model=llama)["loss"] == before
+        rows = {"data": [{"prompt": "Why?"}], "rollout": {"group_size": 4, "max_new_tokens": 16}}
+        assert burnish.generate("run", **rows) == burnish.generate("run", quantize=None, **rows)
+
+
 def test_frozen_models_are_quantised_beside_a_policy_that_is_trained_whole(offline, grpo, llama):
     judge = burnish.train(offline | QLORA, method="reward", steps=1, output="judge").model
     run = loaded(grpo, quantize="nf4", kl=0.1, reward=f"model:{judge}")

@@ -38,7 +38,7 @@ def reference_spec(setup: Setup) -> ModelSpec:
     if setup.training or not config.eval.against:
         return policy.frozen(is_reference=True)
     tokenizer = config.tokenizer or (policy.path if find_file(policy.path, "tokenizer_config.json") else None)
-    return replace(policy, path=config.eval.against, key="eval.against", tokenizer=tokenizer)
+    return replace(policy, path=config.eval.against, key="eval.against", tokenizer=tokenizer, quantize=config.quantize)
 
 
 def token_mismatch(policy: ModelInfo, other: ModelInfo, longest: int) -> str | None:

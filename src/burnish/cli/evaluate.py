@@ -21,7 +21,8 @@ _ROWS = ("data", "eval_data", "eval.split", "eval.limit")
 # What decides the figures. The rest of a run's settings are for training, or for its machine.
 _DECISIVE = (
     *("method", "data", "eval_data", "eval", "columns", "chat_template", "template_date", "max_length", "overlong"),
-    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", "teacher", *METHOD_SECTIONS),
+    *("seed", "precision", "objective", "reward", "safety", "lm_coef", "reward_model", *METHOD_SECTIONS),
+    *("teacher", "quantize"),
     *("rollout.max_new_tokens", "rollout.min_new_tokens", "rollout.max_prompt_tokens"),
     *("tools", "env", "agent", "rollout.max_turns", "rollout.tool_timeout", "rollout.max_result_chars"),
     *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.repetition_penalty"),
@@ -73,7 +74,6 @@ def _gives(key: str, given: Collection[str]) -> bool:
 def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_named_first: bool) -> dict[str, Any]:
     stored = read_config_file(run)
     wanted = [*_DECISIVE, *(_MACHINE if is_named_first else ()), *(() if is_its_model else PROMPTING)]
-    wanted += ["quantize"] if stored.get("lora") else []  # QLoRA's reference is its quantised base
     method = given.get("method") or _implied_method(stored["method"], given)
     left_out = [key for key, methods in KEY_METHODS.items() if method not in methods]
     left_out += ["objective"] if method != stored["method"] else []

@@ -36,7 +36,7 @@ from burnish.rollout.remote import check_samplers
 from burnish.training.datasets import Datasets
 from burnish.training.memory_plan import Lengths, MemoryPlanner
 from burnish.training.plan import note_rl_surprises, plan
-from burnish.training.quantizing import check_quantized
+from burnish.training.quantizing import check_quantized, evaluated_spec
 
 
 class Job(ExitStack):
@@ -61,7 +61,7 @@ class Job(ExitStack):
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
         if config.revision:  # a branch may move, and every process and later start must read the same weights
             config = config.updated({"revision": split_revision(at_commit(config.model_at_revision))[1]})
-        info = read_model_info(policy_spec(config) if training else policy_spec(config).frozen())
+        info = read_model_info(policy_spec(config) if training else evaluated_spec(config))
         self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
         self.policy = replace(info, eos_ids=self.template.stop_ids)
         if training and info.adapter and not config.lora:
@@ -108,7 +108,7 @@ class Job(ExitStack):
         reader: Reader | None
         if self.reward:
             sizes = limits.max_length, config.rollout.max_prompt_tokens, limits.vocabulary
-            settings = self.template, *sizes, config.chat_template != "none"
+            settings = self.template, *sizes, config.reads_transcripts
             reader = prompts = PromptReader(*settings, self.reward.arguments())
             if config.agent:
                 reader = AgentReader(*settings, self.reward.arguments())

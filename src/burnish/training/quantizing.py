@@ -1,12 +1,27 @@
 """What `quantize` applies to in a job."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from burnish.algorithms.models import policy_spec
+from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger
 from burnish.rewards.mixture import Reward
 from burnish.rewards.models import ModelScorer
+from burnish.store.result import config_of_run
+
+
+def evaluated_spec(config: Config) -> ModelSpec:
+    """The model of a job that trains nothing. The settings of a run that quantised only its frozen models spare it."""
+    spec = policy_spec(config).frozen()
+    places = [config.model, *([config.output] if "output" in config.model_fields_set else [])]
+    runs = filter(None, map(config_of_run, places))
+    if not (config.quantize and any(run.quantize and not run.lora for run in runs)):
+        return spec
+    logger.info("As in the run, which had no lora, quantize applies only to references, teachers and reward models.")
+    return replace(spec, quantize=None)
 
 
 def check_quantized(policy: ModelSpec, others: Iterable[ModelSpec], reward: Reward | None) -> None:
