@@ -6,7 +6,8 @@ from pytest import approx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from burnish.engine.passes import Loss, MetricAccumulator, run_pass
+import burnish
+from burnish.engine.passes import Loss, run_pass
 from burnish.errors import InputError
 from burnish.objectives.terms import Term
 
@@ -74,12 +75,11 @@ def test_the_key_adds_it_to_the_objective(tmp_path, family):
     assert_close(tiny.gradients(model.network), tiny.gradients(network), atol=5e-5, rtol=1e-4)
 
 
-def test_an_evaluation_takes_it_over_all_of_its_batches(mixtral):
-    sequences, model, totals = tiny.branching_sequences(), tiny.load(mixtral), MetricAccumulator()
-    with torch.no_grad():
-        for batch in (sequences[:3], sequences[3:]):
-            run_pass(model, [batch], Loss(likelihood), 30, totals)
-    assert totals.metrics()["balance_loss"] == approx(own_balancing_loss(mixtral, sequences)[0], rel=1e-5)
+def test_an_evaluation_leaves_it_out_of_every_sets_loss(mixtral, offline):
+    rows = [{"prompt": f"Is {n} big?", "completion": "no" + "!" * n} for n in range(4)]
+    keys = offline | {"method": "sft", "model": mixtral, "eval_data": {"a": rows[:2], "b": rows[2:4]}}
+    found, without = burnish.evaluate(keys), burnish.evaluate(keys, router_aux_loss_coef=0)
+    assert found == without and min(found["a/loss"], found["b/loss"]) < found["loss"]
 
 
 def test_zero_turns_it_off(mixtral):

@@ -16,7 +16,7 @@ from burnish.parallel.model import mesh_of
 
 
 class RoutedPass:
-    """For any other model it does nothing."""
+    """For any other model it does nothing, nor in an evaluation, whose loss is the method's alone."""
 
     def __init__(
         self,
@@ -29,11 +29,9 @@ class RoutedPass:
     ) -> None:
         self._model, self._tally = model, tally
         sequences = [sequence for group in groups for sequence in group]
-        tally.weight = balancing_weight(model.network, model.info) if outputs.predicts else 0.0
         is_trained = torch.is_grad_enabled() and not outputs.head_only and (outputs.predicts or outputs.scores)
-        self._routing = None
-        if tally.weight or is_trained:
-            self._routing = Routing.of(model.network, sequences, mesh_of(model).tensor.rank)
+        tally.weight = balancing_weight(model.network, model.info) if is_trained and outputs.predicts else 0.0
+        self._routing = Routing.of(model.network, sequences, mesh_of(model).tensor.rank) if is_trained else None
         # The balancing loss covers every token, also of the sequences that the objective skips.
         self.outputs = replace(outputs, every_token=True) if tally.weight else outputs
         singles = [[sequence] for sequence in sequences if tally.weight and sequence in skipped]
@@ -54,7 +52,7 @@ class RoutedPass:
                 counting = Outputs(logprobs=False, every_token=True, routing=routing)
                 self._model.execute([MicroBatch(part.sequences, lambda _: None) for part in micro_batches], counting)
             self._gather(routing)
-            if torch.is_grad_enabled() and self._tally.sums:
+            if self._tally.sums:
                 slope = sent(self._tally.slope() * scale, self._model.hardware.device, torch.float32)
                 yield replace(self.outputs, routing=replace(routing, slope=slope))
             else:
