@@ -19,6 +19,15 @@ def test_a_family_with_no_classifier_in_transformers_trains_a_reward_model_that_
     assert all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in outcome.metrics)
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_check_names_the_tier_that_the_run_takes(tmp_path, offline, cli, monkeypatch, has_kernels):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    path, precision = make_hybrid(tmp_path / "lfm2", "lfm2"), "fp32" if has_kernels else "bf16"
+    [kind] = tiny.load(path, dtype=torch.float32 if has_kernels else torch.bfloat16).recurrence.kinds.values()
+    described = cli("check", offline | {"method": "sft", "model": path, "precision": precision}).out
+    assert f"model: the tree forward; the conv layers take the {kind.tier} tier\n" in described
+
+
 def test_every_adapter_of_a_mamba_learns(model_of):
     model = tiny.load(model_of("recurrent"), **{"lora.rank": 2})
     sum(result.logprobs.sum() for result in model.run(tiny.branching_sequences(), Outputs())).backward()

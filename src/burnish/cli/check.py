@@ -22,7 +22,7 @@ def run_check(config: Config, *, as_json: bool, whole_config: bool = False) -> N
     with Job(config) as job:
         config, steps, counts = job.config, job.total_steps, _counts(job)
         models = (job.policy, *job.others.values())
-        paths = {info.spec.key: describe_path(info, job.plan.longest) for info in models}
+        paths = {info.spec.key: describe_path(info, job.plan.longest, job.plan.hardware) for info in models}
         first = sequences_of(job.data[0])
         if job.player:
             first = rehearse(job.player, job.data[0], job.policy, job.template, config.rollout).sequence.branches
