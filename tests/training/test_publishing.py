@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish.training.model_card import public
@@ -27,6 +28,14 @@ def test_the_card_has_the_method_the_data_the_settings_and_the_results_of_the_ex
     losses = " | ".join(f"{line['loss']:.4g}" for line in outcome.evaluations[:2])
     for part in ("Method: `dpo`", "Steps: 1", "Trained on `rows.jsonl`", "dpo.beta: 0.3", f"| `loss` | {losses} |"):
         assert part in card.text
+
+
+def test_the_card_does_not_call_the_starting_model_by_the_name_of_the_runs_copy(offline, llama):
+    keys = offline | {"method": "sft", "steps": 1}
+    burnish.train(keys, model=AutoModelForCausalLM.from_pretrained(llama), output="first")
+    burnish.train(keys, model="first", lora={"rank": 2})
+    for run, start in {"first": "one that was loaded in Python", "run": "`first`"}.items():
+        assert f"Starting model: {start}\n" in (burnish.export(run, f"{run}-export") / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

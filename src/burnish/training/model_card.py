@@ -12,7 +12,7 @@ from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.observe.logs import StepLog, latest_series
 from burnish.store.record import saved_config
-from burnish.store.result import read_record, run_of
+from burnish.store.result import INPUTS, read_record, run_of
 
 # The card has the first in other forms. The rest say where and how visibly the run went on, or may hold long texts.
 _LEFT_OUT = re.compile(
@@ -32,7 +32,7 @@ def model_card(model: Path, base: str | None, merged_into: str | None) -> str:
     metadata: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["burnish"]}
     metadata |= {"base_model": start.partition("@")[0]} if start and is_hub_id(start) else {}
     lines = [f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with Burnish", ""]
-    lines += [f"- Starting model: {_code(start) if start else 'random weights' if config else 'unknown'}"]
+    lines += [f"- Starting model: {_start_in_words(start, config)}"]
     lines += [f"- The adapter was merged into {merged_into}."] if merged_into else []
     if run and config:
         step = _step_of(model, run)
@@ -42,6 +42,14 @@ def model_card(model: Path, base: str | None, merged_into: str | None) -> str:
         lines += [f"- Method: `{config.method}`", f"- Steps: {step}", *_data(config), *_settings(config)]
         lines += _results(run, step)
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n" + "\n".join(lines) + "\n"
+
+
+def _start_in_words(start: str | None, config: Config | None) -> str:
+    if not start:
+        return "random weights" if config else "unknown"
+    if config and Path(start).parent.name == INPUTS:  # the run's own copy, whose name says nothing
+        return "one that was loaded in Python" if Path(config.model).parent.name == INPUTS else _code(config.model)
+    return _code(start)
 
 
 def is_hub_id(name: Any) -> bool:
@@ -97,7 +105,8 @@ def _results(run: Path, step: int) -> list[str]:
     for title, series in tables.items():
         if series:
             ends = [series[0], *series[1:][-1:]]
-            names = [name for name, value in ends[-1].items() if isinstance(value, float) and name != "seconds"]
+            names = [name for name, value in ends[-1].items() if isinstance(value, float)]
+            names = [name for name in names if name != "seconds" and not name.startswith("expert_load/")]
             lines += ["", "| " + " | ".join([title, *(f"Step {line['step']}" for line in ends)]) + " |"]
             lines += ["|---" * (1 + len(ends)) + "|"]
             lines += ["| " + " | ".join([_code(n), *(_figure(line.get(n)) for line in ends)]) + " |" for n in names]
