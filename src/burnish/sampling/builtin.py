@@ -50,7 +50,7 @@ class TreeSampler:
     def __init__(self, model: Model, cache_tokens: int) -> None:
         self.model, self.decoder = model, choose_decoder(model, cache_tokens)
         self._cache, self._states = self.decoder.cache, self.decoder.states
-        self._rotary: Any = getattr(model, "rotary", None)
+        self._rotary = model.rotary
         most = _MOST_ROWS.get(model.hardware.device.type, _MOST_ROWS["cpu"])
         self._most_rows = min(most, self._states.limit // 2) if self._states else most
         self._forget()

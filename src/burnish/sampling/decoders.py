@@ -25,6 +25,8 @@ def choose_decoder(model: Model, cache_tokens: int) -> Decoder:
     cache, states = KVCache(cache_tokens, device), StateCache(recurrence, _FEWEST_STATES) if recurrence else None
     stock, on_device = Decoder(model, cache, states), decodes_on_device(model)
     compiles = can_compile(model) or can_compile_hybrid(model)
+    if device.type == "cuda" and mesh_of(model).pipeline.size > 1:
+        logger.info("Sampling without CUDA graphs and the attention kernel, which is slower, because of the pipeline.")
     if not (compiles or on_device or states):
         return stock
     with stock.emptying(), unfused():
@@ -34,7 +36,7 @@ def choose_decoder(model: Model, cache_tokens: int) -> Decoder:
         token_bytes = max(cache.token_bytes, 2 * expected.shape[1] * model.hardware.dtype.itemsize)
         limits = mesh_of(model).pipeline.gather(cache_tokens * token_bytes // max(1, recurrence.state_bytes))
         states.limit = max(_FEWEST_STATES, min(limits))
-    if getattr(model, "rotary", None):
+    if model.rotary:
         if compiles or on_device:
             logger.info("Sampling without its kernels, which is slower, because rotary scaling depends on the length.")
         return stock
