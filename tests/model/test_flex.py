@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from burnish.data.tree import Tree
+from burnish.model import flex_attention
 from burnish.model.attention import Scoring
 from burnish.model.flex_attention import BLOCK, FlexAttention, block_mask
 from burnish.model.patches import probe
@@ -15,6 +16,7 @@ from burnish.objectives.terms import Outputs
 
 from support import tiny
 from support.dense_attention import visible
+from support.token_results import results_and_gradients
 
 
 def marked(counts, indices):
@@ -57,3 +59,14 @@ def test_it_does_not_run_uncompiled_which_would_hold_all_scores(llama, monkeypat
     with torch._dynamo.config.patch(disable=True):
         assert tiny.load(llama).backend is SegmentAttention
     assert "compiler is turned off" in capsys.readouterr().err
+
+
+def test_a_variant_that_fails_after_the_probe_gives_way_to_the_portable_kernel(llama, monkeypatch, capsys):
+    model, sequences, tries = tiny.load(llama, recompute=True), tiny.branching_sequences(), []
+    expected, model.backend = results_and_gradients(model, sequences), FlexAttention
+    broken = torch.compile(lambda query, *_, **__: query + 1, backend=lambda *_: tries.append(1) or 1 / 0)
+    monkeypatch.setattr(flex_attention, "_kernel", lambda: broken)
+    monkeypatch.setattr(flex_attention, "_failed", set())
+    for _ in range(2):
+        assert_close(results_and_gradients(model, sequences), expected, atol=1e-5, rtol=1e-4)
+    assert len(tries) == capsys.readouterr().err.count("Using slower attention from now on") == 1

@@ -102,9 +102,7 @@ def alone(watched_alone):
 def assert_took_the_fast_paths(taken, taken_alone, keys):
     assert {"prefix tree", "fused layers"} <= taken_alone and not {"eager forward", "eager sampler"} & taken_alone
     assert ("tree sampler" in taken_alone) == ("rollout" in keys)
-    layout = keys["parallel"]
-    has_whole_weights = layout.get("shard") in ("none", "optimizer") and not layout.keys() & {"tensor", "pipeline"}
-    assert taken == (taken_alone if has_whole_weights else taken_alone - {"fused layers"}), keys["output"]
+    assert taken == taken_alone, keys["output"]
 
 
 def compare(pairs, ranks, cases, watched_alone):

@@ -16,7 +16,7 @@ from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo
 from burnish.model.multimodal import towers_of
 from burnish.model.partition import check_layout, layers_of, refuse_eager_fallback, split_dims
-from burnish.model.patches.fused_layers import is_llama_shaped
+from burnish.model.patches.fused_layers import install_fused_layers
 from burnish.model.patches.probe import install
 from burnish.model.token_rows import is_linear, unwrapped
 from burnish.observe.terminal import logger
@@ -71,8 +71,8 @@ def _choose_path(model: MeshModel, layout: Parallel, findings: Findings) -> None
             buffer.data = findings.buffers[name]
     if findings.backend and not reason:
         install(model, findings.backend, findings.mixers)
-        if is_llama_shaped(network) and not info.spec.is_reference:
-            logger.info(f"Running {info.spec.key} without fused layers, which is slower, because parallel splits it.")
+        if findings.fused:
+            install_fused_layers(model, findings.fused)
     elif not info.spec.eager:
         logger.info(f"This model takes the eager fallback, which is slower, because {reason}.")
 

@@ -1,7 +1,7 @@
 """Tree attention on CUDA, as one FlexAttention call per layer."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -10,14 +10,20 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from burnish.data.tree import Tree
+from burnish.errors import summarize
 from burnish.model.attention import Scoring, Unsupported
-from burnish.model.fusion import room_for_variants
+from burnish.model.fusion import backward_settings, compiler_errors, is_probing, room_for_variants
+from burnish.model.segment_attention import SegmentAttention
 from burnish.objectives.transfer import sent
+from burnish.observe.terminal import logger
 
 BLOCK = 128
 # PyTorch's tiles for heads wider than 128 need this much shared memory in the backward pass. Consumer cards have less.
 _SHARED_MEMORY = 114688
 _SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
+
+_Variant = tuple[int, torch.dtype, bool, Scoring]  # the size of a head, its type, and whether gradients are on
+_failed: set[_Variant] = set()
 
 
 @cache
@@ -71,16 +77,36 @@ class FlexAttention:
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._tree, self._device = tree, device
         self._masks: dict[tuple[int | None, int | None], BlockMask] = {}
+        self._builds: dict[_Variant, bool] = {}  # as this pass first found, since recomputation must do the same
+
+    @cached_property
+    def _portable(self) -> SegmentAttention:
+        return SegmentAttention(self._tree, self._device, flash=False)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """The probe builds the kernel for one block of tokens only, so a later variant may still fail."""
         if torch._dynamo.config.disable:
             raise Unsupported("PyTorch's compiler is turned off")
+        variant = query.shape[-1], query.dtype, torch.is_grad_enabled(), scoring
+        if self._builds.setdefault(variant, variant not in _failed):
+            try:
+                return self._attend(query, key, value, scoring)
+            except compiler_errors() as error:
+                if is_probing():
+                    raise
+                if not _failed:
+                    logger.info(f"Using slower attention from now on, because of {summarize(error)[:200]}.")
+                _failed.add(variant)
+                self._builds[variant] = False
+        return self._portable(query, key, value, scoring)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         size, sinks, limits = len(self._tree), scoring.sinks, (scoring.window, scoring.chunk)
         if limits not in self._masks:
             self._masks[limits] = block_mask(self._tree, scoring, self._device)
         padded = (_padded(tensor) for tensor in (query, key, value))
         # Each length class, size of head and cap compiles once with gradients and once without.
-        with torch.autocast(self._device.type, enabled=False), room_for_variants():
+        with torch.autocast(self._device.type, enabled=False), room_for_variants(), backward_settings():
             output = _kernel()(
                 *padded,
                 score_mod=_soft_cap(scoring.cap) if scoring.cap else None,

@@ -30,17 +30,18 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
 
     @wraps(function)
     def call(*arguments: Any) -> T:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if tensors[0].device.type not in _DEVICES or torch._dynamo.config.disable or not _fusing.get():
+        device = next(argument for argument in arguments if isinstance(argument, Tensor)).device
+        if device.type not in _DEVICES or torch._dynamo.config.disable or is_probing():
             return function(*arguments)
+        arguments = tuple(_as_its_own(item) if isinstance(item, Tensor) else item for item in arguments)
         if function in _failed:
             return _built_so_far(function)(*arguments)
-        for tensor in tensors:
+        for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
-            with room_for_variants(), _backward_settings():
+            with room_for_variants(), backward_settings():
                 return _compiled(function)(*arguments)
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+        except compiler_errors() as error:
             _failed.add(function)
             logger.info(
                 f"Running {function.__name__} uncompiled, which is slower, because of {summarize(error)[:200]}."
@@ -48,6 +49,19 @@ def fused(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments)
 
     return call
+
+
+def _as_its_own(tensor: Tensor) -> Tensor:
+    """The same memory, but not as a view: the compiler would build a variant for each kind of base."""
+    return tensor if tensor._base is None else torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def is_probing() -> bool:
+    return not _fusing.get()
 
 
 @contextmanager
@@ -63,11 +77,11 @@ def unfused() -> Iterator[None]:
 @cache
 def room_for_variants() -> Any:
     """A context, not to be nested. PyTorch never frees one that was entered, so each is made once."""
-    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
+    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS, skip_fsdp_guards=False)
 
 
 @cache
-def _backward_settings() -> Any:
+def backward_settings() -> Any:
     """The backward pass compiles with the forward, where a failure can be caught, and may run twice."""
     return torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
 

@@ -26,6 +26,8 @@ class Splitter:
         for block in (block for block in blocks_of(network) if block.module in modules):
             block.module.register_forward_pre_hook(partial(_change_input, self._enter), with_kwargs=True)
             block.module.register_forward_hook(partial(_change_output, self._leave))
+            # Fused layers go around those hooks, and call these themselves.
+            vars(block.module)["exchanges"] = {"enter": self._enter, "leave": self._leave}
             inside.update(block.module.parameters())
             for linear, dim in block.linears.items():
                 if dim and linear.bias is not None:

@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from burnish.config.layout import Parallel
 from burnish.data.tree import Tree
 from burnish.errors import InputError, summarize
+from burnish.model.attention import Scoring
 from burnish.model.forward import Backend, Model
+from burnish.model.fusion import unfused
 from burnish.model.hardware import Hardware
 from burnish.model.info import ModelInfo, loading
 from burnish.model.networks import random_network
 from burnish.model.partition import layers_of, refuse_eager_fallback, split_dims, stage_layers
+from burnish.model.patches.fused_layers import fuse_layers
 from burnish.model.patches.probe import find_backend, reason_in_config
 from burnish.model.recurrent.recurrence import Kinds
 from burnish.parallel.mesh import Axis, Mesh
@@ -37,9 +40,11 @@ class Findings:
     mixers: Kinds
     before: set[str]  # the modules with weights that run before the layers
     buffers: dict[str, Tensor]  # as float32 weights would have them
+    fused: list[Scoring]  # for each layer, if the layers can be fused
 
     @classmethod
     @torch.no_grad()
+    @unfused()
     def of(cls, info: ModelInfo, hardware: Hardware, longest: int, layout: Parallel, mesh: Mesh) -> Self:
         """Every rank takes part."""
         with hardware.replayed_randomness():
@@ -52,10 +57,11 @@ class Findings:
         reason = reason or find_backend(twin, longest)
         if layout.ranks > layout.data:
             refuse_eager_fallback(info.path, reason)
+        fused = fuse_layers(twin)
         before = _try_stages(twin, layout.pipeline) if layout.pipeline > 1 else set()
         if layout.tensor > 1:
             _try_splitting(twin, mesh, sequence=layout.sequence)
-        return cls(twin.backend, reason, twin.recurrence.kinds if twin.recurrence else {}, before, buffers)
+        return cls(twin.backend, reason, twin.recurrence.kinds if twin.recurrence else {}, before, buffers, fused)
 
 
 def _shrink(info: ModelInfo) -> ModelInfo:
