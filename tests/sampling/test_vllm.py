@@ -142,6 +142,16 @@ def test_vllm_goes_beyond_the_declared_context_on_two_ranks(tmp_path, smol):
     assert all(0 < gap < 1e-3 for gap in column(outcome, "logprob_gap"))
 
 
+@pytest.mark.vllm
+def test_every_rank_samples_its_share_with_a_vllm_of_its_own(tmp_path, grpo):
+    rollout = {"engine": "vllm", "python": os.environ.get("VLLM_PYTHON", sys.executable)}
+    keys = grpo | {"model": tiny.make_model(tmp_path / "model", **WIDE), "steps": 2, "batch_size": 3}
+    outcome = burnish.train(keys, rollout=rollout, parallel={"data": 2, "shard": "full"})
+    assert all(gap < 1e-3 for gap in column(outcome, "logprob_gap")) and all(column(outcome, "grad_norm"))
+    trace = Path("run/trace.json").read_text()
+    assert '"sampler 0"' in trace and '"sampler 1"' in trace
+
+
 def test_what_vllm_cannot_do_is_refused_before_loading(grpo, cli):
     vllm = grpo | {"rollout.engine": "vllm"}
     assert "is not a program" in cli("check", vllm, "rollout.python=no/python").err

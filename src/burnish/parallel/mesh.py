@@ -60,6 +60,13 @@ class Axis:
             dist.all_gather_object(values, value, self.group)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """The first rank's. For large values, since `gather` makes room for one from every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values[0]
+
     def wait(self) -> None:
         self.gather(None)
 

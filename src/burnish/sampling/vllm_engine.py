@@ -16,6 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -66,12 +67,14 @@ def check_vllm(rollout: Rollout, info: ModelInfo, longest: int, *, runs_here: bo
 
 
 class _Process:
-    def __init__(self, python: str, folder: Path, timeout: float) -> None:
+    def __init__(self, python: str, folder: Path, timeout: float, gpus: Sequence[str] = ()) -> None:
         script = shutil.copy(Path(__file__).with_name("vllm_process.py"), folder / "burnish_vllm.py")
         (reading, writing), self._log, self._timeout = os.pipe(), folder / "log", timeout
         # Its library path must not be the trainer's. The folder lets vLLM's workers import the script.
         settings = {**_ENVIRONMENT, **os.environ, "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": str(folder)}
         settings["PATH"] = os.pathsep.join([str(Path(python).parent), settings.get("PATH", "")])
+        settings |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        settings.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # its ranks would look for torchrun's store
         with self._log.open("w") as log:
             options: dict[str, Any] = {"stdout": log, "stderr": log, "pass_fds": [writing], "start_new_session": True}
             self._process = subprocess.Popen(
@@ -149,6 +152,12 @@ def _settings(request: Request) -> dict[str, Any]:
     }
 
 
+def _own_gpus(count: int) -> list[str]:
+    """This rank's and the next ones, as CUDA_VISIBLE_DEVICES names them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+    return visible.split(",")[torch.cuda.current_device() :][:count]
+
+
 class _VllmSampler(Sampler):
     def __init__(self, info: ModelInfo, template: Template, process: _Process) -> None:
         self._use(_VllmBackend(process), info, template)
@@ -159,9 +168,10 @@ class VllmEngine:
         self._rollout, self._info, self._hardware, self._longest = rollout, info, hardware, longest
         self._dtype = str(hardware.dtype).removeprefix("torch.")
         self._home = tempfile.TemporaryDirectory(prefix="burnish-vllm-")
-        self._process = _Process(rollout.python or sys.executable, Path(self._home.name), rollout.timeout)
-        self.sampler: Sampler = _VllmSampler(info, template, self._process)
         self._shares_gpu = hardware.device.type == "cuda" and not rollout.workers
+        gpus = _own_gpus(rollout.tensor) if self._shares_gpu else ()
+        self._process = _Process(rollout.python or sys.executable, Path(self._home.name), rollout.timeout, gpus)
+        self.sampler: Sampler = _VllmSampler(info, template, self._process)
         self._loads = self._rank = 0
         self._received: dict[str, int] = {}  # each tensor's checksum as it came
         self._written: dict[str, tuple[int, int]] = {}  # and as vLLM should hold it, with its size

@@ -70,12 +70,13 @@ class MemoryPlanner:
     def _has_vllm(self, config: Config) -> bool:
         return self.samples and config.rollout.engine == "vllm" and not config.rollout.workers
 
-    def _vllm_needs(self, memory: MemoryEstimate) -> int:
+    def _vllm_needs(self, config: Config, memory: MemoryEstimate) -> int:
         """It does not start unless its KV cache holds the longest sequence."""
-        return memory.sampler_weights + _VLLM_RUNTIME + self.lengths.longest * memory.cache_per_token
+        cache = self.lengths.longest * memory.cache_per_token * config.parallel.tensor * config.parallel.pipeline
+        return (memory.sampler_weights + cache) // config.rollout.tensor + _VLLM_RUNTIME
 
     def _vllm_share(self, config: Config, memory: MemoryEstimate) -> float:
-        enough = max(_VLLM_SHARE, math.ceil(125 * self._vllm_needs(memory) / memory.capacity) / 100)
+        enough = max(_VLLM_SHARE, math.ceil(125 * self._vllm_needs(config, memory) / memory.capacity) / 100)
         return config.rollout.gpu_share or min(enough, math.floor(100 * memory.sampling_room / memory.capacity) / 100)
 
     def _shortage(self, config: Config, memory: MemoryEstimate) -> str | None:
@@ -88,7 +89,7 @@ class MemoryPlanner:
             )
         room = f"the trainer leaves {_gib(memory.sampling_room)} of {gpu}"
         if self._has_vllm(config):
-            share, needed = self._vllm_share(config, memory), self._vllm_needs(memory)
+            share, needed = self._vllm_share(config, memory), self._vllm_needs(config, memory)
             if not needed <= share * memory.capacity <= memory.sampling_room:
                 given = f", rollout.gpu_share gives it {_gib(share * memory.capacity)}" * bool(config.rollout.gpu_share)
                 return f"vLLM needs {_gib(needed)} for sequences of {self.lengths.longest:,} tokens{given}, and {room}."
