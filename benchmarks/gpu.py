@@ -9,7 +9,7 @@ import string
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -54,8 +54,10 @@ class Job:
     shape: Shape
     prompts: int  # per step
     prompt_tokens: int
-    answer_tokens: int
+    answer_tokens: int  # in each turn
     group_size: int = 1
+    turns: int = 1
+    observation_tokens: int = 0  # between turns
     steps: int = 4
     device: str = "cuda"
     micro_batch: int = 8  # of the other sides
@@ -66,15 +68,24 @@ class Job:
 
     @property
     def step_tokens(self) -> int:
-        return self.prompts * self.group_size * self.answer_tokens
+        return self.prompts * self.group_size * self.turns * self.answer_tokens
+
+    @property
+    def longest(self) -> int:
+        between = 1 + self.observation_tokens  # the template closes each turn with one token
+        return self.prompt_tokens + self.turns * self.answer_tokens + (self.turns - 1) * between
 
     def shrunk(self) -> "Job":
         shape = Shape("tiny", self.shape.kind, 2, 64, 128, 4, 2, 512, self.shape.tied, head_dim=16)
-        return replace(self, shape=shape, prompts=2, prompt_tokens=12, answer_tokens=8, device="cpu")
+        lengths = {"prompt_tokens": 12, "answer_tokens": 8, "observation_tokens": min(5, self.observation_tokens)}
+        return replace(self, shape=shape, prompts=2, device="cpu", **lengths)
 
 
+SMALL = Shape("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 151936, True)
 JOBS = {
-    "grpo": Job("grpo", Shape("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 151936, True), 8, 512, 512, group_size=8),
+    "decode": Job("decode", SMALL, 8, 512, 512, group_size=8),
+    "grpo": Job("grpo", SMALL, 8, 512, 512, group_size=8),
+    "agent": Job("agent", SMALL, 8, 512, 64, group_size=8, turns=4, observation_tokens=128),
     "sft": Job("sft", Shape("Qwen2.5-3B", "qwen2", 36, 2048, 11008, 16, 2, 151936, True), 32, 64, 1984),
     "lora": Job("lora", Shape("Qwen2.5-7B", "qwen2", 28, 3584, 18944, 28, 4, 152064, False), 16, 64, 1984),
 }
@@ -84,7 +95,6 @@ JOBS = {
 class Result:
     seconds: float  # per step, without the first
     peak_gib: float
-    sampling_seconds: float = 0  # of those, on Burnish's side
 
 
 def make_model(job: Job, folder: Path) -> None:
@@ -121,17 +131,45 @@ def rows(job: Job) -> list[dict[str, Any]]:
         return [{"role": role, "content": "".join(letters.choices(string.ascii_letters, k=tokens))}]
 
     prompts = [{"prompt": turn("user", job.prompt_tokens)} for _ in range(job.steps * job.prompts)]
-    if job.name == "grpo":
+    if job.group_size > 1:
         return prompts
     return [row | {"completion": turn("assistant", job.answer_tokens - 1)} for row in prompts]  # and the stop token
+
+
+def observation(job: Job, reply: str) -> str:
+    """It differs from episode to episode, as a tool's result would."""
+    return "".join(random.Random(reply).choices(string.ascii_letters, k=job.observation_tokens))
+
+
+def decoding_side(job: Job, model: Path, output: str) -> Steps:
+    """Decoding alone: the time of whole completions, less that of their first tokens, which is the prefill's."""
+    import burnish
+
+    texts, steps = [row["prompt"][0]["content"] for row in rows(job)], []
+    with burnish.Engine(model=str(model), device=job.device, precision="bf16" if job.on_gpu else "fp32") as engine:
+        for first in range(0, len(texts), job.prompts):
+            times = [now(job)]
+            for tokens in (1, job.answer_tokens):
+                settings = {"group_size": job.group_size, "min_new_tokens": tokens, "max_new_tokens": tokens}
+                groups = engine.sample(texts[first : first + job.prompts], **settings)
+                times.append(now(job))
+            prefill, whole = (end - start for start, end in pairwise(times))
+            steps.append((whole - prefill, sum(sequence.num_trained for group in groups for sequence in group)))
+    return steps
 
 
 def burnish_side(job: Job, model: Path, output: str) -> Steps:
     import burnish
 
+    class Observer(burnish.Env):
+        def step(self, reply: str) -> burnish.Step:
+            return burnish.Step(observation(job, reply))
+
     lengths = {"max_new_tokens": job.answer_tokens, "min_new_tokens": job.answer_tokens}
+    grpo = {"method": "grpo", "reward": checksum_reward, "rollout": {"group_size": job.group_size, **lengths}}
     keys: dict[str, dict[str, Any]] = {
-        "grpo": {"method": "grpo", "reward": checksum_reward, "rollout": {"group_size": job.group_size, **lengths}},
+        "grpo": grpo,
+        "agent": grpo | {"env": Observer, "rollout.max_turns": job.turns},
         "sft": {"method": "sft"},
         "lora": {"method": "sft", "lora": {"rank": 16, "targets": "all-linear"}},
     }
@@ -141,7 +179,7 @@ def burnish_side(job: Job, model: Path, output: str) -> Steps:
         output=output,
         steps=job.steps,
         batch_size=job.prompts,
-        max_length=job.prompt_tokens + job.answer_tokens,
+        max_length=job.longest,
         shuffle=False,
         save=False,
         device=job.device,
@@ -149,7 +187,7 @@ def burnish_side(job: Job, model: Path, output: str) -> Steps:
         optim={"lr": LEARNING_RATE},
         **keys[job.name],
     )
-    if job.name == "grpo":
+    if job.group_size > 1:
         return [(line["seconds"], line["completion_tokens"]) for line in outcome.metrics]
     return [(line["seconds"], line["tokens"] - job.prompts * job.prompt_tokens) for line in outcome.metrics]
 
@@ -161,22 +199,30 @@ def plain_side(job: Job, model: Path, output: str) -> Steps:
     optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
     autocast = torch.autocast(job.device, torch.bfloat16, enabled=job.on_gpu)
     texts, new, steps = [row["prompt"][0]["content"] for row in rows(job)], job.answer_tokens, []
+
+    def encoded(texts: list[str]) -> torch.Tensor:
+        return tokenizer(texts, return_tensors="pt").input_ids.to(job.device)
+
     for first in range(0, len(texts), job.prompts):
         start = now(job)
-        prompts = tokenizer(texts[first : first + job.prompts], return_tensors="pt").to(job.device)
-        settings = {"max_new_tokens": new, "min_new_tokens": new, "num_return_sequences": job.group_size}
-        with autocast:
-            ids = network.generate(
-                prompts.input_ids, attention_mask=prompts.attention_mask, do_sample=True, top_k=0, **settings
-            )
-        answers = ids[:, job.prompt_tokens :]
-        completions = [[{"content": text}] for text in tokenizer.batch_decode(answers)]
+        ids = encoded(texts[first : first + job.prompts]).repeat_interleave(job.group_size, 0)
+        settings = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": True, "top_k": 0}
+        places, replies = list[int](), list[str]()  # of the sampled tokens
+        for turn in range(job.turns):
+            if turn:
+                ids = torch.cat([ids, encoded([tokenizer.eos_token + observation(job, text) for text in replies])], 1)
+            with autocast:
+                ids = network.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+            places += range(ids.shape[1] - new, ids.shape[1])
+            replies = tokenizer.batch_decode(ids[:, -new:])
+        sampled = torch.tensor(places, device=job.device)
+        answers, completions = ids[:, sampled], [[{"content": text}] for text in replies]
         rewards = torch.tensor(checksum_reward(completions), device=job.device).view(job.prompts, -1)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
         for part, weights in zip(ids.split(job.micro_batch), advantages.view(-1).split(job.micro_batch), strict=True):
             with autocast:
-                logits = network(part[:, :-1], logits_to_keep=new, use_cache=False).logits
-            logprobs = logits.float().log_softmax(-1).gather(2, part[:, -new:, None])[..., 0]
+                logits = network(part[:, :-1], logits_to_keep=sampled - 1, use_cache=False).logits
+            logprobs = logits.float().log_softmax(-1).gather(2, part[:, sampled, None])[..., 0]
             (-(weights[:, None] * logprobs).sum() / answers.numel()).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
@@ -185,7 +231,7 @@ def plain_side(job: Job, model: Path, output: str) -> Steps:
     return steps
 
 
-def trl_side(job: Job, model: Path, output: str) -> Steps:
+def trl_side(job: Job, model: Path, output: str, **changes: Any) -> Steps:
     import trl
     from datasets import Dataset
 
@@ -215,16 +261,21 @@ def trl_side(job: Job, model: Path, output: str) -> Steps:
         gradient_accumulation_steps=job.prompts * job.group_size // job.micro_batch,
         num_generations=job.group_size,
         max_completion_length=job.answer_tokens,
-        generation_kwargs={"min_new_tokens": job.answer_tokens},
         beta=0.0,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **{"generation_kwargs": {"min_new_tokens": job.answer_tokens}} | changes,
     )
     data = Dataset.from_list(rows(job))
     trl.GRPOTrainer(str(model), reward_funcs=reward, args=config, train_dataset=data, callbacks=[Stopwatch()]).train()
     return [(end - start, count) for (start, end), count in zip(pairwise(times), tokens, strict=True)]
+
+
+def trl_vllm_side(job: Job, model: Path, output: str) -> Steps:
+    vllm = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": job.longest}
+    return trl_side(job, model, output, **vllm, generation_kwargs={"min_tokens": job.answer_tokens})
 
 
 def now(job: Job) -> float:
@@ -242,7 +293,7 @@ def measure(side: Callable[[Job, Path, str], Steps], job: Job, model: Path) -> R
         raise RuntimeError(f"{side.__name__} had steps of {tokens} tokens, not {job.step_tokens}")
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if job.on_gpu else resident
-    return Result(fmean(seconds[1:]), peak / 2**30, fmean(phases.get("sample", [0, 0])[1:]))
+    return Result(fmean(seconds[1:]), peak / 2**30)
 
 
 def seconds_by_phase(output: Path) -> dict[str, list[float]]:
@@ -254,7 +305,7 @@ def seconds_by_phase(output: Path) -> dict[str, list[float]]:
 
 
 def decoding_bytes(job: Job) -> int:
-    """The least that a rollout reads, in bf16: for each token the weights, each prompt once, and each completion."""
+    """The least that decoding reads, in bf16: for each token the weights, each prompt once, and each completion."""
     shape, steps = job.shape, job.answer_tokens - 1  # the first token comes from the prompt's pass
     weights = shape.layers * shape.layer_weights + shape.width * shape.vocabulary
     cached_tokens = job.prompts * (job.prompt_tokens + job.group_size * (steps - 1) / 2)  # on average
@@ -296,22 +347,28 @@ def _print_to_stderr() -> None:
     sys.stdout = sys.stderr
 
 
-def compare(job: Job) -> dict[str, Result | None]:
-    """None for a side that failed, as when memory runs out."""
-    sides = {"Burnish": burnish_side}
-    if job.name == "grpo":
-        sides["Transformers loop"] = plain_side
-        if find_spec("trl"):
-            sides[f"TRL {version('trl')}"] = trl_side
-    results: dict[str, Result | None] = dict.fromkeys(sides)
+def sides_of(job: Job) -> dict[str, Callable[[Job, Path, str], Steps]]:
+    if job.name == "decode":
+        return {"Burnish": decoding_side}
+    sides: dict[str, Callable[[Job, Path, str], Steps]] = {"Burnish": burnish_side}
+    if job.name == "grpo" and find_spec("trl"):
+        sides[f"TRL {version('trl')}"] = trl_side
+        if job.on_gpu and find_spec("vllm"):
+            sides[f"TRL with vLLM {version('vllm')}"] = trl_vllm_side
+    return sides | ({"Transformers loop": plain_side} if job.group_size > 1 else {})
+
+
+def compare(job: Job) -> Iterator[tuple[str, Result | None]]:
+    """Each side as it ends, Burnish's first. None is for one that failed, as when memory runs out."""
     with tempfile.TemporaryDirectory() as folder:
         apart(make_model, job, Path(folder))
-        for name, side in sides.items():
+        for name, side in sides_of(job).items():
             try:
-                results[name] = apart(measure, side, job, Path(folder))
+                result = apart(measure, side, job, Path(folder))
             except Exception as error:  # the other sides are still worth having
                 print(f"{name} failed at {job.name}: {error.__cause__ or error}", file=sys.stderr)
-    return results
+                result = None
+            yield name, result
 
 
 def table_row(job: Job, side: str, result: Result | None, ours: Result | None) -> str:
@@ -342,17 +399,17 @@ def main() -> None:
     print(f"{device}; torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Workload | Side | Seconds a step | Answer tokens/s | Peak GiB | Burnish's speed | Burnish's memory |")
     print("|---|---|---|---|---|---|---|", flush=True)
-    results = {}
-    for job in jobs:
-        results[job] = sides = compare(job)
-        for side, result in sides.items():
+    results: dict[Job, dict[str, Result | None]] = {job: {} for job in jobs}
+    for job, sides in results.items():
+        for side, result in compare(job):
+            sides[side] = result
             print(table_row(job, side, result, sides["Burnish"]), flush=True)
     for job, sides in results.items():
-        if job.name == "grpo" and sides["Burnish"]:
-            seconds = sides["Burnish"].sampling_seconds
+        if job.name == "decode" and sides["Burnish"]:
+            seconds = sides["Burnish"].seconds
             rate = decoding_bytes(job) / seconds
             measured = f"{rate / bandwidth:.1%} of a copy's {bandwidth / 1e9:.4g}"
-            print(f"\nSampling: {seconds:.3f} s a step, {rate / 1e9:.4g} GB/s, {measured}.")
+            print(f"\nDecoding: {seconds:.3f} s a step, {rate / 1e9:.4g} GB/s, {measured}.")
         if job.name == "sft" and sides["Burnish"]:
             rate = step_flops(job) / sides["Burnish"].seconds
             sheet = f", and {rate / 1e12 / options.peak_tflops:.1%} of the data sheet's" if options.peak_tflops else ""
