@@ -17,7 +17,7 @@ class Parallel(Section):
     pipeline: PositiveInt = 1
     """Stages, each with a run of layers."""
     shard: Literal["none", "optimizer", "gradients", "full"] = "none"
-    """What the copies divide among them: ZeRO 0 to 3."""
+    """What the copies divide among them: ZeRO 0 to 3. Unset: as much as a GPU needs."""
     sequence: bool = False
     """The tensor ranks also split the tokens between blocks, while training."""
     offload: Annotated[list[Literal["optimizer", "parameters", "idle"]], BeforeValidator(as_list)] = []

@@ -135,7 +135,7 @@ class Rollout(Section):
     allow_long: bool = False
     """Lets vLLM go beyond the model's declared context."""
     gpu_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """vLLM's share of GPU memory. Unset: 0.85, or 0.4 beside the trainer."""
+    """vLLM's share of GPU memory. Unset: 0.85, or automatic beside the trainer."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

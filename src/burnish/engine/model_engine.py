@@ -86,22 +86,23 @@ class ModelEngine:
 
     def together(self, passes: Callable[[], T]) -> T:
         """Runs all of a step's backward passes. If memory runs out they start again, from zero gradients."""
-        if any(optimizer.has_gradients for optimizer in self._optimizers):  # of a pass that only the caller can repeat
-            return passes()
-        return self._fitted(passes, self._optimizers)
+        follows_a_pass = any(optimizer.has_gradients for optimizer in self._optimizers)  # only a caller can repeat it
+        return self._fitted(passes, self._optimizers, may_repeat=not follows_a_pass)
 
     @property
     def _budget(self) -> int:
         return min(self.micro_tokens, self._most_tokens)
 
-    def _fitted(self, compute: Callable[[], T], cleared: Sequence[Optimizer] = ()) -> T:
+    def _fitted(self, compute: Callable[[], T], cleared: Sequence[Optimizer] = (), *, may_repeat: bool = True) -> T:
         while True:
+            tried = self._budget
             try:
                 return compute()
             except MicroBatchTooLarge as error:
-                if error.sequences == 1 or self._budget == 1:
+                if error.sequences > 1:
+                    self._most_tokens = min(self._most_tokens, max(1, error.tokens // 2))
+                if self._budget == tried or not may_repeat:
                     raise
-                self._most_tokens = max(1, min(self._budget, error.tokens) // 2)
             logger.info(f"Memory ran out, so {self.info.spec.key} goes on with micro_tokens={self._budget}.")
             gc.collect()  # the failed pass's activations may be in cycles with its traceback
             for optimizer in cleared:
