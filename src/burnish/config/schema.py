@@ -126,7 +126,7 @@ class Config(Section):
     forward: Literal["auto", "plain"] = "auto"
     """`plain` takes the eager fallback: no tree forward and no fast sampler."""
     recompute: bool = False
-    """Gradient checkpointing: keeps only each layer's input, and runs the layer again in the backward pass."""
+    """Gradient checkpointing: runs each layer again in the backward pass. Unset: on if a GPU needs it."""
     objective: Function | None = None
     """Your own loss, in place of the method's."""
     reward: RewardParts | None = None
