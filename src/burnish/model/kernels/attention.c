@@ -24,7 +24,7 @@ typedef struct {
     const float *sinks;               /* [heads], or NULL */
 } Attention;
 typedef struct { const float *at; int64_t row, column; } Strided;
-typedef struct { int64_t first, count, head; int32_t positions[TILE], shallowest; } Tile;
+typedef struct { int64_t first, count, head; int32_t positions[TILE], shallowest, deepest; } Tile;
 
 INLINE void multiply_block(Strided left, const float *right, float *sum, int rows, int halves, int64_t inner,
                            int64_t width, int add) {
@@ -61,10 +61,11 @@ INLINE void multiply(Strided left, const float *right, float *sum, int64_t rows,
 INLINE float weight_of(float gap) { return gap < -60 ? 0 : exponential_in_range(gap); } /* hidden keys weigh 0 */
 
 static Tile tile_at(const Attention *a, int64_t first, int64_t head) {
-    Tile tile = {first, a->tokens - first < TILE ? a->tokens - first : TILE, head, {0}, INT32_MAX};
+    Tile tile = {first, a->tokens - first < TILE ? a->tokens - first : TILE, head, {0}, INT32_MAX, 0};
     for (int i = 0; i < tile.count; i++) {
         tile.positions[i] = a->positions[first + i];
         tile.shallowest = tile.positions[i] < tile.shallowest ? tile.positions[i] : tile.shallowest;
+        tile.deepest = tile.positions[i] > tile.deepest ? tile.positions[i] : tile.deepest;
     }
     return tile;
 }
@@ -98,6 +99,7 @@ static void score(const Attention *a, const Tile *tile, const float *queries, co
     for (int64_t j = 0; j < count; j++) {
         int32_t from = first + j - tile->first, to = a->ends[first + j] - tile->first;
         int32_t horizon = a->horizons[first + j];
+        if (from <= 0 && to >= TILE && horizon > tile->deepest) continue; /* every query sees it */
 #pragma omp simd
         for (int i = 0; i < TILE; i++)
             scores[j][i] = (from <= i) & (i < to) & (tile->positions[i] < horizon) ? scores[j][i] : HIDDEN;

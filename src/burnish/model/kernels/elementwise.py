@@ -36,9 +36,14 @@ class Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        grads = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
-        call("gate_backward", grad.numel(), *(tensor.contiguous() for tensor in (*ctx.saved_tensors, grad)), *grads)
-        return grads
+        gate, up = ctx.saved_tensors
+        return gate_gradients(gate, up, grad)
+
+
+def gate_gradients(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    grads = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
+    call("gate_backward", grad.numel(), gate.contiguous(), up.contiguous(), grad.contiguous(), *grads)
+    return grads
 
 
 class Rotation(torch.autograd.Function):

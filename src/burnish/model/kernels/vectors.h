@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+int omp_get_thread_num(void); /* Apple's compiler has no omp.h */
+
 #define INLINE static inline __attribute__((always_inline))
 #ifndef WIDTH
 #define WIDTH 8 /* numbers in a vector */
@@ -32,4 +34,5 @@ INLINE float exponential_in_range(float x) {
     return scale * (1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * tail))));
 }
 
-INLINE float exponential(float x) { return exponential_in_range(x < -87.f ? -87.f : x > 88.f ? 88.f : x); }
+/* With a constant at each end, gcc computes its callers for the ends too, and their subnormal results are slow. */
+INLINE float exponential(float x) { return exponential_in_range(fabsf(x) > 87.f ? copysignf(87.f, x) : x); }

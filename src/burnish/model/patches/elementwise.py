@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.model.kernels.elementwise import Gate, Norm
 from burnish.model.patches.gradient_checkpointing import checkpointed
+from burnish.model.projections import GatedProjection, is_direct, project
 
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -49,7 +50,9 @@ def _gated(block: Any, inputs: Tensor) -> Tensor:
 
 
 def _kernel_gated(block: Any, inputs: Tensor) -> Tensor:
-    return _through(block, Gate.apply, inputs)
+    if not is_direct(block.down_proj, inputs):
+        return _through(block, Gate.apply, inputs)
+    return GatedProjection.apply(*project((block.gate_proj, block.up_proj), inputs), block.down_proj.weight)
 
 
 def _through(block: Any, combine: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
