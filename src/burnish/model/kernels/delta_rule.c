@@ -3,8 +3,6 @@
  * A head's state stays in the processor's cache, so this takes fewer products than the chunked form that suits a GPU.
  * `states` has the state before each root and then the one after each segment; sources[segment] is where it starts.
  */
-#include <omp.h>
-
 #include "delta_rule.h"
 
 typedef struct {

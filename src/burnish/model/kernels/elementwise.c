@@ -1,6 +1,4 @@
 /* RMS norms, SiLU gates and rotations, each in one pass over memory. */
-#include <omp.h>
-
 #include "vectors.h"
 
 #define WORTH_THREADS 16384 /* numbers */

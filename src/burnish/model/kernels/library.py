@@ -18,8 +18,17 @@ from burnish.model.hardware import Hardware
 from burnish.observe.terminal import logger
 
 _HERE = Path(__file__).parent
-_NATIVE = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
-_FLAGS = ("-O3", _NATIVE, "-fopenmp", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
+_FLAGS = ("-O3", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
+
+
+def system_flags(system: str, machine: str) -> tuple[str, ...]:
+    """For the processor's own instructions, and for threads."""
+    if system == "darwin":
+        # Apple's clang compiles OpenMP but brings no runtime, so the kernels find the one that PyTorch has loaded.
+        # On Arm it builds for Apple's processors unasked.
+        native = () if machine == "arm64" else ("-march=native",)
+        return *native, "-Xclang", "-fopenmp", "-Wl,-undefined,dynamic_lookup"
+    return "-mcpu=native" if machine == "aarch64" else "-march=native", "-fopenmp"
 
 
 def build(*arguments: Path | str) -> Any:
@@ -28,7 +37,8 @@ def build(*arguments: Path | str) -> Any:
         target = Path(folder, "kernels.so")
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
-            command = [*compiler, *_FLAGS, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
+            flags = (*_FLAGS, *system_flags(sys.platform, platform.machine()))
+            command = [*compiler, *flags, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))
         except (OSError, subprocess.CalledProcessError):
@@ -44,8 +54,8 @@ def _library() -> Any:
 
 
 def has_kernels(hardware: Hardware) -> bool:
-    suits = sys.platform == "linux" and (hardware.device.type, hardware.dtype) == ("cpu", torch.float32)
-    return suits and _library() is not None
+    suits = (hardware.device.type, hardware.dtype) == ("cpu", torch.float32)
+    return suits and sys.platform in ("linux", "darwin") and _library() is not None
 
 
 def call(name: str, *arguments: Any, library: Any = None) -> None:
