@@ -14,7 +14,7 @@ from burnish.config.methods import KEY_METHODS, METHOD_SECTIONS
 from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.observe.terminal import logger
-from burnish.store.result import has_model, run_of
+from burnish.store.result import INPUTS, has_model, read_record, run_of
 from burnish.training.resuming import PROMPTING
 
 _ROWS = ("data", "eval_data", "eval.split", "eval.limit")
@@ -91,6 +91,8 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
             logger.info(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
             left_out.append(key)
     values = {key: value for key, value in _by_key(stored) if _is_within(key, wanted) and not _is_within(key, left_out)}
+    if "teacher" in values and (kept := read_record(run).kept.get("teacher")) and (run / INPUTS / kept).is_dir():
+        values["teacher"] = run / INPUTS / kept  # the run that it came from may have trained on
     return values | {"method": method, "output": run}  # which may list the held-out rows
 
 
