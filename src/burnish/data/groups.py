@@ -52,8 +52,9 @@ class TokenSequence:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        arrays = {"ids": state["ids"].numpy(), "trained": state["trained"].numpy()}
-        return cls(**state | arrays | {"branch_starts": tuple(state.get("branch_starts", ()))})
+        values = state | {"ids": state["ids"].numpy(), "trained": state["trained"].numpy()}
+        values["branch_starts"] = tuple(state.get("branch_starts", ()))
+        return cls(**values)
 
 
 Group = list[TokenSequence]

@@ -158,7 +158,8 @@ class ReplyParser:
             if kind == "region_chunk" and field in self._parts:
                 self._write(field, event["text"].translate(_UNMARKED))
             elif kind == "region_close" and field == "call":
-                self._keep_calls(*event["value"], is_closed)
+                opening, body = event["value"]
+                self._keep_calls(opening, body, is_closed)
 
     def _keep_calls(self, opening: str, body: str, is_closed: bool) -> None:
         """A call that lacks its closing tag ends where the next one opens, unless that is inside a thought."""

@@ -53,7 +53,7 @@ class Tree:
         return [(start, stop, int(self.ends[start])) for start, stop in pairwise(bounds)]
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: Ids | Indices, second: Ids | Indices) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -32,8 +32,7 @@ class _Object(BaseModel):
         """Clients send null for what they do not set, and send back messages with empty fields of their own."""
         if not isinstance(given, dict):
             return given
-        empty = ([], {})
-        return {k: v for k, v in given.items() if v is not None and (k in cls.model_fields or v not in empty)}
+        return {k: v for k, v in given.items() if v is not None and (k in cls.model_fields or v not in ([], {}))}
 
 
 class _TextPart(_Object):

@@ -67,8 +67,8 @@ class Deferred:
         stored: dict[str, Tensor] = {}
         for file in files:
             for name, tensor in load_state_dict(file).items():
-                block, stored[name] = _BLOCK.match(name), tensor
-                blocks[block[0] if block and tensor.dim() > 1 else ""][name] = file
+                match, stored[name] = _BLOCK.match(name), tensor
+                blocks[match[0] if match and tensor.dim() > 1 else ""][name] = file
         spare, on_meta = copy.deepcopy(network), replace(settings, device_map={"": "meta"})
         names, buffers = set(network.state_dict()), dict(network.named_buffers())
 

@@ -42,7 +42,8 @@ def _auto_class(info: ModelInfo) -> Any:
 
 def auto_class(config: Any, *, scores: bool) -> Any:
     if scores:
-        return score_class(type(config))
+        kind: Any = type(config)
+        return score_class(kind)
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # as Qwen3-VL and Mistral 3
         return transformers.AutoModelForImageTextToText

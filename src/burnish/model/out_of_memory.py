@@ -3,7 +3,7 @@
 import torch
 
 
-class MicroBatchTooLarge(torch.OutOfMemoryError):  # type: ignore[misc]
+class MicroBatchTooLarge(torch.OutOfMemoryError):
     """Raised on all ranks together. The gradients hold an unknown part of the pass."""
 
     def __init__(self, tokens: int, sequences: int) -> None:

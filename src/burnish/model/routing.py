@@ -108,7 +108,7 @@ class Tally:
         return self.weight * len(likeliest) * likeliest / tokens**2
 
     def balancing_loss(self) -> float:
-        return float(sum(rows[2].double() for rows in self.sums.values()) @ self.slope())
+        return float(torch.stack([rows[2].double() for rows in self.sums.values()]).sum(0) @ self.slope())
 
     def metrics(self) -> dict[str, float]:
         return ({"balance_loss": self.balancing_loss()} if self.weight and self.sums else {}) | self._loads()

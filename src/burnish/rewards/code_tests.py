@@ -138,7 +138,7 @@ class _WithoutRunners(ast.NodeTransformer):
 
 def _test_functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name.startswith("Test")]
-    for node in (node for owner in (tree, *classes) for node in owner.body):
+    for node in [*tree.body, *(node for owner in classes for node in owner.body)]:
         if isinstance(node, _FUNCTIONS) and node.name.startswith("test"):
             yield node.name, node
 

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from burnish.signals import Deadline, Stopping
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 _POLL_SECONDS = 0.25
 
 

@@ -17,7 +17,7 @@ from burnish.rollout.turns import Turns
 from burnish.sampling.sampler import Sampler
 from burnish.sampling.samples import Request, SamplingParams
 
-_REPLY = {"role": "assistant", "content": "A sampled reply."}
+_REPLY: Message = {"role": "assistant", "content": "A sampled reply."}
 # Of no real tool, since a call with made-up arguments could do harm.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "a_sampled_call", "arguments": {}}}
 _MOST_TURNS = 3
@@ -44,7 +44,7 @@ def rehearse(player: Player, prompt: Prompt, info: ModelInfo, template: Template
         [sequence] = template.dialogue(Conversation([{"role": "user", "content": "Go."}, reply], player.tools))
         return list(sequence.ids[sequence.trained].tolist())
 
-    calls = [{"role": "assistant", "content": "", "tool_calls": [_CALL]}] if player.tools else []
+    calls: list[Message] = [{"role": "assistant", "content": "", "tool_calls": [_CALL]}] if player.tools else []
     sampler, params = _Placeholders(info, template, list(map(ids_of, [*calls, _REPLY]))), SamplingParams.of(settings)
     turns = Turns(sampler, params, min(settings.max_turns, _MOST_TURNS), (0,))
     play = player.for_batch(template, params, Trace())

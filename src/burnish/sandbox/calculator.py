@@ -81,7 +81,7 @@ def _whole(number: Number) -> int:
 def _power(base: Number, exponent: Number) -> Number:
     """Exact where that is cheap, which is known before it is computed."""
     if isinstance(base, Fraction) and exponent == int(exponent):
-        if abs(exponent) * _digits(base) <= _MOST_DIGITS:
+        if abs(int(exponent)) * _digits(base) <= _MOST_DIGITS:
             return base ** int(exponent)
         if base.denominator == 1 and exponent > 0:
             raise ValueError(_TOO_LARGE)
@@ -113,7 +113,8 @@ def _written(number: Number) -> str:
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power},
-    **{ast.UAdd: operator.pos, ast.USub: operator.neg},
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"abs": abs, "min": min, "max": max, "round": _round, "factorial": _factorial},

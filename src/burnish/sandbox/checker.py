@@ -133,7 +133,7 @@ class Link:
             return ["ndarray", data, value.dtype.str] if kind.__name__ == "ndarray" else data
         if id(value) in self._origins:
             return ["yours", self._origins[id(value)]]
-        if kind is type and _TYPES.get(value.__name__) is value:
+        if isinstance(value, type) and kind is type and _TYPES.get(value.__name__) is value:
             return ["type", value.__name__]
         if self._has_tests and isinstance(value, types.FrameType | types.CodeType | types.ModuleType):
             raise TypeError("the tests keep their own code")
@@ -167,6 +167,8 @@ class Link:
 
 class Proxy:
     """An object of the other process."""
+
+    _burnish_link: Link
 
     def __init__(self, link: Link) -> None:
         vars(self)["_burnish_link"] = link

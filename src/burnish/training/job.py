@@ -42,7 +42,7 @@ from burnish.training.quantizing import check_quantized, evaluated_spec
 class Job(ExitStack):
     """Closing it ends the processes that it and its models started. `config` has the plan's choices filled in."""
 
-    datasets_class = Datasets
+    datasets_class: type[Datasets] = Datasets
 
     def __init__(self, config: Config, *, training: bool = True) -> None:
         super().__init__()

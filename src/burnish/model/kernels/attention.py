@@ -32,7 +32,7 @@ def _call(name: str, tree: Tree, scoring: Scoring, tensors: tuple[Any, ...], *ot
     query, key, value = tensors[:3]
     tokens, heads, dim = query.shape
     horizons = scoring.horizon(tree.positions, _UNLIMITED).clip(max=_UNLIMITED)
-    addresses = [array.ctypes.data for array in (tree.ends, tree.positions, horizons)]
+    addresses: list[int | None] = [array.ctypes.data for array in (tree.ends, tree.positions, horizons)]
     addresses += [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     arguments = _Arguments(tokens, heads, len(key), scoring.scale, *addresses)
     call(name, arguments, *others, library=_library(dim, value.shape[2]))

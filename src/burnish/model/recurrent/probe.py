@@ -140,18 +140,22 @@ def _gap(mixer: Mixer, call: Call, device: torch.device) -> float:
 
     def results(output: Any) -> list[Tensor]:
         tensors = _tensors(output)
-        return [*tensors, *torch.autograd.grad(sum(t.float().square().sum() for t in tensors), inputs[0])]
+        total = torch.stack([tensor.float().square().sum() for tensor in tensors]).sum()
+        return [*tensors, *torch.autograd.grad(total, inputs[0])]
 
     with torch.enable_grad():
         (call,) = call.split(differentiable)
         places = sent(np.unique(np.concatenate(_TREE.paths), return_index=True)[1], device)
-        own = joined([part(path).to(mixer.own_forward) for path in _TREE.paths], lambda p: torch.cat(p, 1)[:, places])
+        own = joined(
+            [part(path).to(mixer.own_forward) for path in _TREE.paths], lambda p: torch.cat([*p], 1)[:, places]
+        )
         pairs = list(zip(results(recurrence.over(_TREE)(mixer, call)), results(own), strict=True))
 
     # As in the sampler: a prefill that keeps states, a step from them, and a prefill from where the step led.
     with torch.no_grad():
         first, second = _TREE.paths[0], _TREE.paths[3]
-        pool, rest = recurrence.states(3), Tree.build([_TREE.ids[first[7:]], _TREE.ids[second[3:]]])
+        ids = _TREE.ids.astype(np.int32)
+        pool, rest = recurrence.states(3), Tree.build([ids[first[7:]], ids[second[3:]]])
         for mixing, tokens in [
             (pool.prefill(_TREE, [None, None], {int(first[5]): 2, int(second[1]): 0}), np.arange(len(_TREE))),
             (pool.step(sent([2, 0], device)), np.array([first[6], second[2]])),
