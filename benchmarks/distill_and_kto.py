@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +12,7 @@ import torch
 from workloads import MODEL, ON_CPU, TEACHER
 
 import burnish
+from burnish.algorithms import distill as method
 from burnish.config.loading import load_config
 from burnish.data.groups import Group, prompt_key
 from burnish.training.job import Job
@@ -27,10 +29,17 @@ def described(statistic: Any, *samples: np.ndarray) -> str:
 
 
 def distill(data: Path, output: str) -> None:
-    """The student samples on every instruction, and is evaluated on its own samples too."""
-    from burnish.algorithms import distill as method
+    """The trained student is measured on its new samples, and on those that it drew before, which is less noisy."""
+    objective, evaluate = method.distill, method.Distill.evaluate
+    by_prompt, first_samples = dict[bytes, list[float]](), list[Any]()
 
-    objective, by_prompt = method.distill, dict[bytes, list[float]]()
+    def evaluate_twice(algorithm: method.Distill, batches: list[Any]) -> Any:
+        metrics = evaluate(algorithm, batches)
+        if first_samples:
+            evaluate(algorithm, first_samples)
+        else:
+            first_samples.extend(batches)
+        return metrics
 
     def recording(results: list[Any]) -> Any:
         for result in () if torch.is_grad_enabled() else results:
@@ -41,18 +50,18 @@ def distill(data: Path, output: str) -> None:
     keys = {"method": "distill", "model": MODEL, "teacher": TEACHER, "distill.on_policy": True, "save": False}
     keys |= {"data": data / "self_instruct" / "instruction_input_output.jsonl", "eval": {"split": 0.25, "limit": 40}}
     keys |= {"rollout": {"max_prompt_tokens": 64, "max_new_tokens": 40}, "steps": 12, "optim.lr": 3e-5}
-    with patch.object(method, "distill", recording):
+    with patch.object(method, "distill", recording), patch.object(method.Distill, "evaluate", evaluate_twice):
         outcome = burnish.train(keys | ON_CPU, output=output)
-    rows = np.array(list(by_prompt.values()))  # the divergence and the tokens, before and after
+    rows = np.array(list(by_prompt.values()))  # the divergence and the tokens, for each of the three measurements
 
     def mean(rows: np.ndarray, column: int) -> float:
         return rows[:, column].sum() / rows[:, column + 1].sum()
 
     print(f"distill: {len(outcome.metrics)} steps, {len(rows)} held-out prompts, reverse KL in nats per token")
-    print(
-        f"  before {described(lambda rows: mean(rows, 0), rows)}, after {described(lambda rows: mean(rows, 2), rows)}"
-    )
-    print(f"  change {described(lambda rows: mean(rows, 2) - mean(rows, 0), rows)}")
+    print(f"  before: {described(partial(mean, column=0), rows)}")
+    for name, column in (("its new samples", 2), ("the same samples", 4)):
+        change = described(lambda rows, column=column: mean(rows, column) - mean(rows, 0), rows)
+        print(f"  after, on {name}: {described(partial(mean, column=column), rows)}, a change of {change}")
 
 
 def kto(data: Path, output: str) -> None:

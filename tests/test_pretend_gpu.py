@@ -134,7 +134,7 @@ def test_two_ranks_have_the_kernel_and_graphs_unless_they_shard_the_weights(grpo
     for rank, (output, errors) in zip(ranks, [rank.communicate() for rank in ranks], strict=True):
         said = errors.count("without CUDA graphs, which is slower, because parallel splits the model")
         assert rank.returncode == 0 and errors.count("CUDA graphs") == said == (rank is ranks[0]), errors
-        assert errors.count("without fused layers") == said
+        assert "fused" not in errors
         whole, sharded = map(json.loads, output.splitlines())
         assert whole["captures"] == 1 and whole["replays"] == 3 + 2 and not sharded["replays"]  # 3 are the probe's
         assert sharded["logprob_gap"] < 0.05 and sharded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.05)
@@ -145,16 +145,19 @@ RUNS = {
     "fp16": {"method": "sft", "precision": "fp16"},
     "reward": {"method": "reward"},
     "dpo": {"method": "dpo", "parallel.offload": ["idle", "optimizer"]},
+    "kto": {"method": "kto", "data": [{"prompt": f"{n}?", "completion": "a" * n, "label": n % 2} for n in range(1, 9)]},
+    "distill": {"method": "distill", "distill.beta": 0.5, "parallel.offload": ["idle"]},
     "ppo": {"method": "ppo"},
     "grpo": {"method": "grpo", "lora": {"rank": 4}, "kl": 0.1},
 }
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_each_method_trains_and_resumes(grpo, offline, capsys, name):
+def test_each_method_trains_and_resumes(grpo, offline, model_of, capsys, name):
     online = RUNS[name]["method"] in ("grpo", "ppo")
     keys = grpo | SHORT | {"batch_size": 1} if online else offline
     keys = keys | {"device": "cuda", "precision": "bf16"} | RUNS[name]
+    keys |= {"teacher": model_of("qwen3")} if name == "distill" else {}
     Graph.replays = 0
     burnish.train(keys, steps=1)
     metrics = burnish.train(keys, steps=2).metrics
