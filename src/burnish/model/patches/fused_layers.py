@@ -21,6 +21,7 @@ from burnish.model.forward import Model
 from burnish.model.fusion import fused, unfused
 from burnish.model.kernels.elementwise import Rotation
 from burnish.model.kernels.library import has_kernels
+from burnish.model.projections import project
 from burnish.observe.terminal import logger
 
 _BACKBONES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
@@ -116,7 +117,7 @@ def _before_attention(norm: Any, attn: Any, rotate: Any, states: Tensor, cos: Te
 
 @fused
 def _after_attention(attn: Any, norm: Any, mlp: Any, states: Tensor, mixed: Tensor) -> Tensor:
-    states = states + attn.o_proj(mixed)
+    states = states + project([attn.o_proj], mixed)[0]
     return states + (_feed_forward(mlp, norm(states)) if hasattr(mlp, "joined_weights") else mlp(norm(states)))
 
 
@@ -155,7 +156,7 @@ def _projected(block: Any, parts: Sequence[Any], inputs: Tensor) -> Sequence[Ten
     """As one product, if the sampler has joined the parts' weights."""
     if hasattr(block, "joined_weights"):
         return linear(inputs, *block.joined_weights).split([part.weight.shape[0] for part in parts], 1)
-    return [part(inputs) for part in parts]
+    return project(parts, inputs)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
