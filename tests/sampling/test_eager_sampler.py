@@ -9,7 +9,9 @@ from support.families import make_family, save_random
 NOTE = "Sampling without a KV cache, which is much slower, because its generate"
 
 
-@pytest.mark.parametrize(("kind", "problem"), [("roberta", "differs"), ("mambas", "raised"), ("bloom", None)])
+@pytest.mark.parametrize(
+    ("kind", "problem"), [("roberta", "differs"), ("cpmant", "differs"), ("mambas", "raised"), ("bloom", None)]
+)
 def test_it_samples_from_the_models_forward_and_says_if_that_costs_the_cache(tmp_path, capsys, kind, problem):
     if kind == "mambas":  # Transformers' cache wants an attention layer here
         folder = make_family(tmp_path, "granitemoehybrid", layer_types=["linear_attention"] * 3)

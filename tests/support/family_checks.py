@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import transformers
 from torch.testing import assert_close
 
 from burnish.data.groups import TokenSequence
@@ -35,8 +36,13 @@ def load_with_path(folder):
 
 
 def assert_foretold(model, path):
-    """As `burnish check` does. A gap's size depends on the weights."""
-    assert describe_path(model.info, LONGEST).split(" by ")[0] == path.split(" by ")[0]
+    """As `burnish check` does."""
+    assert without_gap(describe_path(model.info, LONGEST)) == without_gap(path)
+
+
+def without_gap(path):
+    """Its size depends on the weights."""
+    return path.partition(" by ")[0]
 
 
 def own_logprobs(network, sequence):
@@ -119,5 +125,6 @@ def _stepwise(network, sequence):
 def assert_export_is_the_same_model(model, folder, export):
     save_model(model, export)
     original, exported = stock_network(folder), stock_network(export)
-    assert type(exported) is type(original) and exported.config.architectures == original.config.architectures
+    first, second = (transformers.AutoConfig.from_pretrained(path) for path in (folder, export))
+    assert (type(exported), type(second), second.architectures) == (type(original), type(first), first.architectures)
     assert_close(exported.state_dict(), original.state_dict(), atol=0, rtol=0)

@@ -21,6 +21,8 @@ BLOCK = 128
 # PyTorch's tiles for heads wider than 128 need this much shared memory in the backward pass. Consumer cards have less.
 _SHARED_MEMORY = 114688
 _SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
+# Its forward tiles for heads wider than 256, as Gemma 4 has, fit no card.
+_WIDE_HEAD_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1}
 
 _Variant = tuple[int, torch.dtype, bool, Scoring]  # the size of a head, its type, and whether gradients are on
 _failed: set[_Variant] = set()
@@ -69,6 +71,8 @@ def _padded(heads: Tensor) -> Tensor:
 def _options(query: Tensor) -> dict[str, int] | None:
     if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] <= 128:
         return None
+    if query.shape[-1] > 256:
+        return _WIDE_HEAD_TILES
     room = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return _SMALL_TILES if room < _SHARED_MEMORY else None
 

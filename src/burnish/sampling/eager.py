@@ -109,10 +109,7 @@ class EagerSampler:
         except Exception as error:  # model code raises anything
             return f"raised {summarize(error)}"
         expected, actual = torch.stack(found).chunk(2)
-        gaps = (expected.exp() * (actual - expected).abs().nan_to_num()).sum(-1)
-        gap = float(gaps.median())  # rounding may send one token to another expert
-        return (
-            None
-            if gap < (5e-3 if self.model.hardware.dtype == torch.float32 else 0.15)
-            else f"differs from its forward by {gap:.2g}"
-        )
+        gaps, is_exact = (actual - expected).abs().nan_to_num(), self.model.hardware.dtype == torch.float32
+        # In 16 bits unlikely tokens are noisy, and rounding may send one of the two rows to another expert.
+        gap = float(gaps.mean() if is_exact else (expected.exp() * gaps).sum(-1).amin(1).max())
+        return None if gap < (5e-3 if is_exact else 0.15) else f"differs from its forward by {gap:.2g}"

@@ -161,6 +161,11 @@ def _fallback(op, *arguments, **keywords):
         return adopted
 
 
+def _histc(values, *arguments):
+    """CUDA's takes integers, and the CPU's does not."""
+    return _fallback(aten.histc.default, values.float(), *arguments).to(values.dtype)
+
+
 def _copy(target, source, non_blocking=False, counted=True):
     if target.is_cuda != source.is_cuda and target.numel() and counted and not non_blocking:
         wait("copy to the host" if source.is_cuda else "copy from the host")
@@ -258,6 +263,7 @@ def _install():
     _libraries.extend([torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")])
     _libraries[0].fallback(_fallback, "CUDA")
     _libraries[1].impl("copy_", _copy, "CUDA")
+    _libraries[1].impl("histc", _histc, "CUDA")
     _libraries[1].impl("record_stream", lambda *_: None, "CUDA")
     _libraries[1].impl("set_.source_Storage", lambda t, s: t.set_(s, 0, [s.nbytes() // t.itemsize], [1]), "CUDA")
     _libraries[1].impl("set_.source_Tensor", _set_tensor, "CUDA")
@@ -275,6 +281,7 @@ def _install():
     properties = SimpleNamespace(
         name="Pretend GPU", major=9, minor=0, total_memory=80 * 2**30, shared_memory_per_block_optin=232448
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 2619000, 5120  # Transformers picks experts' kernels
     nothing, generator = lambda *_, **__: None, torch.default_generator
     replaced = {
         **{"is_available": lambda: True, "is_initialized": lambda: True, "_lazy_init": nothing, "init": nothing},
