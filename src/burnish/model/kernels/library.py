@@ -18,7 +18,7 @@ from burnish.model.hardware import Hardware
 from burnish.observe.terminal import logger
 
 _HERE = Path(__file__).parent
-_FLAGS = ("-O3", "-fno-trapping-math", "-fno-strict-aliasing", "-shared", "-fPIC")
+FLAGS = ("-O3", "-fno-trapping-math", "-fno-strict-aliasing")
 
 
 def system_flags(system: str, machine: str) -> tuple[str, ...]:
@@ -37,7 +37,7 @@ def build(*arguments: Path | str) -> Any:
         target = Path(folder, "kernels.so")
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
-            flags = (*_FLAGS, *system_flags(sys.platform, platform.machine()))
+            flags = (*FLAGS, *system_flags(sys.platform, platform.machine()), "-shared", "-fPIC")
             command = [*compiler, *flags, f"-I{_HERE}", *map(str, arguments), "-o", str(target), "-lm"]
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(str(target))

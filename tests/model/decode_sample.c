@@ -36,7 +36,9 @@ int main(void) {
         step.rows = pass ? 2 : 13;
         for (int row = 0; row < step.rows; row++) positions[row] = KNOWN + 13 * pass + row;
         decode(&layer, 1, &step, 1);
+        printf(pass ? "decode" : "prefill");
         for (int i = 0; i < WIDE * LANES; i++)
-            if (i % LANES < step.rows) printf("%.7g\n", step.states[i]);
+            if (i % LANES < step.rows) printf(" %.7g", step.states[i]);
+        printf("\n");
     }
 }
