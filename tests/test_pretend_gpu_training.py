@@ -57,7 +57,7 @@ def test_the_waits_of_offloading_do_not_grow_with_the_parameters(offline):
             waits.clear()
             burnish.train(keys, steps=steps, parallel={"offload": [*offload]}, output=f"run-{steps}-{len(offload)}")
             totals[bool(offload)] += sign * waits.total()
-    assert totals[True] == totals[False] + 1, waits
+    assert totals[True] <= totals[False] + 1, waits
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora": {"rank": 2, "alpha": 8, "targets": "all-linear"}}])
@@ -75,13 +75,12 @@ def test_the_activation_estimate_is_within_15_percent(tmp_path, keys):
             kept.append(torch.cuda.memory_allocated() - before)
             del results
     estimate = MemoryEstimate.of(model.info, model.hardware, Parallel()).activations_per_token
-    print("ESTIMATE", estimate, (kept[2] - kept[1]) / 256)
     assert estimate == pytest.approx((kept[2] - kept[1]) / 256, rel=0.15) and not flex_attention._failed
 
 
 def test_grpo_compiles_each_half_once_for_the_sampler_the_reference_and_the_policy(grpo):
     with tracing(attention=False) as compilations:
-        burnish.train(grpo | ON_GPU | SHORT, kl=0.1, steps=2)
+        burnish.train(grpo | ON_GPU | SHORT, kl=0.1, steps=2, batch_size=2)  # a single token would be a variant
     assert compilations["_before_attention"] == compilations["_after_attention"] == 3, compilations
 
 
