@@ -25,6 +25,7 @@ from burnish.sampling.builtin import TreeSampler
 
 from support import tiny
 from support.completions import MANY_ENDS, SETTINGS, assert_stock_samples, write_singly
+from support.dense_attention import dense_attention, with_gradients
 from support.token_results import PORTABLE, results_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -115,6 +116,21 @@ def test_a_rank_of_a_process_group_decodes_on_the_device(llama, uncompiled, caps
 
 def test_portable_attention_passes_its_probe_in_fp16(llama, uncompiled):
     assert tiny.load(llama, "cuda", torch.float16).backend
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(32, 16), (192, 128), (512, 512)])
+def test_flex_attention_with_sinks_chunks_and_any_head_equals_a_dense_softmax(dim, value_dim):
+    tree = Tree.build([sequence.ids for sequence in tiny.branching_sequences(scale=3)])
+    tensors = [torch.randn(heads, len(tree), size) for heads, size in ((2, dim), (1, dim), (1, value_dim))]
+    tensors.append(torch.tensor([0.5, 3.0]))
+
+    def flex(query, key, value, sinks):
+        narrow = (tensor.bfloat16() for tensor in (query, key, value))
+        return FlexAttention(tree, torch.device("cuda"))(*narrow, Scoring(dim**-0.5, chunk=37, sinks=sinks)).float()
+
+    found = with_gradients(flex, *(tensor.cuda() for tensor in tensors))
+    expected = with_gradients(lambda *inputs: dense_attention(tree, *inputs, scale=dim**-0.5, chunk=37), *tensors)
+    assert all((ours - dense).norm() < 0.03 * dense.norm() for ours, dense in zip(found, expected, strict=True))
 
 
 def test_small_tiles_for_wide_heads_give_the_portable_gradients(monkeypatch):

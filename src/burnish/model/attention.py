@@ -32,7 +32,7 @@ class Scoring:
     def earliest(self, positions: Positions) -> Positions:
         """The first position that a query at each of these positions sees. It may be negative."""
         if self.chunk:
-            return positions - positions % self.chunk
+            return positions // self.chunk * self.chunk
         return positions - self.window + 1 if self.window else positions * 0
 
     def horizon(self, positions: Positions, unlimited: int) -> Positions:
