@@ -23,7 +23,7 @@ TARGETS = {  # the compiler, the libraries and the emulator
     # On one thread, since the cross compiler's libraries have no runtime for clang's OpenMP.
     "clang-aarch64": (
         ["clang", "--target=aarch64-linux-gnu", "-fopenmp-simd"],
-        ["-static", "-lgomp"],
+        ["-static"],
         ["qemu-aarch64"],
     ),
 }

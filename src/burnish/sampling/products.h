@@ -16,21 +16,22 @@ typedef enum { TO_ROWS, ADD, SILU, MULTIPLY } Ending;
  * some in memory, which costs a quarter of the speed. */
 INLINE void multiply_block(const Linear *linear, int64_t first, const Vector *tile, int halves, Vector *result) {
     const float *weights[BLOCK], *next = linear->weight + (first + BLOCK) * linear->inputs;
-    Vector sums[BLOCK][2] = {0};
+    Piece sums[BLOCK][2 * PIECES] = {0};
     for (int n = 0; n < BLOCK; n++)
         weights[n] = linear->weight + (first + n < linear->outputs ? first + n : first) * linear->inputs;
 #pragma GCC unroll 2
     for (int64_t k = 0; k < linear->inputs; k++) {
         __builtin_prefetch(next + k * BLOCK, 0, 2);
-        Vector low = tile[2 * k], high = tile[2 * k + 1];
+        const Piece *pieces = (const Piece *)(tile + 2 * k);
 #pragma GCC unroll 16
-        for (int n = 0; n < BLOCK; n++) {
-            sums[n][0] += weights[n][k] * low;
-            if (halves == 2) sums[n][1] += weights[n][k] * high;
-        }
+        for (int n = 0; n < BLOCK; n++)
+#pragma GCC unroll 4
+            for (int p = 0; p < halves * PIECES; p++) sums[n][p] += weights[n][k] * pieces[p];
     }
 #pragma GCC unroll 16
-    for (int n = 0; n < BLOCK; n++) result[2 * n] = sums[n][0], result[2 * n + 1] = sums[n][1];
+    for (int n = 0; n < BLOCK; n++)
+#pragma GCC unroll 4
+        for (int p = 0; p < 2 * PIECES; p++) ((Piece *)(result + 2 * n))[p] = sums[n][p];
 }
 
 #define APART static __attribute__((noinline))

@@ -28,17 +28,17 @@ typedef struct { int64_t first, count, head; int32_t positions[TILE], shallowest
 
 INLINE void multiply_block(Strided left, const float *right, float *sum, int rows, int halves, int64_t inner,
                            int64_t width, int add) {
-    Vector sums[BLOCK][2] = {0};
+    Piece sums[BLOCK][2 * PIECES] = {0};
 #pragma GCC unroll 2
     for (int64_t k = 0; k < inner; k++)
         for (int n = 0; n < rows; n++)
-            for (int half = 0; half < halves; half++)
-                sums[n][half] += left.at[n * left.row + k * left.column] * ((const Vector *)(right + k * width))[half];
+            for (int p = 0; p < halves * PIECES; p++)
+                sums[n][p] += left.at[n * left.row + k * left.column] * ((const Piece *)(right + k * width))[p];
 #pragma GCC unroll 12
     for (int n = 0; n < rows; n++)
-        for (int half = 0; half < halves; half++) {
-            Vector *target = (Vector *)(sum + n * width) + half;
-            *target = add ? *target + sums[n][half] : sums[n][half];
+        for (int p = 0; p < halves * PIECES; p++) {
+            Piece *target = (Piece *)(sum + n * width) + p;
+            *target = add ? *target + sums[n][p] : sums[n][p];
         }
 }
 
@@ -102,7 +102,7 @@ static void score(const Attention *a, const Tile *tile, const float *queries, co
         if (from <= 0 && to >= TILE && horizon > tile->deepest) continue; /* every query sees it */
 #pragma omp simd
         for (int i = 0; i < TILE; i++)
-            scores[j][i] = (from <= i) & (i < to) & (tile->positions[i] < horizon) ? scores[j][i] : HIDDEN;
+            scores[j][i] = ((from <= i) & (i < to) & (tile->positions[i] < horizon)) ? scores[j][i] : HIDDEN;
     }
 }
 

@@ -99,31 +99,38 @@ static void retreat(const Token *token, const Vector *before, const Vector *afte
 }
 
 /* No segment is longer than LONGEST here. The states after the segments are computed again, and then, going backwards,
- * those within each. `scratch` has room for roots + segments + LONGEST states for each thread. */
+ * those within each. `states` has room for roots + segments + LONGEST states. */
+static void retreat_head(const Inputs *in, int64_t head, const float *starts, const float *grad_output, float *states,
+                         const Gradients *grads) {
+    float *finals = states + in->roots * STATE, *within = finals + in->segments * STATE;
+    for (int64_t root = 0; root < in->roots; root++)
+        memcpy(states + root * STATE, starts + (root * in->heads + head) * STATE, STATE * sizeof(float));
+    run_head(in, head, states, STATE, NULL);
+    for (int64_t segment = in->segments - 1; segment >= 0; segment--) {
+        int64_t first = segment ? in->stops[segment - 1] : 0, count = in->stops[segment] - first;
+        const float *start = states + in->sources[segment] * STATE;
+        Token tokens[LONGEST];
+        for (int64_t i = 0; i < count; i++)
+            run_token(in, first + i, head, tokens + i, i ? within + (i - 1) * STATE : start, within + i * STATE, NULL);
+        /* Its children are done with its final state. That room now takes its gradient, as theirs took theirs. */
+        float *grad_state = memset(finals + segment * STATE, 0, STATE * sizeof(float));
+        for (int64_t child = segment + 1; child < in->after[segment]; child = in->after[child])
+            for (int k = 0; k < STATE; k++) grad_state[k] += finals[child * STATE + k];
+        for (int64_t i = count - 1; i >= 0; i--) {
+            int64_t at = (first + i) * in->heads + head;
+            retreat(tokens + i, (const Vector *)(i ? within + (i - 1) * STATE : start), (Vector *)(within + i * STATE),
+                    (const Vector *)(grad_output + at * VALUE_DIM), (Vector *)grad_state, grads, at);
+        }
+    }
+}
+
+/* `scratch` has such room for each thread. */
 void delta_rule_backward(int64_t threads, const Inputs *in, const float *starts, const float *grad_output,
                          float *scratch, const Gradients *grads) {
 #pragma omp parallel for num_threads(threads)
-    for (int64_t head = 0; head < in->heads; head++) {
-        float *states = scratch + omp_get_thread_num() * (in->roots + in->segments + LONGEST) * STATE;
-        float *finals = states + in->roots * STATE, *within = finals + in->segments * STATE;
-        for (int64_t root = 0; root < in->roots; root++)
-            memcpy(states + root * STATE, starts + (root * in->heads + head) * STATE, STATE * sizeof(float));
-        run_head(in, head, states, STATE, NULL);
-        for (int64_t segment = in->segments - 1; segment >= 0; segment--) {
-            int64_t first = segment ? in->stops[segment - 1] : 0, count = in->stops[segment] - first;
-            const float *start = states + in->sources[segment] * STATE;
-            Token tokens[LONGEST];
-            for (int64_t i = 0; i < count; i++)
-                run_token(in, first + i, head, tokens + i, i ? within + (i - 1) * STATE : start, within + i * STATE, NULL);
-            /* Its children are done with its final state. That room now takes its gradient, as theirs took theirs. */
-            float *grad_state = memset(finals + segment * STATE, 0, STATE * sizeof(float));
-            for (int64_t child = segment + 1; child < in->after[segment]; child = in->after[child])
-                for (int k = 0; k < STATE; k++) grad_state[k] += finals[child * STATE + k];
-            for (int64_t i = count - 1; i >= 0; i--) {
-                int64_t at = (first + i) * in->heads + head;
-                retreat(tokens + i, (const Vector *)(i ? within + (i - 1) * STATE : start), (Vector *)(within + i * STATE),
-                        (const Vector *)(grad_output + at * VALUE_DIM), (Vector *)grad_state, grads, at);
-            }
-        }
+    for (int64_t thread = 0; thread < threads; thread++) {
+        float *states = scratch + thread * (in->roots + in->segments + LONGEST) * STATE;
+        for (int64_t head = thread; head < in->heads; head += threads)
+            retreat_head(in, head, starts, grad_output, states, grads);
     }
 }

@@ -20,13 +20,14 @@ void norm(int64_t threads, int64_t rows, int64_t width, double epsilon, const fl
     }
 }
 
-/* Each thread adds to a row of `grad_gains` of its own. */
+/* Each thread's share of the rows adds to a row of `grad_gains` of its own. */
 void norm_backward(int64_t threads, int64_t rows, int64_t width, double epsilon, const float *input, const float *gain,
                    const float *grad, float *grad_input, float *grad_gains) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > WORTH_THREADS)
+    int64_t share = rows / threads + 1;
+#pragma omp parallel for schedule(static, share) num_threads(threads) if (rows * width > WORTH_THREADS)
     for (int64_t at = 0; at < rows * width; at += width) {
         float scale = inverse_size(input + at, width, epsilon), along = 0;
-        float *grad_gain = grad_gains + omp_get_thread_num() * width;
+        float *grad_gain = grad_gains + at / width / share * width;
 #pragma omp simd reduction(+ : along)
         for (int64_t k = 0; k < width; k++) along += grad[at + k] * gain[k] * input[at + k];
         along *= scale / width;

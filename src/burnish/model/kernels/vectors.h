@@ -4,8 +4,6 @@
 #include <stdint.h>
 #include <string.h>
 
-int omp_get_thread_num(void); /* Apple's compiler has no omp.h */
-
 #define INLINE static inline __attribute__((always_inline))
 #ifndef WIDTH
 #define WIDTH 8 /* numbers in a vector */
@@ -13,6 +11,14 @@ int omp_get_thread_num(void); /* Apple's compiler has no omp.h */
 #define BLOCK (3 * WIDTH / 4) /* rows of a product at a time: two sums for each take 3/4 of the registers */
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
+
+/* gcc keeps a vector that is wider than the processor's in memory, so the products sum in pieces that fit. */
+#if defined __AVX__
+#define PIECES 1
+#else
+#define PIECES (WIDTH / 4)
+#endif
+typedef float Piece __attribute__((vector_size(4 * WIDTH / PIECES), aligned(4)));
 
 /* Picks eight numbers from two vectors of eight. */
 #ifdef __clang__
