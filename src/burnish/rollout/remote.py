@@ -106,7 +106,7 @@ class RemoteRollouts:
             raise self._failure
         try:
             with self._trace.span("wait"):
-                shares = self._ranks.each(lambda: self._pool.collect(tasks) if self._pool else [])
+                shares: list[list[Delivery]] = self._ranks.each(lambda: self._pool.collect(tasks) if self._pool else [])
         except BurnishError as error:
             self._failure = error
             raise

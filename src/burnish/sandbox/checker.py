@@ -133,8 +133,8 @@ class Link:
             return ["ndarray", data, value.dtype.str] if kind.__name__ == "ndarray" else data
         if id(value) in self._origins:
             return ["yours", self._origins[id(value)]]
-        if isinstance(value, type) and kind is type and _TYPES.get(value.__name__) is value:
-            return ["type", value.__name__]
+        if kind is type and _TYPES.get(name := value.__name__) is value:
+            return ["type", name]
         if self._has_tests and isinstance(value, types.FrameType | types.CodeType | types.ModuleType):
             raise TypeError("the tests keep their own code")
         self._lent[id(value)] = value
