@@ -80,7 +80,7 @@ def test_the_activation_estimate_is_within_15_percent(tmp_path, keys):
 
 def test_grpo_compiles_each_half_once_for_the_sampler_the_reference_and_the_policy(grpo):
     with tracing(attention=False) as compilations:
-        burnish.train(grpo | ON_GPU | SHORT, kl=0.1, steps=2, batch_size=2)  # a single token would be a variant
+        burnish.train(grpo | ON_GPU | SHORT, kl=0.1, steps=2)
     assert compilations["_before_attention"] == compilations["_after_attention"] == 3, compilations
 
 

@@ -84,7 +84,8 @@ def with_earlier_choices(config: Config, saved: Config) -> Config:
     """What the run's first plan chose. The budgets hold only for as many ranks as they were chosen for."""
     same_ranks = (config.parallel.tensor, config.parallel.ranks) == (saved.parallel.tensor, saved.parallel.ranks)
     keys = ["precision", "reward", "template_date", *(("micro_tokens", "rollout.cache_tokens") if same_ranks else ())]
-    if same_ranks and config.parallel.shard == "none" and not config.was_given("parallel.shard"):
+    is_open = config.parallel.shard == "none" and not config.was_given("parallel.shard")
+    if is_open and same_ranks and config.parallel.data == saved.parallel.data > 1:
         config = config.updated({"parallel.shard": saved.parallel.shard})
     return config.updated({key: attrgetter(key)(saved) for key in keys if attrgetter(key)(config) in (None, "auto")})
 

@@ -95,7 +95,8 @@ def _forward(
         states, normed = _fused_sum_and_norm(norms[1], states, _exchanged(attn, "leave", attn.o_proj(mixed)))
         return _batched(states + _exchanged(mlp, "leave", _fused_feed_forward(mlp, _exchanged(mlp, "enter", normed))))
     mixed = attend(_before_attention(norms[0], attn, rotate, states, cos, sin))
-    if burnish_read is None or not is_last:
+    # A single token would be compiled apart.
+    if burnish_read is None or not is_last or (states.is_cuda and len(burnish_read) == 1):
         return _batched(_after_attention(attn, norms[1], mlp, states, mixed))
     read = _after_attention(attn, norms[1], mlp, *(tensor.index_select(0, burnish_read) for tensor in (states, mixed)))
     return _batched(read.new_zeros(states.shape).index_copy_(0, burnish_read, read))
