@@ -62,6 +62,7 @@ class Agent:
                 if not refusals:
                     raise
                 reward = 0.0
+        turns.order_concurrent_calls()
         if refusals and not played.samples:
             raise CodeFailed(f"the first prompt's {refusals[0]}")
         if not played.samples:

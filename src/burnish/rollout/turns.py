@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 
 from burnish.data.chat_history import ChatHistory, Reply
 from burnish.data.conversation import Message, Tools
@@ -35,6 +36,15 @@ class Played:
         self.reward = (self.reward or 0.0) + value
 
 
+@dataclass(frozen=True)
+class _Call:
+    messages: list[Message]
+    sample: Sample
+    reply: Reply
+    conversation: str
+    order: tuple[int, ...]  # by content, with the longest conversation last
+
+
 class Turns:
     def __init__(self, sampler: Sampler, params: SamplingParams, max_turns: int, seed: tuple[int, ...]) -> None:
         self._sampler, self.params, self._max_turns, self.seed = sampler, params, max_turns, seed
@@ -42,6 +52,9 @@ class Turns:
         self.is_served = False  # to a client of the OpenAI API, whose replies end before their stop string
         self._asked: Counter[int] = Counter()  # by context
         self._last: list[Message] = []
+        self._calls: list[_Call] = []  # as they finished
+        self._running: list[str] = []  # the conversation of each call under way
+        self._concurrent: list[set[str]] = []  # groups of conversations whose calls overlapped
 
     @cached_property
     def _history(self) -> ChatHistory:
@@ -63,15 +76,41 @@ class Turns:
         key = zlib.crc32(context.tobytes())
         self._asked[key] += 1
         fitting = replace(params, max_new_tokens=min(params.max_new_tokens, room))
-        sample = await self._sampler.generate(context, fitting, (*self.seed, key, self._asked[key]))
+        draw, conversation = (key, self._asked[key]), self._begin(messages)
+        try:
+            sample = await self._sampler.generate(context, fitting, (*self.seed, *draw))
+        finally:
+            self._running.remove(conversation)
         reply = self._history.record(messages, tools, context, sample.ids, params.stop if self.is_served else ())
         self.played.samples.append(sample)
         dialogue.truncated |= sample.truncated and room <= params.max_new_tokens
         dialogue.prefill_tokens += sample.prefilled
         dialogue.tool_calls += len(reply.message.get("tool_calls") or ()) + len(reply.errors)
         dialogue.tool_errors += len(reply.errors)
+        self._calls.append(_Call(messages, sample, reply, conversation, (len(messages), len(context), *draw)))
         self._log(messages, reply)
         return sample, reply
+
+    def _begin(self, messages: list[Message]) -> str:
+        """Returns the call's conversation, which is known by the messages before its first reply."""
+        conversation = repr([m["content"] for m in takewhile(lambda m: m["role"] != "assistant", messages)])
+        if self._running:
+            group = {conversation, *self._running}
+            apart = [other for other in self._concurrent if not other & group]
+            self._concurrent = [*apart, group.union(*(other for other in self._concurrent if other & group))]
+        self._running.append(conversation)
+        return conversation
+
+    def order_concurrent_calls(self) -> None:
+        """At the episode's end. Whole conversations are sorted, since which of their calls overlap is timing too."""
+        for group in self._concurrent:
+            places = [place for place, call in enumerate(self._calls) if call.conversation in group]
+            ordered = sorted((self._calls[place] for place in places), key=lambda call: call.order)
+            for place, call in zip(places, ordered, strict=True):
+                self._calls[place] = call
+        self.played.samples, self.played.dialogue.messages, self._last = [call.sample for call in self._calls], [], []
+        for call in self._calls:
+            self._log(call.messages, call.reply)
 
     def _log(self, messages: list[Message], reply: Reply) -> None:
         """A call that does not go on from the last one, as an agent's may not, is logged whole."""
