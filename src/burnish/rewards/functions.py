@@ -20,9 +20,10 @@ from burnish.errors import InputError, summarize
 from burnish.observe.logs import to_json
 from burnish.observe.terminal import logger
 from burnish.rewards.base import Completion, Scorer, Verdict
-from burnish.rewards.time_limit import OutOfTime, call_in_thread, call_within
+from burnish.rewards.time_limit import call_in_thread, call_within
 from burnish.rewards.trainer_state import TrainerState
 from burnish.signals import Deadline, Stopping, stop_is_requested
+from burnish.threads import OutOfTime
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "system_prompt", "trainer_state", "log_metric", "log_extra")
 # After so many time-outs in a row, the rest of a prompt's completions, or of the batch, fail untried.

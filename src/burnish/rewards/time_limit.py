@@ -1,21 +1,17 @@
 """A time limit on a user's function, from any thread."""
 
-import ctypes
 import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
 from burnish.signals import Deadline
+from burnish.threads import OutOfTime, interrupt_thread, start_thread
 
 T = TypeVar("T")
 _REPEAT_SECONDS = 0.25
-
-
-class OutOfTime(BaseException):
-    """Not an `Exception`, so that the function's own handlers let it through."""
 
 
 def call_within(seconds: float, function: Callable[[], T]) -> T:
@@ -59,20 +55,10 @@ def _under_signal(seconds: float, function: Callable[[], T]) -> T:
 
 
 def call_in_thread(seconds: float, function: Callable[[], T]) -> T:
-    outcome: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    worker = threading.Thread(target=work, daemon=True)
-    worker.start()
+    worker, outcome = start_thread(function)
     deadline = Deadline(seconds)
     while not deadline.has_passed():
         if wait([outcome], min(seconds, _REPEAT_SECONDS)).done:
             return outcome.result()
-    # Ends a loop at once. A blocking call ends when it returns, and uses no processor until then.
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(OutOfTime))
+    interrupt_thread(worker)
     raise OutOfTime

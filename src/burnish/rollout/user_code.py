@@ -1,7 +1,6 @@
 """Runs tools, environments and agents beside the sampler, so that none can stall it or outlast its time limit."""
 
 import asyncio
-import ctypes
 import inspect
 import sysconfig
 import threading
@@ -14,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from burnish.errors import summarize
-from burnish.rewards.time_limit import OutOfTime
 from burnish.signals import Deadline, Stopping, stop_is_requested
+from burnish.threads import interrupt_thread, start_thread
 
 _POLL_SECONDS, _CLEAN_UP_SECONDS = 0.25, 5.0
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -102,16 +101,14 @@ class _Thread:
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._thread, _ = start_thread(self._work)
 
     def _work(self) -> None:
-        with suppress(OutOfTime):
-            for call, outcome in iter(self._calls.get, None):
-                try:
-                    outcome.set_result(call())
-                except BaseException as error:
-                    outcome.set_exception(CodeFailed(summarize(error), error))
+        for call, outcome in iter(self._calls.get, None):
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(CodeFailed(summarize(error), error))
 
     def submit(self, call: Callable[[], Any]) -> Future[Any]:
         outcome: Future[Any] = Future()
@@ -120,9 +117,8 @@ class _Thread:
         return outcome
 
     def end(self, *, interrupt: bool = False) -> None:
-        if interrupt:  # ends a loop at once, and a blocking call when it returns
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(OutOfTime))
+        if interrupt:
+            interrupt_thread(self._thread)
         self._calls.put(None)
 
 

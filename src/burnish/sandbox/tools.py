@@ -3,13 +3,13 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from burnish.config.sandbox import Sandbox
 from burnish.errors import InputError, suggest
 from burnish.sandbox.base import Outcome, Runner
 from burnish.sandbox.calculator import calculator
+from burnish.threads import start_thread
 
 BUILTIN_TOOLS = ("calculator", "python")
 # As in a notebook, a last line that is an expression shows its value.
@@ -57,16 +57,9 @@ def builtin_tool(name: str, settings: Sandbox) -> Callable[..., Any]:
 
 
 async def _run(runner: Runner, program: str) -> Outcome:
-    cancelled, outcome = threading.Event(), Future[Outcome]()
-    outcome.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            outcome.set_result(runner.run(program, cancelled=cancelled))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()  # the loop's own few threads would all be taken by waiting
+    cancelled = threading.Event()
+    # The loop's own few threads would all be taken by waiting.
+    _, outcome = start_thread(lambda: runner.run(program, cancelled=cancelled))
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
