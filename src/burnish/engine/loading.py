@@ -105,8 +105,10 @@ def _load_part(model: MeshModel, deferred: Deferred, layout: Parallel, stage: St
 
     loading.settle_buffers(network, model.hardware.device)
     if sharded:
-        from burnish.parallel.sharding import Sharding
+        from burnish.parallel.sharding import Sharding, check_separate_experts
 
+        if spec.trainable:
+            check_separate_experts(network)
         model.sharding = Sharding(network, mesh, model.hardware, full=layout.shard == "full", offload=offload)
     for part in (*stage.layers, *towers_of(network)):
         taken = take(part)

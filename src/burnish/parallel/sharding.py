@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from burnish.errors import InputError
 from burnish.model.hardware import Hardware
 from burnish.parallel.mesh import Mesh
 
@@ -27,6 +28,19 @@ class _Root(nn.Module):
 def travels_narrow(network: Any, hardware: Hardware) -> bool:
     """Layers travel in 16 bits, except that a CPU's LayerNorm refuses such weights beside float32 states."""
     return hardware.device.type != "cpu" or not any(isinstance(module, nn.LayerNorm) for module in network.modules())
+
+
+def check_separate_experts(network: Any) -> None:
+    """Where each expert is a module, the ranks get gradients for different weights, and would sum unlike ones."""
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        return
+    for name, module in network.named_modules():
+        are_experts = isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name.rpartition(".")[2]
+        if are_experts and any(weight.requires_grad for weight in module.parameters()):
+            raise InputError(
+                f"parallel.shard: {name} has a module for each expert, whose gradients PyTorch {torch.__version__} "
+                "cannot shard. Upgrade to PyTorch 2.13, or set parallel.shard=optimizer."
+            )
 
 
 class Sharding:
