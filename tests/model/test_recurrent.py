@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers.models.lfm2 import modeling_lfm2
 from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 
 from burnish.data.groups import TokenSequence
@@ -15,11 +16,14 @@ from burnish.objectives.terms import Outputs
 
 from support import tiny
 from support.families import HYBRIDS, stock_network
-from support.hybrids import in_tier, make_hybrid
+from support.hybrids import in_tier, make_hybrid, needs_fast_tiers
 from support.marks import needs_gcc
 
-TIERS = [(name, tier) for name in HYBRIDS for tier in ("segments", "general")]
-TIERS += [pytest.param(name, "kernels", marks=needs_gcc) for name in ("qwen3_5", "qwen3_next", "lfm2")]
+TIERS = [(name, "general") for name in HYBRIDS]
+TIERS += [pytest.param(name, "segments", marks=needs_fast_tiers) for name in HYBRIDS]
+TIERS += [
+    pytest.param(name, "kernels", marks=[needs_gcc, needs_fast_tiers]) for name in ("qwen3_5", "qwen3_next", "lfm2")
+]
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +64,7 @@ def test_values_and_gradients_equal_the_models_own(family, name, tier):
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
+@needs_fast_tiers
 def test_every_projection_sees_each_distinct_token_once(family, name):
     model, sequences, seen = tiny.load(family(name)), tiny.branching_sequences(), []
     for mixer in model.recurrence.mixers:
@@ -146,6 +151,7 @@ def test_a_score_head_reads_the_same_states(family, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granitemoehybrid"])
+@needs_fast_tiers
 def test_bf16_passes_the_state_too(family, name):
     model = load(family(name), dtype=torch.bfloat16)
     assert {kind.tier for kind in model.recurrence.kinds.values()} == {"segments"}
@@ -171,6 +177,7 @@ def test_the_general_tier_keeps_no_more_activations_for_more_branches(family):
 
 
 @needs_gcc
+@needs_fast_tiers
 def test_heads_that_the_kernel_cannot_take_go_to_the_next_tier_and_say_so(tmp_path, caplog):
     with caplog.at_level("INFO", "burnish"):
         model = tiny.load(make_hybrid(tmp_path / "model", "qwen3_5", linear_value_head_dim=12))
@@ -198,6 +205,7 @@ def running_sum(values, before):
 
 
 @pytest.mark.parametrize("resumes", [True, False])
+@needs_fast_tiers
 def test_a_mixer_that_nobody_has_seen_takes_the_general_tier(family, monkeypatch, resumes):
     unknown_mixer(monkeypatch, lambda values, before: running_sum(values, before * (resumes or values.shape[1] == 1)))
     model, sequences = tiny.load(family("lfm2")), tiny.branching_sequences()
@@ -213,9 +221,23 @@ def test_a_mixer_that_nobody_has_seen_takes_the_general_tier(family, monkeypatch
         lambda values, before: running_sum(values, 0),  # ignores its state
     ],
 )
+@needs_fast_tiers
 def test_a_mixer_that_differs_takes_the_eager_fallback_and_says_so(family, monkeypatch, caplog, mix):
     unknown_mixer(monkeypatch, mix)
     with caplog.at_level("INFO", "burnish"):
         model = tiny.load(family("lfm2"))
     assert (model.backend, model.recurrence) == (None, None)
     assert "eager fallback, which is slower, because on a tree its conv layers differ" in caplog.text
+
+
+def test_a_mixer_with_its_convolution_inline_takes_the_general_tier_and_says_so(family, monkeypatch, caplog):
+    own = Lfm2ShortConv.forward
+
+    def forward(self, *arguments, **keywords):
+        assert modeling_lfm2.causal_conv1d_fn  # the name by which such a forward is known
+        return own(self, *arguments, **keywords)
+
+    monkeypatch.setattr(Lfm2ShortConv, "forward", forward)
+    with caplog.at_level("INFO", "burnish"):
+        [kind] = tiny.load(family("lfm2")).recurrence.kinds.values()
+    assert kind.tier == "general" and "an older Transformers" in caplog.text

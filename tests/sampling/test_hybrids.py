@@ -12,7 +12,7 @@ from burnish.sampling.compiled_hybrid import HybridDecoder
 from support import tiny
 from support.completions import PROMPTS, assert_logprobs_of, episodes, sampler_of, write
 from support.families import HYBRIDS, stock_network
-from support.hybrids import in_tier, make_hybrid
+from support.hybrids import in_tier, make_hybrid, needs_fast_tiers
 from support.marks import needs_gcc
 
 
@@ -35,6 +35,7 @@ def test_several_turns_have_the_models_own_logprobs_and_compute_no_token_twice(t
 
 @needs_gcc
 @pytest.mark.parametrize("keys", [{}, {"lora.rank": 2}])
+@needs_fast_tiers
 def test_qwen3_5_decodes_in_c_with_the_weights_as_they_are_now(tmp_path, keys):
     layer_types = ["linear_attention"] * 2 + ["full_attention"] * 2 + ["linear_attention", "full_attention"]
     model = tiny.load(make_hybrid(tmp_path / "model", "qwen3_5", layer_types=layer_types, num_hidden_layers=6), **keys)

@@ -3,12 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.lfm2 import modeling_lfm2
 
 from burnish.model.recurrent.recurrence import Recurrence
 
 from support.families import make_family
+
+needs_fast_tiers = pytest.mark.skipif(
+    not hasattr(modeling_lfm2, "causal_conv1d_forward"), reason="this Transformers has only the general tier"
+)
 
 
 def make_hybrid(folder, name, **changes):

@@ -9,7 +9,7 @@ from burnish.model.memory import MemoryEstimate
 from burnish.objectives.terms import Outputs
 
 from support import tiny
-from support.hybrids import make_hybrid
+from support.hybrids import make_hybrid, needs_fast_tiers
 
 
 def test_a_family_with_no_classifier_in_transformers_trains_a_reward_model_that_grpo_uses(tmp_path, offline, grpo):
@@ -36,6 +36,7 @@ def test_every_adapter_of_a_mamba_learns(model_of):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granitemoehybrid"])
+@needs_fast_tiers
 def test_the_memory_estimate_is_near_what_a_token_keeps(tmp_path, name):
     model, storages = tiny.load(make_hybrid(tmp_path / name, name)), {}
     tree = model.tree_of(tiny.branching_sequences(scale=20), Outputs())

@@ -38,6 +38,11 @@ def replaceable(forward: Any) -> tuple[Any, list[str]]:
     return forward, [name for name in forward.__code__.co_names if name in _REPLACED and name in forward.__globals__]
 
 
+def convolves_inline(forward: Any) -> bool:
+    """As the mixers of Transformers 5.17 do, which leaves no function to replace."""
+    return "causal_conv1d_fn" in inspect.unwrap(forward).__code__.co_names
+
+
 def run_with(operations: Any, mixer: Mixer, call: Call) -> Any:
     """Runs a copy of the forward that has other globals. Transformers' module, which others may use, is untouched."""
     own, names = replaceable(type(mixer.module).forward)

@@ -20,7 +20,7 @@ from burnish.model.hardware import Hardware
 from burnish.model.info import quiet
 from burnish.model.kernels.library import has_kernels
 from burnish.model.recurrent.mixer import CONVOLUTION, RECURRENT, Call, Mixer, MixerKind, Tier, joined
-from burnish.model.recurrent.passing import replaceable
+from burnish.model.recurrent.passing import convolves_inline, replaceable
 from burnish.model.recurrent.recurrence import Recurrence, kind_name
 from burnish.objectives.transfer import sent
 from burnish.observe.terminal import logger
@@ -99,7 +99,12 @@ def _fastest(name: str, mixer: Mixer, call: Call, hardware: Hardware) -> MixerKi
     replaced = replaceable(type(mixer.module).forward)[1]
     scans = [function for function in replaced if "conv" not in function]
     tiers: list[Tier] = []
-    if replaced and len(scans) >= sum(field == RECURRENT for field, _ in mixer.kind.blank):
+    if convolves_inline(type(mixer.module).forward):
+        logger.info(
+            f"Running the {name} layers in the general tier, which is slower, because their code is written for "
+            "an older Transformers. The faster tiers read that of 5.27."
+        )
+    elif replaced and len(scans) >= sum(field == RECURRENT for field, _ in mixer.kind.blank):
         in_c = has_kernels(hardware) and set(scans) <= {"torch_chunk_gated_delta_rule"}
         tiers = ["kernels", "segments"] if in_c else ["segments"]
     candidates = [replace(mixer.kind, tier=tier) for tier in tiers]
