@@ -58,6 +58,17 @@ def test_an_adapter_and_its_run_keep_the_commit_when_the_tag_moves(offline, cli,
     assert_close(tiny.load("adapter").network.state_dict(), tiny.load(str(expected.model)).network.state_dict())
 
 
+@pytest.mark.parametrize("key", ["teacher", "tokenizer"])
+def test_other_hub_models_keep_their_commit_too(offline, cache, key):
+    keys = offline | {"method": "distill", "teacher": offline["model"], key: "org/tiny@v1", "steps": 1}
+    burnish.train(keys)
+    burnish.train(keys, steps=2)
+    (cache / "refs" / "v1").write_text(MAIN)
+    with pytest.raises(burnish.InputError, match=f"{key} was 'org/tiny@{TAGGED}' and is now 'org/tiny@{MAIN}'"):
+        burnish.train(keys, steps=3)
+    assert burnish.train(keys | {key: f"org/tiny@{TAGGED}"}, steps=3).step == 3
+
+
 def test_a_revision_that_cannot_apply_is_refused(offline, cli, cache):
     for settings, message in [
         (AT_V1 | {"revision": "v2"}, "no model 'org/tiny' at 'v2'"),

@@ -37,7 +37,8 @@ def at_commit(path: str) -> str:
     name, revision = split_revision(path)
     if not revision:
         return path
-    if not (file := find_file(path, "config.json") or find_file(path, "adapter_config.json")):
+    files = (find_file(path, f"{kind}.json") for kind in ("config", "adapter_config", "tokenizer_config"))
+    if not (file := next(filter(None, files), None)):
         raise InputError(f"revision: the hub has no model '{name}' at '{revision}'. Name a branch, a tag or a commit.")
     return f"{name}@{Path(file).parent.name}"  # the hub's cache has a folder for each commit
 

@@ -34,6 +34,7 @@ from burnish.rewards.models import ModelScorer
 from burnish.rollout.player import Player
 from burnish.rollout.remote import check_samplers
 from burnish.training.datasets import Datasets
+from burnish.training.inputs import model_names, with_models
 from burnish.training.memory_plan import Lengths, MemoryPlanner
 from burnish.training.plan import note_rl_surprises, plan
 from burnish.training.quantizing import check_quantized, evaluated_spec
@@ -51,6 +52,7 @@ class Job(ExitStack):
             if config.best_metric and not (config.evaluates and config.save):  # these may be a run's stored settings
                 needed = "save=true" if config.evaluates else "eval_data or eval.split"
                 raise InputError(f"checkpoint.best and eval.patience need {needed}. Give that, or set them to null.")
+        config = _at_commits(config)
         self.training, self.algorithm, self.reward = training, algorithm_of(config.method), None
         if config.is_online:
             self.reward = Reward.for_training(config.reward or (), config.runtime, config.costs)
@@ -59,8 +61,6 @@ class Job(ExitStack):
         if self.player:
             self.callback(self.player.close)
         self.custom_objective = load_function(config.objective, "objective") if config.objective else None
-        if config.revision:  # a branch may move, and every process and later start must read the same weights
-            config = config.updated({"revision": split_revision(at_commit(config.model_at_revision))[1]})
         info = read_model_info(policy_spec(config) if training else evaluated_spec(config))
         self.template = Template(info.tokenizer, None if info.spec.pretrains else config.prompting, info.eos_ids)
         self.policy = replace(info, eos_ids=self.template.stop_ids)
@@ -192,6 +192,13 @@ class Job(ExitStack):
         tight = int((lengths > self.policy.max_length - config.rollout.max_new_tokens).sum())
         note_rl_surprises(config, tight, self.total_steps, training=self.training)
         check_samplers(config.rollout, self.policy, plan.hardware, plan.longest, config.parallel, config.cluster)
+
+
+def _at_commits(config: Config) -> Config:
+    """A branch may move, and every process and later start must read the same weights."""
+    if config.revision:
+        config = config.updated({"revision": split_revision(at_commit(config.model_at_revision))[1]})
+    return with_models(config, {key: at_commit(name) for key, name in model_names(config).items() if key != "model"})
 
 
 def _longest_in(*datasets: Dataset[Any] | None) -> int:
