@@ -1,5 +1,7 @@
 """Where features meet: hybrids, experts, QLoRA, freezing, distillation, KTO and the best checkpoint."""
 
+import shutil
+
 import pytest
 import torch
 from pytest import approx
@@ -43,3 +45,30 @@ def test_a_student_is_evaluated_against_the_teacher_that_it_learnt_from(offline)
     expected = approx(outcome.evaluations[-1]["divergence"], rel=1e-4)
     assert burnish.evaluate("run")["divergence"] == expected
     assert burnish.evaluate("run", teacher="teacher")["divergence"] != expected
+
+
+def test_a_policy_is_evaluated_by_the_reward_model_that_it_learnt_from(offline, grpo):
+    scoring = offline | {"method": "reward", "output": "scorer", "optim.lr": 1e-2}
+    burnish.train(scoring, steps=1)
+    outcome = burnish.train(grpo, reward="model:scorer", eval_data=grpo["data"], eval={"limit": 2}, steps=1)
+    burnish.train(scoring, steps=3)
+    expected = approx(outcome.evaluations[-1]["reward"], abs=1e-5)
+    assert burnish.evaluate("run")["reward"] == expected
+    assert burnish.evaluate("run", reward="model:scorer")["reward"] != expected
+    shutil.rmtree("scorer")
+    assert burnish.evaluate("run")["reward"] == expected
+
+
+@pytest.mark.parametrize("metric", ["loss", "reward"])
+def test_a_lone_set_with_a_name_can_pick_the_best_checkpoint(offline, grpo, metric):
+    keys = (grpo if metric == "reward" else offline | {"method": "sft"}) | {"steps": 1, "eval.limit": 2}
+    outcome = burnish.train(keys, eval_data={"dev": keys["data"]}, checkpoint={"best": f"dev/{metric}"})
+    assert [line[f"dev/{metric}"] for line in outcome.evaluations] == approx([e[metric] for e in outcome.evaluations])
+    assert burnish.evaluate("run")["dev/records"] == 2
+
+
+def test_another_plain_model_needs_its_reference_named(offline):
+    burnish.train(offline, method="dpo", steps=1)
+    with pytest.raises(burnish.InputError, match=r"eval\.against=MODEL"):
+        burnish.evaluate("run", model=offline["model"])
+    assert burnish.evaluate("run", model=offline["model"], eval={"against": offline["model"]})["margin"] == approx(0)

@@ -15,6 +15,7 @@ from burnish.config.schema import Config
 from burnish.config.sources import DataSource
 from burnish.observe.terminal import logger
 from burnish.store.result import INPUTS, has_model, read_record, run_of
+from burnish.training.inputs import model_names, with_models
 from burnish.training.resuming import PROMPTING
 
 _ROWS = ("data", "eval_data", "eval.split", "eval.limit")
@@ -54,7 +55,18 @@ def evaluation_config(first: str | None, overrides: list[str], objects: Mapping[
         defaults |= _settings_of(run, given, is_its_model=run_of(model) == run, is_named_first=bool(folder))
     if _gives("eval_data", given) and not _gives("data", given) and merge(written, typed)["eval_data"]:
         defaults["data"] = "none"  # it is required, and eval_data takes its place
-    return adopt(load_config(file, overrides, keys, training=False, defaults=defaults))
+    config = load_config(file, overrides, keys, training=False, defaults=defaults)
+    return adopt(_with_kept_models(config, run, given) if run else config)
+
+
+def _with_kept_models(config: Config, run: Path, given: Collection[str]) -> Config:
+    """The run's copies of its teacher and scorers, since the runs that they came from may have trained on."""
+    kept, copies = read_record(run).kept, {}
+    for key in kept.keys() & model_names(config).keys() - {"model", "tokenizer"}:
+        is_given = _is_within(key, given) or _is_within(re.sub(r"\.\d+", "", key), given)
+        if not is_given and (copy := run / INPUTS / kept[key]).is_dir():
+            copies[key] = str(copy)
+    return with_models(config, copies)
 
 
 def _rows_typed(typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,8 +103,6 @@ def _settings_of(run: Path, given: Mapping[str, Any], *, is_its_model: bool, is_
             logger.info(f"The run's {key} is left out, as {reason}. Give {key}=... to set it.")
             left_out.append(key)
     values = {key: value for key, value in _by_key(stored) if _is_within(key, wanted) and not _is_within(key, left_out)}
-    if "teacher" in values and (kept := read_record(run).kept.get("teacher")) and (run / INPUTS / kept).is_dir():
-        values["teacher"] = run / INPUTS / kept  # the run that it came from may have trained on
     return values | {"method": method, "output": run}  # which may list the held-out rows
 
 

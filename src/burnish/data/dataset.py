@@ -86,6 +86,7 @@ class Dataset(Generic[R]):
         self._stops = list(accumulate(len(part.records) for part in parts))
         names = [source_name(part.source) for part in parts]
         self.names = [f"{name}_{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+        self.is_evaluated = False
         self.dropped = sum((part.dropped for part in parts), Counter[str]())
         self.fingerprint = hashlib.sha256(repr([(p.fingerprint, p.source.weight) for p in parts]).encode()).hexdigest()
 
@@ -104,8 +105,9 @@ class Dataset(Generic[R]):
         return np.concatenate([part.index[name] for part in self.parts])
 
     def source_of(self, index: int) -> str:
-        """Empty where there is only one."""
-        return self.names[bisect_right(self._stops, index)] if len(self.parts) > 1 else ""
+        """Empty where there is only one, unless that is evaluated and was given a name."""
+        is_named = len(self.parts) > 1 or (self.is_evaluated and self.parts[0].source.name)
+        return self.names[bisect_right(self._stops, index)] if is_named else ""
 
 
 def column_settings(source: DataSource, for_all_sources: Mapping[Any, Any]) -> ColumnSettings:

@@ -66,6 +66,8 @@ class Datasets:
             self.train = self.held_out = self.held_out or self.train
         elif evaluated and self.held_out:
             report_overlap(self.train, self.held_out)
+        if self.held_out:
+            self.held_out.is_evaluated = True
         if len(held_out) > 1 or (not training and len(parts) > 1):
             self._note_missed_sets()
 
@@ -131,7 +133,7 @@ class Datasets:
         return [index * size // count for index in range(count)]
 
     def evaluated_sets(self) -> dict[str, list[int]]:
-        """Those ids by the name of their source, which is empty where there is only one."""
+        """Those ids by the name of their source, which is empty for a lone one that was given none."""
         assert self.held_out
         return {name: list(ids) for name, ids in groupby(self.evaluated_ids(), self.held_out.source_of)}
 
