@@ -5,6 +5,7 @@ import torch
 from pytest import approx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import MixtralPreTrainedModel
 
 import burnish
 from burnish.engine.passes import Loss, run_pass
@@ -13,6 +14,7 @@ from burnish.objectives.terms import Term
 
 from support import tiny
 from support.families import make_family, padded, stock_network
+from support.marks import OLD_TRANSFORMERS
 from support.token_results import results_and_gradients
 
 WEIGHT = 0.7
@@ -64,6 +66,8 @@ def test_the_balancing_loss_is_the_models_own_over_the_step(mixtral, micro_token
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss", "granitemoehybrid"])
 def test_the_key_adds_it_to_the_objective(tmp_path, family):
+    if OLD_TRANSFORMERS and family == "granitemoehybrid":
+        pytest.skip("this Transformers does not declare its routers, so its own balancing loss fails too")
     path, sequences = make_family(tmp_path, family), tiny.branching_sequences()
     network = stock_network(path)
     output = network(**padded(sequences, labels=True), output_router_logits=True)
@@ -88,7 +92,7 @@ def test_zero_turns_it_off(mixtral):
     assert "balance_loss" not in metrics and metrics["loss"] == metrics["nll"]
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4"] + ["granitemoehybrid"] * OLD_TRANSFORMERS)
 def test_the_key_is_refused_where_there_is_no_such_loss(tmp_path, family):
     with pytest.raises(InputError, match="has no balancing loss"):
         run_pass(tiny.load(make_family(tmp_path, family), router_aux_loss_coef=0.1), [], Loss(likelihood), 99)
@@ -97,6 +101,8 @@ def test_the_key_is_refused_where_there_is_no_such_loss(tmp_path, family):
 @pytest.mark.parametrize("micro_tokens", [10**4, 25])
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])  # whose groups overrule the likeliest experts
 def test_loads_are_those_that_the_experts_were_given(tmp_path, family, micro_tokens):
+    if OLD_TRANSFORMERS and family == "deepseek_v3":
+        pytest.skip("this Transformers does not declare its routers")
     path, sequences = make_family(tmp_path, family, num_hidden_layers=3), tiny.branching_sequences()
     network, given = stock_network(path), {}
     for experts in (module for name, module in network.named_modules() if name.endswith(".experts")):
@@ -108,6 +114,16 @@ def test_loads_are_those_that_the_experts_were_given(tmp_path, family, micro_tok
     metrics = run_pass(tiny.load(path), [sequences], Loss(likelihood), micro_tokens).metrics()
     assert [metrics[f"expert_load/{expert}"] for expert in range(4)] == approx(loads.mean(0).tolist())
     assert metrics["expert_load_max"] == approx(loads.max().item())
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_model_that_declares_no_routers_says_that_it_logs_no_loads(mixtral, monkeypatch, caplog, declared):
+    if not declared:
+        monkeypatch.setattr(MixtralPreTrainedModel, "_can_record_outputs", {})
+    with caplog.at_level("INFO", "burnish"):
+        metrics = run_pass(tiny.load(mixtral), [tiny.branching_sequences()], Loss(likelihood), 99).metrics()
+    assert ("expert_load_max" in metrics) == declared
+    assert caplog.text.count("does not declare the routers of MixtralForCausalLM") == (not declared)
 
 
 class Products(TorchDispatchMode):

@@ -3,8 +3,9 @@
 import pytest
 
 from support import family_checks as checks
-from support.families import FAMILIES, VARIANTS, make_family
+from support.families import FAMILIES, HYBRIDS, VARIANTS, make_family
 from support.family_table import MANUAL, family_row
+from support.marks import OLD_TRANSFORMERS
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, *VARIANTS])
@@ -41,4 +42,8 @@ def test_the_export_loads_as_the_same_class(family, tmp_path):
 def test_check_and_the_manual_name_the_path_that_it_takes(family):
     name, _, model, path = family
     checks.assert_foretold(model, path)
+    if OLD_TRANSFORMERS and name in HYBRIDS:
+        pytest.skip("the manual's row is for the fast tiers, and this Transformers has only the general tier")
+    if OLD_TRANSFORMERS and name in ("deepseek_v3", "llama4"):
+        pytest.skip("the manual's row names experts, whose routers this Transformers does not declare")
     assert family_row(name, model, path) in MANUAL.read_text().splitlines(), "run scripts/family_tables.py"

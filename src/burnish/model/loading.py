@@ -28,6 +28,7 @@ from burnish.model.patches.fused_layers import fuse_layers
 from burnish.model.patches.gradient_checkpointing import checkpoint_adapted_experts, checkpoint_layers
 from burnish.model.patches.probe import check_eager_fallback, find_backend, reason_in_config
 from burnish.model.quantization import packed_weights, quantizable, quantize, round_to_nf4
+from burnish.model.routing import note_undeclared_routers
 from burnish.model.spec import ModelSpec
 from burnish.observe.terminal import logger
 
@@ -69,6 +70,8 @@ def open_model(
     dtype = torch.float32 if exact else dtype or _frozen_dtype(info.spec, hardware)
     network, wrapper, changes = assemble(source, dtype, deferred if in_parts or quantized else None, hardware)
     model = Model(network.eval(), info, hardware, adapter=wrapper, base_changes=changes)  # eval(): no dropout
+    if info.spec.key == "model" and info.spec.trainable:
+        note_undeclared_routers(network)
     if not lora:
         set_trainable(network, info.spec)
         return model, deferred

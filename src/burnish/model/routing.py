@@ -22,6 +22,7 @@ from burnish.errors import InputError
 from burnish.model.experts import experts_of
 from burnish.model.info import ModelInfo
 from burnish.objectives.transfer import sent
+from burnish.observe.terminal import logger
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
@@ -35,6 +36,15 @@ def routers_of(network: Any) -> list[tuple[Any, int]]:
     return [
         (module, place) for module in network.modules() for kind, place in places.items() if isinstance(module, kind)
     ]
+
+
+def note_undeclared_routers(network: Any) -> None:
+    """Transformers 5.17 declares none for several families, such as DeepSeek-V3 and Llama 4."""
+    if any(type(module).__name__.endswith("Experts") for module in network.modules()) and not routers_of(network):
+        logger.info(
+            "Training without the experts' loads in the metrics and without a balancing loss, because this version "
+            f"of Transformers does not declare the routers of {type(network).__name__}."
+        )
 
 
 def _top_k(network: Any) -> int:
