@@ -208,7 +208,9 @@ def test_one_prompt_is_sampled_from_the_new_weights_after_a_large_update_and_aft
 def test_a_sleeping_vllm_is_woken_before_it_takes_new_weights_and_then_forgets_its_prefixes(monkeypatch):
     engine, server = Mock(), vllm_process.Server()
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=lambda **_: engine))
+    monkeypatch.setattr(server, "_check_temperature", lambda: None)  # which needs a model
     server.start({})
+    engine.reset_mock()
     server.sleep()
     server.reload("weights")
     assert [name for name, *_ in engine.mock_calls] == ["sleep", "wake_up", "collective_rpc", "reset_prefix_cache"]
@@ -476,7 +478,7 @@ def test_a_checkpoint_that_lost_its_head_cannot_score(elsewhere, name):
 
 
 def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause_and_ended(grpo, cli, monkeypatch):
-    teams, batches, real = [], [], Sampler.generate
+    teams, batches, real = [], [], Sampler.complete
 
     def team(*_, **__):
         """Ray's part, played in this process: each real replacement would import torch anew."""
@@ -484,7 +486,7 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
         teams.append(Mock(run=lambda job, *task: [Report.of(lambda: pickle.loads(job)(state, *task))]))
         return teams[-1]
 
-    def generate(*given):
+    def complete(*given):
         batches.append(1)
         return real(*given) if len(batches) == 1 else 1 / 0
 
@@ -494,7 +496,7 @@ def test_a_producer_that_raises_from_its_second_batch_on_is_named_with_its_cause
     monkeypatch.setattr("ray.wait", lambda calls, timeout: (calls, []))
     for name in ("ray.put", "ray.get"):
         monkeypatch.setattr(name, lambda value: value)
-    monkeypatch.setattr(Sampler, "generate", generate)
+    monkeypatch.setattr(Sampler, "complete", complete)
     done = cli("train", grpo | {"rollout.workers": 1})
     assert done.code == 1 and "rollout worker 0 failed 3 times in a row. The last time: ZeroDivisionError" in done.err
     assert [own.end.call_count for own in teams] == [1, 1, 1]

@@ -72,13 +72,13 @@ def test_a_hub_id_goes_through_the_datasets_library(read, monkeypatch, tmp_path)
     tiny.write_jsonl(tmp_path / "hub" / "train.jsonl", ROWS)
     real, asked = datasets.load_dataset, []
 
-    def from_folder(name, subset, split, data_dir):
-        asked.append((name, subset))
+    def from_folder(name, subset, split, data_dir, revision):
+        asked.append((name, subset, revision))
         return real(str(tmp_path / "hub"), split=split, cache_dir=tmp_path / "cache")
 
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
     assert read({"path": "someone/sums", "subset": "main"}) == EXPECTED
-    assert asked == [("someone/sums", "main")]
+    assert asked == [("someone/sums", "main", None)]
 
 
 def test_a_folders_test_file_is_not_trained_on(read, tmp_path):

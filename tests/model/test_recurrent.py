@@ -11,7 +11,7 @@ from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 
 from burnish.data.groups import TokenSequence
 from burnish.data.tree import Tree
-from burnish.model.recurrent.mixer import mixing_by
+from burnish.model.recurrent.mixer import Call, mixing_by
 from burnish.objectives.terms import Outputs
 
 from support import tiny
@@ -95,8 +95,9 @@ def test_states_are_forked_stepped_and_continued(family, name, tier):
     ((inputs, expected),) = calls
 
     def check(mixing, *spans):
+        call = Call((torch.cat([inputs[span] for span in spans])[None],), {})
         with mixing_by(mixing):
-            actual = mixer.module(torch.cat([inputs[span] for span in spans])[None], cache=None)
+            actual = call.with_argument(mixer.kind.cache_argument, None).to(mixer.module)
         assert_close(actual[0], torch.cat([expected[span] for span in spans]), atol=2e-5, rtol=1e-4)
 
     def chains(*lengths):
@@ -189,8 +190,9 @@ def unknown_mixer(monkeypatch, mix):
     """Gives LFM2 a mixer that no tier knows: its convolution, and then `mix` with a state in Transformers' cache."""
     own = Lfm2ShortConv.forward
 
-    def forward(self, hidden_states, cache=None, **_):
-        state = None if cache is None else cache.get_recurrent_state(self.layer_idx)
+    def forward(self, hidden_states, cache=None, past_key_values=None, **_):
+        cache = past_key_values if cache is None else cache  # its name in Transformers 5.17
+        state = None if cache is None else cache.layers[self.layer_idx].recurrent_states[0]
         output, state = mix(own(self, hidden_states, cache), 0 if state is None else state)
         if cache is not None:
             cache.update_recurrent_state(state, self.layer_idx)
@@ -205,7 +207,6 @@ def running_sum(values, before):
 
 
 @pytest.mark.parametrize("resumes", [True, False])
-@needs_fast_tiers
 def test_a_mixer_that_nobody_has_seen_takes_the_general_tier(family, monkeypatch, resumes):
     unknown_mixer(monkeypatch, lambda values, before: running_sum(values, before * (resumes or values.shape[1] == 1)))
     model, sequences = tiny.load(family("lfm2")), tiny.branching_sequences()
@@ -221,7 +222,6 @@ def test_a_mixer_that_nobody_has_seen_takes_the_general_tier(family, monkeypatch
         lambda values, before: running_sum(values, 0),  # ignores its state
     ],
 )
-@needs_fast_tiers
 def test_a_mixer_that_differs_takes_the_eager_fallback_and_says_so(family, monkeypatch, caplog, mix):
     unknown_mixer(monkeypatch, mix)
     with caplog.at_level("INFO", "burnish"):

@@ -20,6 +20,22 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_A_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)]
 
 
+@pytest.fixture(autouse=True)
+def _loop_bounds_in_the_interpreter(monkeypatch):
+    """Triton 3.6's interpreter calls int() on an array of one element, which NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    if triton.__version__.startswith("3.6."):
+        own = interpreter._patch_lang_tensor
+
+        def patch(tensor, scope):
+            own(tensor, scope)
+            tensor.__index__ = lambda self: int(self.handle.data.item())
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
 def addresses_of(keys, values, pages):
     return torch.tensor([keys.data_ptr(), values.data_ptr(), pages.data_ptr(), keys.shape[1]], device=keys.device)
 

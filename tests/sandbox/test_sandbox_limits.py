@@ -43,10 +43,13 @@ def wait_until(condition):
 
 @EITHER
 def test_a_program_reads_its_input_and_keeps_no_file(isolation):
-    program = "import os; print(os.listdir(), len(open('/dev/stdin').read()), '中'); open('kept', 'w'); exit(3)"
+    program = "import os; print(sorted(os.listdir()), len(open('/dev/stdin').read()), '中'); open('kept', 'w'); exit(3)"
+    # A Python that is installed under /tmp is mounted at the same path in the sandbox.
+    mounted = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix) if isolation == "bubblewrap"]
+    folders = sorted({path.parts[2] for path in mounted if path.is_relative_to("/tmp")})
     for _ in range(2):
         outcome = run(program, "x" * 200_000, isolation=isolation)
-        assert (outcome.stdout, outcome.exit_code, outcome.limit) == ("[] 200000 中\n", 3, None)
+        assert (outcome.stdout, outcome.exit_code, outcome.limit) == (f"{folders} 200000 中\n", 3, None)
 
 
 @needs_bubblewrap
