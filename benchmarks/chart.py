@@ -9,7 +9,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 LABELS = {
     "long-answer": "GRPO, long answers",
     "long-prompt": "GRPO, long prompts",
+    "hybrid": "GRPO, hybrid model",
+    "agent": "GRPO, agent",
+    "distill": "Distillation",
     "sft": "SFT",
+    "kto": "KTO",
     "reward": "Reward model",
     "dpo": "DPO",
 }
@@ -17,7 +21,7 @@ LABELS = {
 if __name__ == "__main__":
     rows = re.findall(r"^\| ([\w-]+) \|.* ([\d.]+)x \| ([\d.]+)x \|$", (DOCS / "measurements.md").read_text(), re.M)
     names, speeds, memories = zip(*((LABELS[n], float(s), float(m)) for n, s, m in rows if n in LABELS), strict=True)
-    figure = Figure(figsize=(8, 2.4), dpi=110, layout="constrained")
+    figure = Figure(figsize=(8, 3.4), dpi=110, layout="constrained")
     panels = figure.subplots(1, 2, sharey=True, width_ratios=(5, 3))
     titles = ("Speed, as a multiple of TRL's", "Peak memory, as a share of TRL's")
     for panel, values, title, digits in zip(panels, (speeds, memories), titles, (1, 2), strict=True):
