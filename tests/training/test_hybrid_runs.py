@@ -25,7 +25,8 @@ def test_check_names_the_tier_that_the_run_takes(tmp_path, offline, cli, monkeyp
     path, precision = make_hybrid(tmp_path / "lfm2", "lfm2"), "fp32" if has_kernels else "bf16"
     [kind] = tiny.load(path, dtype=torch.float32 if has_kernels else torch.bfloat16).recurrence.kinds.values()
     described = cli("check", offline | {"method": "sft", "model": path, "precision": precision}).out
-    assert f"model: the tree forward; the conv layers take the {kind.tier} tier\n" in described
+    cost = ", with recurrent layers once for each branch" if kind.tier == "general" else ""
+    assert f"model: the tree forward{cost}; the conv layers take the {kind.tier} tier\n" in described
 
 
 def test_every_adapter_of_a_mamba_learns(model_of):
