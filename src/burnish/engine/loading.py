@@ -85,10 +85,14 @@ def _load_part(model: MeshModel, deferred: Deferred, layout: Parallel, stage: St
     sharded = layout.shard == "full" or (layout.shard == "gradients" and spec.trainable)
     narrow = _rounded_in_training(model, layout) if spec.is_reference else None
     dims = split_dims(network) if layout.tensor > 1 else {}
+    embedding = unwrapped(network.get_input_embeddings()).weight
     for weight, holders in stage.holders.items():
         if mesh.pipeline.rank not in holders:
             deferred.forget(weight)
-            weight.requires_grad_(False).data = weight.new_empty(0)
+            weight.data = weight.new_empty(0)
+            if weight is embedding:  # hidden states pass between stages in its type, so all must agree on it
+                loading.settle_weights(model, on_host=True, narrow=narrow, weights=[weight])
+            weight.requires_grad_(False)
 
     def take(module: Any) -> list[Any]:
         deferred.fill(module)
