@@ -11,12 +11,15 @@ import burnish
 
 from support.families import make_family
 from support.jobs import column
+from support.marks import OLD_TRANSFORMERS
 
 PROMPTS = [{"prompt": f"Is {n} big?"} for n in range(4)]
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
 def test_a_quantised_hybrid_samples_as_it_trains_and_learns_from_experts(tmp_path, offline, family):
+    if OLD_TRANSFORMERS and family == "granitemoehybrid":
+        pytest.skip("this Transformers does not declare its routers, so the balancing loss is refused")
     keys = {"method": "distill", "model": make_family(tmp_path / "student", family), "data": PROMPTS, "steps": 2}
     keys |= {"teacher": make_family(tmp_path / "teacher", "gpt_oss"), "lora": {"rank": 2}, "quantize": "nf4"}
     keys |= {"router_aux_loss_coef": 0.1, "rollout.max_new_tokens": 4, "optim.lr": 1e-2}
