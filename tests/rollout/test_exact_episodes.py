@@ -14,9 +14,11 @@ import pytest
 import torch
 
 import burnish
+from burnish.config.loading import load_config
 from burnish.data.tree import tree_size
 from burnish.rollout.episodes import Episode, flat
 from burnish.rollout.local import Request
+from burnish.training.job import Job
 
 from support import agents, jobs, layouts, tiny
 
@@ -158,3 +160,10 @@ def test_a_finished_run_is_evaluated_with_its_environment(agentic, cli):
     trained = burnish.train(agentic, steps=1, eval_data=agentic["data"]).evaluations[-1]
     done = cli("eval", "run")
     assert done.code == 0 and f"{trained['turns']:.3g}" in done.out and "reward/env" in done.out
+
+
+def test_micro_batches_are_sized_by_the_turns_and_not_by_the_models_context(agentic, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.model.memory._CPU_ACTIVATIONS", 1)  # as for a model of a real size
+    model = tiny.make_model(tmp_path / "long", max_position_embeddings=100_000)
+    with Job(load_config(agentic | {"model": model, "rollout.max_turns": 3})) as job:
+        assert job.plan.longest == 100_000 and 2 * 3 * 128 < job.plan.micro_tokens < 1000

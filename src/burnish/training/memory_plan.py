@@ -17,6 +17,7 @@ Changes = dict[str, Any]  # by dotted key
 _VLLM_SHARE, _VLLM_RUNTIME = 0.4, 2**31  # beside the trainer; its activations and CUDA graphs
 _FEWEST_TOKENS = 2048  # smaller micro-batches leave a GPU idle
 _MOST_RANKS = 512
+_USUAL_RESULT = 128  # tokens. A result is taken to be this long, or as long as a reply
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Lengths:
         if not config.interaction:
             return cls(longest, longest, longest)
         turn = config.rollout.max_new_tokens
-        every_turn = longest_row + 2 * config.rollout.max_turns * turn  # with results as long as the replies
+        every_turn = longest_row + config.rollout.max_turns * (turn + max(turn, _USUAL_RESULT))
         planned = longest if config.max_length else min(longest, every_turn)
         return cls(min(longest, longest_row + turn), planned, longest)
 

@@ -69,9 +69,7 @@ def plan(config: Config, data: Dataset[Any], hardware: Hardware, planner: Memory
     world, lengths, is_gpu = current_mesh().world, planner.lengths, hardware.device.type == "cuda"
     choices, refusal = world.once(lambda: planner.choose(config)) if is_gpu and training else ({}, None)
     memory = planner.estimate(config := config.updated(choices))
-    budgets = world.once(
-        lambda: (memory.micro_tokens(lengths.planned if is_gpu else lengths.longest), memory.cache_tokens())
-    )
+    budgets = world.once(lambda: (memory.micro_tokens(lengths.planned), memory.cache_tokens()))
     samples_here = planner.samples and not config.rollout.has_own_model  # a worker sizes its KV cache
     _note_idle_settings(config, hardware)
     return Plan(
