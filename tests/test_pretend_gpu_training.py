@@ -106,7 +106,9 @@ def test_layers_are_compiled_once_under_sharding_and_tensor_parallelism(offline,
     ranks = [subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for words in commands]
     expected = [line["grad_norm"] for line in burnish.train(keys, output="alone").metrics]
     for rank, (output, errors) in zip(ranks, [rank.communicate() for rank in ranks], strict=True):
-        assert rank.returncode == 0 and "uncompiled" not in errors and "Warning" not in errors, errors
+        # PyTorch itself warns of the pretend process group.
+        ours = "".join(line for line in errors.splitlines() if "ProcessGroup.hpp" not in line)
+        assert rank.returncode == 0 and "uncompiled" not in ours and "Warning" not in ours, errors
         (sharded, sharded_norms), (split, split_norms) = map(json.loads, output.splitlines())
         assert sharded["_before_attention"] == sharded["_after_attention"] == 1
         assert split["_heads"] == split["_feed_forward"] == 1
